@@ -72,9 +72,7 @@ def attention_core(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         group_size = query.size(2) // key.size(2)
         key, value = key.repeat_interleave(group_size, 2), value.repeat_interleave(group_size, 2)
     query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
-    mixed = functional.scaled_dot_product_attention(
-        query, key, value, is_causal=True, enable_gqa=not query.is_cuda
-    )
+    mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=not query.is_cuda)
     return mixed.transpose(1, 2).flatten(2)
 
 

@@ -89,13 +89,9 @@ class Pipeline:
             consumer = producer.consumer()
             if producer.chunk in self.chunks:
                 tensor = self.mailbox.pop(consumer).contiguous()
-                operations.append(
-                    dist.P2POp(dist.isend, tensor, pp.ranks[consumer.chunk % pp.size], pp.group)
-                )
+                operations.append(dist.P2POp(dist.isend, tensor, pp.ranks[consumer.chunk % pp.size], pp.group))
             else:
                 tensor = self.mailbox[consumer] = torch.empty(shape, device=self.mesh.device)
-                operations.append(
-                    dist.P2POp(dist.irecv, tensor, pp.ranks[producer.chunk % pp.size], pp.group)
-                )
+                operations.append(dist.P2POp(dist.irecv, tensor, pp.ranks[producer.chunk % pp.size], pp.group))
         for work in dist.batch_isend_irecv(operations):
             work.wait()

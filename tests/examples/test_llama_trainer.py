@@ -57,9 +57,7 @@ MEMORY_SERIES = {
     "mp": ["--dp 4", "--dp 2 --mp 2"],
     "pp": ["--dp 4", "--dp 2 --pp 2"],
 }
-STEP_LINE = re.compile(
-    r"step (\d+) \| loss: (\d+\.\d{6}) \| step_time_s: [\d.]+ \| tokens_per_second: [\d.]+"
-)
+STEP_LINE = re.compile(r"step (\d+) \| loss: (\d+\.\d{6}) \| step_time_s: [\d.]+ \| tokens_per_second: [\d.]+")
 
 
 def launch(script, flags, world_size=1):
@@ -150,9 +148,7 @@ def test_layout_matches_a_single_process(layout, rank_reports, single_process_lo
 
 @pytest.mark.parametrize("series", MEMORY_SERIES)
 def test_layout_saves_memory(series, rank_reports):
-    peaks_mib = [
-        max(report["peak_mib"][layout] for report in rank_reports) for layout in MEMORY_SERIES[series]
-    ]
+    peaks_mib = [max(report["peak_mib"][layout] for report in rank_reports) for layout in MEMORY_SERIES[series]]
     for index in range(1, len(peaks_mib)):
         assert 0 < peaks_mib[index] < 0.97 * peaks_mib[index - 1]
 

@@ -1,0 +1,36 @@
+# Tunes the example trainer on four CPU processes:
+#   python -m raytuner.run examples/llama/cpu.yaml --cpu
+# The memory cap stands in for the size of a GPU: the largest layouts really fail to allocate.
+command: >-
+  python train.py --layers 4 --hidden-size 192 --heads 8 --kv-heads 4 --intermediate-size 512
+  --vocab-size 512 --seq-length 128 --steps 6 --memory-cap-mib 56
+  --dp {dp_degree} --mp {mp_degree} --pp {pp_degree} --vpp {vpp_degree}
+  --sharding-degree {sharding_degree} --sharding-stage {sharding_stage}
+  --micro-batch-size {micro_batch_size} --global-batch-size {global_batch_size}
+  --recompute {use_recompute} --recompute-granularity {recompute_granularity}
+cwd: .
+gpus_per_node: 4
+
+model_cfg:
+  num_layers: 4
+  hidden_size: 192
+  num_attention_heads: 8
+  num_key_value_heads: 4
+  intermediate_size: 512
+  vocab_size: 512
+  seq_length: 128
+  global_batch_size: 16
+metric_cfg: {name: tokens_per_second, OptimizationDirection: Maximize}
+
+dp_degree: auto
+mp_degree: auto
+pp_degree: auto
+vpp_degree: auto
+sharding_degree: auto
+sharding_stage: auto
+micro_batch_size: auto
+use_recompute: auto
+recompute_granularity: [full, full_attn]
+
+task_limit: 10
+max_time_per_task: 60

@@ -1,0 +1,109 @@
+"""The command line. Only the chosen command is imported, so that help is instant."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from raytuner import __version__
+from raytuner.errors import InputError, RunError
+
+_EXIT_CODES = "exit codes: 0 a best layout was found, 1 none ran, 2 bad input, 130 interrupted"
+
+
+def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nodes", metavar="N", help="nodes per trial (default: the job's, or detected)")
+    parser.add_argument("--gpus-per-node", metavar="G", help="GPUs per node (default: the job's, or detected)")
+
+
+def _add_job_flags(parser: argparse.ArgumentParser) -> None:
+    _add_cluster_flags(parser)
+    parser.add_argument(
+        "--search", metavar="NAME", help="optuna, grid, random, rule_based, gbs, dp_estimation or customize"
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="replace a key of the job, as in --set mp_degree=[1,2] or --set model_cfg.num_layers=8",
+    )
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="raytuner", description="Finds the fastest parallel layout that fits, for any training command."
+    )
+    parser.add_argument("--version", action="version", version=f"raytuner {__version__}")
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, usage: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            usage=f"raytuner {name} {usage}",
+            epilog=epilog,
+            allow_abbrev=False,
+        )
+
+    run = command("run", "Search for the best layout with real trials.", "JOB [options] [-- COMMAND...]", _EXIT_CODES)
+    run.add_argument("job", metavar="JOB", help="a JSON or YAML job file; -- COMMAND replaces its command")
+    _add_job_flags(run)
+    run.add_argument("--out", metavar="DIR", help="output folder (default: raytuner-results/<job>); reuse it to resume")
+    run.add_argument("--cpu", action="store_true", help="use logical GPUs, to try things out without any")
+    run.add_argument("--address", metavar="A", help="a running Ray cluster (default: RAY_ADDRESS, or a private Ray)")
+
+    plan = command(
+        "plan", "Show the valid layouts. Launches nothing and needs no GPU.", "JOB [options] [-- COMMAND...]"
+    )
+    plan.add_argument("job", metavar="JOB", help="a JSON or YAML job file")
+    _add_job_flags(plan)
+    plan.add_argument("--csv", metavar="FILE", help="write every valid candidate, in grid order")
+
+    check = command("check-log", "Show how a trainer's log would be read.", "FILE --metric NAME [options]")
+    check.add_argument("file", metavar="FILE", help="the log")
+    check.add_argument("--metric", metavar="NAME", required=True, help="the label of the figure, such as tokens/s")
+    check.add_argument(
+        "--exit-code", metavar="N", type=int, help="how the trainer exited (default: judged from the log)"
+    )
+    check.add_argument("--pattern", metavar="REGEX", help="find the figure by the first group of this instead")
+    check.add_argument("--oom-pattern", metavar="REGEX", action="append", default=[], help="also means out of memory")
+    return parser
+
+
+def parse_arguments(words: list[str]) -> argparse.Namespace:
+    split = words.index("--") if "--" in words else len(words)
+    arguments = build_parser().parse_args(words[:split])
+    arguments.command = words[split + 1 :]
+    return arguments
+
+
+class _WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, as the live display swaps it.
+        print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    logger, handler = logging.getLogger("raytuner"), _WarningHandler(logging.WARNING)
+    logger.addHandler(handler)
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        arguments = parse_arguments(list(sys.argv[1:] if argv is None else argv))
+        return int(import_module(f"raytuner.commands.{arguments.subcommand.replace('-', '_')}").main(arguments))
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted. Finished trials are kept; the same command resumes.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
+        logger.removeHandler(handler)

@@ -1,0 +1,1 @@
+"""Job files and the other files that users write."""

@@ -1,0 +1,106 @@
+"""From a file, and overrides, to a validated Job."""
+
+import copy
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from raytuner.config.documents import read_document
+from raytuner.config.schema import CustomAxis, Job, Section
+from raytuner.errors import InputError, did_you_mean
+
+logger = logging.getLogger("raytuner")
+
+_MOST_PROBLEMS_SHOWN = 10
+
+
+def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Job:
+    """Reads a job from a JSON or YAML file, or from a mapping with the same keys.
+
+    `overrides` replaces keys, as `--set` does: `{"nodes": 2, "model_cfg.num_layers": 8}`.
+    Raises InputError for a bad job; warnings go to the `raytuner` logger.
+    """
+    path = None if isinstance(source, Mapping) else Path(source)
+    label = str(path or "job")
+    data = read_document(path) if path else copy.deepcopy(source)
+    if not isinstance(data, Mapping):
+        raise InputError(f"{label}: a job holds keys such as model_cfg, but this is a {type(data).__name__}")
+    unknown: list[tuple[str, list[str]]] = []
+    data = _tidy(data, Job, label, "", unknown)
+    for key, value in (overrides or {}).items():
+        _override(data, key, value)
+    data = _tidy(data, Job, label, "", unknown)
+    for key, known in unknown[: 5 * _MOST_PROBLEMS_SHOWN]:
+        hint = did_you_mean(key.rpartition(".")[2], known)
+        logger.warning("%s: the key %r is unknown and ignored%s", label, key, hint)
+    try:
+        job = Job.model_validate({**data, "source": path})
+    except ValidationError as error:
+        problems = [f"{label}: {_describe(problem)}" for problem in error.errors()[:_MOST_PROBLEMS_SHOWN]]
+        raise InputError("\n".join(problems)) from None
+    _warn_of_guesses(job, label)
+    if job.num_gpus and not job.gpus_per_node and job.num_gpus % (job.nodes or 1) == 0:
+        job = job.model_copy(update={"gpus_per_node": job.num_gpus // (job.nodes or 1)})
+    return job
+
+
+def _tidy(
+    data: Mapping[Any, Any], section: type[Section], label: str, prefix: str, unknown: list[Any]
+) -> dict[str, Any]:
+    """Spells known keys as the schema does, drops nulls, and moves unknown keys to `unknown`."""
+    known = {name.lower(): name for name in section.model_fields if name != "source"}
+    tidy: dict[str, Any] = {}
+    for key, value in data.items():
+        name = known.get(str(key).strip().lower())
+        if name is None:
+            if key != "$schema":
+                unknown.append((f"{prefix}{key}", list(known.values())))
+            continue
+        if name in tidy:
+            raise InputError(f"{label}: the key {prefix}{name} appears twice; keep one")
+        annotation = section.model_fields[name].annotation
+        inner = [t for t in (annotation, *get_args(annotation)) if isinstance(t, type) and issubclass(t, Section)]
+        if inner == [CustomAxis] and isinstance(value, Mapping):
+            value = {
+                axis: _tidy(spec, CustomAxis, label, f"{name}.{axis}.", unknown) if isinstance(spec, Mapping) else spec
+                for axis, spec in value.items()
+            }
+        elif inner and isinstance(value, Mapping):
+            value = _tidy(value, inner[0], label, f"{prefix}{name}.", unknown)
+        if value is not None:
+            tidy[name] = value
+    return tidy
+
+
+def _override(data: dict[str, Any], dotted_key: str, value: Any) -> None:
+    *parents, last = dotted_key.split(".")
+    for parent in parents:
+        if parent == "search_algo" and isinstance(data.get(parent), str):
+            data[parent] = {"name": data[parent]}
+        data = data.setdefault(parent, {})
+        if not isinstance(data, dict):
+            raise InputError(f"cannot set {dotted_key}: {parent} holds a value, not keys")
+    data[last] = value
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "missing":
+        return f"{key} is missing; add it" + (", with num_layers" if key == "model_cfg" else "")
+    if problem["type"] in ("model_type", "dict_type"):
+        return f"{key}: expected keys and values, got a {type(problem['input']).__name__}"
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{key}: {message}" if key else message
+
+
+def _warn_of_guesses(job: Job, label: str) -> None:
+    metric = job.metric_cfg
+    if metric.name and not metric.OptimizationDirection:
+        guess = "Maximize" if metric.maximize else "Minimize"
+        logger.warning("%s: metric_cfg.OptimizationDirection is missing; taking %s", label, guess)
+    if job.schedule_mode and job.schedule_mode.lower() not in ("memory", "performance"):
+        logger.warning("%s: schedule_mode %r is not 'performance', so it means memory", label, job.schedule_mode)

@@ -1,0 +1,226 @@
+"""The job file: Paddle's auto_tuner schema, with additions. Field docstrings become the JSON Schema."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from raytuner.config import fields as f
+from raytuner.config.values import brief
+
+AXES = (
+    "mp_degree",
+    "sharding_degree",
+    "pp_degree",
+    "dp_degree",
+    "sharding_stage",
+    "micro_batch_size",
+    "vpp_degree",
+    "use_recompute",
+    "recompute_granularity",
+)
+OPTIONAL_AXES = ("cp_degree", "ep_degree", "sequence_parallel")
+STRATEGIES = ("optuna", "grid", "random", "rule_based", "gbs", "dp_estimation", "customize")
+
+# Placeholders and result columns, which a custom axis would shadow.
+_RESERVED_NAMES = {
+    *AXES,
+    *OPTIONAL_AXES,
+    *("global_batch_size", "local_batch_size", "gradient_accumulation_steps", "acc_steps", "num_gpus"),
+    *("trial", "trial_dir", "master_addr", "master_port", "node_rank", "nodes", "gpus_per_node"),
+    *("job_id", "status", "exec_time", "max_mem_usage", "error_info", "estimated_dp_degree"),
+    *("sharding_overlap", "refined_recompute", "search_stage", "run_best_stage"),
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), use_attribute_docstrings=True, defer_build=True)
+
+
+class Model(Section):
+    num_layers: f.Whole
+    global_batch_size: f.Batch = None
+    """Sequences per optimizer step. "auto" probes for one first."""
+    hidden_size: f.Whole | None = None
+    num_attention_heads: f.Whole | None = None
+    num_key_value_heads: f.Whole | None = None
+    """Default: as many as attention heads."""
+    intermediate_size: f.Whole | None = None
+    """Width of the MLP, or of one expert."""
+    gated_mlp: f.Bool | None = None
+    """Three MLP matrices (SwiGLU). Default: true unless the MLP is four times the hidden size."""
+    vocab_size: f.Whole | None = None
+    seq_length: f.Whole | None = None
+    max_sequence_length: f.Whole | None = None
+    """Stands in for seq_length in estimates."""
+    max_seq_length: f.Whole | None = None
+    """Tokens per sample in the unified columns of dp_estimation (default 2048)."""
+    num_experts: f.Whole | None = None
+    """Experts per layer of a mixture-of-experts model."""
+
+    @property
+    def tokens_per_sample(self) -> int | None:
+        return self.seq_length or self.max_sequence_length or self.max_seq_length
+
+
+def _direction(value: Any) -> str:
+    word = str(value).strip().lower().replace("ise", "ize")
+    for direction in ("Maximize", "Minimize"):
+        if word in (direction.lower(), direction.lower()[:3]):
+            return direction
+    raise ValueError(f"expected Maximize or Minimize, got {brief(value)}")
+
+
+class Metric(Section):
+    name: f.Word | None = None
+    """The label of the figure in the trainer's log, as plain text."""
+    OptimizationDirection: Annotated[Literal["Maximize", "Minimize"], BeforeValidator(_direction)] | None = None
+    pattern: f.Regex | None = None
+    """A regular expression whose first group is the figure; replaces the search for the label."""
+
+    @property
+    def maximize(self) -> bool:
+        if self.OptimizationDirection:
+            return self.OptimizationDirection == "Maximize"
+        is_duration = r"time|latency|cost|elapsed|duration|\b(m?s|sec\w*) ?(/|per )|(?<!per)_m?s$|\(m?s\)"
+        return not re.search(is_duration, self.name or "", re.IGNORECASE)
+
+    @model_validator(mode="after")
+    def _pattern_captures(self) -> Self:
+        if self.pattern and not re.compile(self.pattern).groups:
+            raise ValueError("pattern needs a (group) round the number")
+        return self
+
+
+class CustomAxis(Section):
+    value: f.CustomValues = Field(min_length=1)
+    prune: f.Bool = False
+    """With search_algo.prune_slower: values are listed from fastest to slowest."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_list(cls, data: Any) -> Any:
+        return {"value": data} if isinstance(data, list) else data
+
+
+class SearchAlgorithm(Section):
+    name: Annotated[str, f.choice(*STRATEGIES), Field(json_schema_extra={"enum": [*STRATEGIES]})] | None = None
+    """Default optuna; grid where schedule_mode, schedule_prior or need_baseline asks for an order."""
+    seed: f.Count = 0
+    stop_when_converged: f.Bool = True
+    """optuna: end when no untried layout is likely to be more than 2% better."""
+    prune_slower: f.Bool = False
+    """Skip layouts that Paddle guesses to be slower than one that ran. Can lose the best layout."""
+    sharding_overlap: dict[str, Any] = {}
+    """Extra run_cmd entries by kind of layout: sharding_mp, sharding_pp, sharding_mp_pp, no_overlap."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_name(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data
+
+
+class Job(Section):
+    """A raytuner job. Make one with `raytuner.load_job`."""
+
+    command: f.CommandLine | None = None
+    """The training command. {axis} placeholders are filled in; it is never given to a shell."""
+    launcher: Annotated[Literal["per_rank", "per_node"], f.choice("per_rank", "per_node")] | None = None
+    """One process per GPU, or one per node. Default: per_node for torchrun and its like."""
+    env: dict[str, f.Text] = {}
+    """Environment variables for the command; placeholders are filled in."""
+    cwd: f.Word | None = None
+    """Where the command runs. Default: the working directory."""
+    run_cmd: dict[str, Any] = {}
+    """Paddle's way to pass axes: appended flags, and keys of JSON or YAML files."""
+    model_cfg: Model
+    metric_cfg: Metric = Field(default_factory=Metric)
+    oom_patterns: f.Regexes = ()
+    """More log lines that mean out of memory."""
+    builtin_oom_patterns: f.Bool = True
+    """Set false to use oom_patterns alone."""
+
+    nodes: f.Whole | None = None
+    """Nodes per trial. Default: detected."""
+    gpus_per_node: f.Whole | None = None
+    """GPUs per node and trial. Default: detected."""
+    num_gpus: f.Whole | None = None
+    """Used only where gpus_per_node is missing."""
+    gpu_name: f.Word | None = None
+    gpu_memory_gib: f.Positive | None = None
+
+    mp_degree: f.DegreeSelector = None
+    """Tensor parallelism."""
+    sharding_degree: f.DegreeSelector = None
+    """Data-parallel ranks that share one copy of the ZeRO state."""
+    pp_degree: f.DegreeSelector = None
+    """Pipeline stages."""
+    dp_degree: f.DegreeSelector = None
+    """Data-parallel replicas. dp x sharding x mp x pp x cp is the GPU count."""
+    sharding_stage: f.StageSelector = None
+    """ZeRO stage."""
+    micro_batch_size: f.DegreeSelector = None
+    vpp_degree: f.DegreeSelector = None
+    """Virtual pipeline stages per rank (interleaving)."""
+    use_recompute: f.BoolSelector = None
+    recompute_granularity: f.GranularitySelector = None
+    cp_degree: f.DegreeSelector = None
+    """Context parallelism."""
+    ep_degree: f.DegreeSelector = None
+    """Expert parallelism; it reuses the data-parallel ranks."""
+    sequence_parallel: f.BoolSelector = None
+    refined_recompute: f.Words = ()
+    """Ops that are exempted from full recompute, layer by layer, in this order."""
+    custom_search_dim: dict[f.Word, CustomAxis] = {}
+    """Your own axes."""
+    configs_csv: f.Word | None = None
+    """A CSV whose rows are the candidates."""
+
+    constraints: f.Words = ()
+    """Expressions over the axes that every candidate must satisfy."""
+    invalid_strategy: f.Words = ()
+    """Patterns such as stage3_mp* that are never tried."""
+    use_sequence_parallel: f.Bool = False
+    """The trainer always uses sequence parallelism with mp."""
+    enable_mp_prune: f.Bool = True
+    """Keep an automatic mp inside one node."""
+    enable_pp_prune: f.Bool = True
+    """On several nodes, keep an automatic pp at or below nodes + 1."""
+
+    search_algo: SearchAlgorithm = Field(default_factory=SearchAlgorithm)
+    schedule_mode: f.Word | None = None
+    """Grid order: "memory" (smallest first) or "performance"."""
+    schedule_prior: f.Words = ()
+    """Patterns that the grid tries first."""
+    need_baseline: f.Bool = False
+    """The grid first finds a layout that runs, then goes for speed."""
+    task_limit: f.Whole = 100
+    """Most trials, resumed ones included."""
+    max_time_per_task: f.Positive = 1800
+    """Seconds after which a trial is stopped and judged on its log."""
+    warmup_time: f.Positive | None = None
+    """The same for the first trial, which may compile or download."""
+    max_stall_time: f.Positive = 600
+    """Seconds without output from any rank after which a trial counts as hung."""
+    max_search_time: f.Positive | None = None
+    """Seconds after which no new trial starts."""
+    mode: f.Word | None = None
+    """Accepted for Paddle's files; no effect."""
+
+    source: Annotated[Path | None, SkipJsonSchema()] = None
+    """The file that the job was read from; set by load_job."""
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names = [*self.custom_search_dim, *self.refined_recompute]
+        for name in names:
+            if name in _RESERVED_NAMES or names.count(name) > 1 or name == self.metric_cfg.name:
+                raise ValueError(f"the axis name {name!r} is already in use; choose another")
+            if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+                raise ValueError(f"the axis name {brief(name)} may hold only letters, digits, _, . and -")
+        for name in self.env:
+            if not name or "=" in name or "\0" in name:
+                raise ValueError(f"env: {brief(name)} is not a variable name")
+        return self

@@ -1,0 +1,54 @@
+"""Settings that follow from a job's keys."""
+
+from pathlib import Path
+
+from raytuner.config.schema import Job
+from raytuner.errors import InputError
+
+
+def job_label(job: Job) -> str:
+    return str(job.source or "job")
+
+
+def path_choices(job: Job, name: str) -> list[Path]:
+    """Where a path in the job file may lead: beside the file, then in the working directory."""
+    path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+    folders = [job.source.absolute().parent] if job.source else []
+    return [folder / path for folder in (*folders, Path.cwd())]
+
+
+def find_path(job: Job, key: str, name: str) -> Path:
+    choices = path_choices(job, name)
+    for path in choices:
+        try:
+            if path.exists():
+                return path
+        except OSError:
+            continue
+    tried = " and ".join(dict.fromkeys(str(path) for path in choices))
+    raise InputError(f"{job_label(job)}: {key}: {name!r} does not exist; tried {tried}")
+
+
+def working_directory(job: Job) -> Path:
+    return find_path(job, "cwd", job.cwd).resolve() if job.cwd else Path.cwd()
+
+
+def cluster_shape(job: Job) -> tuple[int, int]:
+    """Nodes, and GPUs on each."""
+    nodes = job.nodes or 1
+    if job.gpus_per_node is None:
+        raise InputError(
+            f"{job_label(job)}: the number of GPUs is unknown and none was found here; "
+            "pass --gpus-per-node, or set gpus_per_node in the job file"
+        )
+    return nodes, job.gpus_per_node
+
+
+def strategy_name(job: Job) -> str:
+    if job.search_algo.name not in (None, "gbs"):
+        return str(job.search_algo.name)
+    return "grid" if job.schedule_mode or job.schedule_prior or job.need_baseline else "optuna"
+
+
+def performance_order(job: Job) -> bool:
+    return (job.schedule_mode or "").lower() == "performance"

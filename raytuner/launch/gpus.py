@@ -1,0 +1,94 @@
+"""This machine's GPUs, through NVML. Without a driver there are none."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+from raytuner.config.schema import Job
+from raytuner.errors import RunError
+
+_MIB = 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    memory_mib: float
+    handle: Any
+
+    def used_mib(self) -> float | None:
+        try:
+            return float(pynvml.nvmlDeviceGetMemoryInfo(self.handle).used / _MIB)
+        except pynvml.NVMLError:
+            return None
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _describe(uuid: str) -> Gpu:
+    handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    name, memory_mib = "unknown", 0.0
+    # Some devices (MIG slices, unified memory) do not answer these.
+    with contextlib.suppress(pynvml.NVMLError):
+        name = _text(pynvml.nvmlDeviceGetName(handle))
+        memory_mib = pynvml.nvmlDeviceGetMemoryInfo(handle).total / _MIB
+    return Gpu(uuid, name, memory_mib, handle)
+
+
+def installed_uuids() -> list[str]:
+    """In NVML's order, which is that of nvidia-smi."""
+    try:
+        pynvml.nvmlInit()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return [_text(pynvml.nvmlDeviceGetUUID(handle)) for handle in handles]
+    except pynvml.NVMLError:
+        return []
+
+
+def find_gpus(devices: list[str]) -> list[Gpu]:
+    """The GPUs behind entries of CUDA_VISIBLE_DEVICES: indices, UUIDs or the start of one."""
+    uuids = installed_uuids()
+    if not uuids:
+        return []
+    found = []
+    for device in devices:
+        if device.isdecimal():
+            matches = uuids[int(device) : int(device) + 1]
+        else:
+            matches = [device] if device.startswith("MIG-") else [u for u in uuids if u.startswith(device)]
+        try:
+            (uuid,) = matches
+            found.append(_describe(uuid))
+        except (ValueError, pynvml.NVMLError):
+            raise RunError(
+                f"the device {device!r} is not one of this machine's {len(uuids)} GPUs; see `nvidia-smi -L`"
+            ) from None
+    return found
+
+
+def visible_devices() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return [str(index) for index in range(len(installed_uuids()))]
+    return [entry.strip() for entry in listed.split(",") if entry.strip() not in ("", "-1")]
+
+
+def with_local_gpus(job: Job, devices: list[str] | None = None) -> Job:
+    """Fills in what the job leaves open from this machine's GPUs, keeping to the first one's model."""
+    if job.gpus_per_node and job.gpu_name:
+        return job
+    gpus = find_gpus(devices or visible_devices())
+    if not gpus:
+        return job
+    alike = [gpu for gpu in gpus if gpu.name == gpus[0].name]
+    detected: dict[str, Any] = {"gpus_per_node": job.gpus_per_node or len(alike)}
+    if not job.gpu_name:
+        detected["gpu_name"] = gpus[0].name
+        detected["gpu_memory_gib"] = job.gpu_memory_gib or round(gpus[0].memory_mib / 1024, 1) or None
+    return job.model_copy(update=detected)

@@ -1,0 +1,123 @@
+"""Finds a labelled figure in a log line, and averages a series of them."""
+
+import math
+import re
+import statistics
+from collections.abc import Sequence
+
+_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3}(?!\d))+(?:\.\d+)?|\d{1,30}(?:\.\d{1,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?"
+_FIGURE = rf"(?P<number>{_NUMBER})(?P<scale>[kKMGBT](?![A-Za-z]))?"
+_SCALES = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
+
+# After the label: a closing bracket or a unit in brackets, a closing quote, then the separator.
+_LABEL_END = r"""(?:[)\]]|\s?\([^()]{0,30}\)|\s?\[[^\[\]]{0,30}\])?\\?["']?"""
+_SEPARATOR = re.compile(_LABEL_END + r"\s{0,40}(?::+|=+>?|\uff1a)\s{0,40}")
+_VALUE = re.compile(r"""\\?["']?(?:(?:np\.\w+|tensor|Array)\()?""" + _FIGURE + r"(?![\d:]|\.\d)", re.ASCII)
+_BARE_VALUE_AFTER = re.compile(rf"[)\]]?\s{{1,40}}{_FIGURE}(?![\d:/]|\.\d)(?P<unit>\s?\w+/\w|\s?m?s\b)?", re.ASCII)
+_VALUE_BEFORE = re.compile(rf"(?<![\w.])(?<!\d[,/]){_FIGURE}\s{{0,3}}$", re.ASCII)
+_QUALIFIER_BEFORE = re.compile(r"(?:(?<![\w.%/)])[A-Za-z]+ |\w[/.])$")
+_EVALUATION = re.compile(r"\b(?:validat|eval)[a-z]* (?:step|iter)|^\s*(?:validat|evaluat)\w*.{0,20}%\|", re.I)
+_RECIPROCALS = {"it/s": "s/it", "s/it": "it/s"}
+
+
+def parse_figure(text: str) -> float | None:
+    match = re.fullmatch(_FIGURE, text.strip(), re.ASCII)
+    return _to_float(match) if match else None
+
+
+def _to_float(match: re.Match[str]) -> float | None:
+    value = float(match["number"].replace(",", "")) * _SCALES.get(match["scale"], 1.0)
+    return value if math.isfinite(value) else None
+
+
+def _reciprocal_label(label: str) -> str | None:
+    """tqdm turns `it/s` round when a step takes over a second, and does so for any unit."""
+    if unit := re.fullmatch(r"(\w+)/s|s/(\w+)", label):
+        return f"s/{unit[1]}" if unit[1] else f"{unit[2]}/s"
+    return None
+
+
+class FigureReader:
+    """Reads at most one figure from a line: `tps: 12,345`, `'tps': '1.2e+04'`, `tps=1.35K`, `3.2 step/s`."""
+
+    def __init__(self, label: str, pattern: str | None = None) -> None:
+        label = label.strip().rstrip(":= ") or label
+        self._pattern = re.compile(pattern) if pattern else None
+        self._is_unit = "/" in label
+        self._reciprocal = _reciprocal_label(label)
+        self._always_reciprocal = label in _RECIPROCALS
+        expression = re.escape(label)
+        self.needles: tuple[str, ...] | None = (label, self._reciprocal or label)
+        """Text of which a line with a figure holds at least one; None if any line may have a figure."""
+        if pattern or _is_regex(label):
+            self.needles = None
+            expression += f"|{label}" if not pattern else ""
+        self._label = _whole_label(expression)
+        self._reciprocal_label = _whole_label(re.escape(self._reciprocal)) if self._reciprocal else None
+
+    def read(self, line: str) -> float | None:
+        if self._pattern:
+            match = self._pattern.search(line)
+            return parse_figure(match[1] or "") if match else None
+        value = self._read_labelled(line, self._label)
+        if value is None and self._reciprocal_label and (self._always_reciprocal or "%|" in line):
+            inverse = self._read_labelled(line, self._reciprocal_label)
+            value = 1 / inverse if inverse else None
+        return None if value is None or _EVALUATION.search(line) else value
+
+    def _read_labelled(self, line: str, label: re.Pattern[str]) -> float | None:
+        found: list[tuple[int, int, float | None]] = []
+        for match in label.finditer(line):
+            start, end = match.span()
+            before = line[max(0, start - 60) : start]
+            # A digit may touch a unit (2.50it/s), but `fp8tps` is another word.
+            preceding = _VALUE_BEFORE.search(before)
+            if before[-1:].isdigit() and not preceding:
+                continue
+            if separator := _SEPARATOR.match(line, end):
+                # `ips: nan` is no reading, and neither is a number beside it.
+                value = _VALUE.match(line, separator.end())
+                rank = 1 if _QUALIFIER_BEFORE.search(before) else 0
+                found.append((rank, start, _to_float(value) if value else None))
+                continue
+            following = _BARE_VALUE_AFTER.match(line, end)
+            if following and not (preceding and self._is_unit and following["unit"]):
+                found.append((2, start, _to_float(following)))
+            elif preceding and not re.match(r"\s+[-+]?(nan|inf)\b", line[end : end + 50], re.IGNORECASE):
+                found.append((2, start, _to_float(preceding)))
+        return min(found)[2] if found else None
+
+
+def _is_regex(label: str) -> bool:
+    """Paddle takes the label as a regular expression. We do too where it is plainly meant as one."""
+    try:
+        return bool(re.search(r"\\|\.[*+]|\|", label)) and bool(_whole_label(label))
+    except re.error:
+        return False
+
+
+def _whole_label(expression: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![A-Za-z_])(?<![A-Za-z]-)(?:{expression})(?![A-Za-z_/]|(?<=\w)\d|-[A-Za-z])")
+
+
+def averaged_readings(count: int, recent: Sequence[float]) -> Sequence[float]:
+    """Paddle's rule: of under 10 readings the last, of under 20 those from the 10th on, else the last 10."""
+    return recent[-min(max(count - 9, 1), 10) :]
+
+
+def average(count: int, recent: Sequence[float]) -> float | None:
+    if not count:
+        return None
+    used = averaged_readings(count, recent)
+    mean = sum(value / len(used) for value in used)
+    return round(mean, 5) if abs(mean) >= 1e-3 else float(f"{mean:.5g}")
+
+
+def relative_noise(count: int, recent: Sequence[float]) -> float | None:
+    """Standard error of `average`, as a share of it, from the later half of the readings."""
+    settled = recent[-min(count // 2, 10) :]
+    mean = average(count, recent)
+    if count < 6 or not mean:
+        return None
+    noise = statistics.stdev(settled) / math.sqrt(len(averaged_readings(count, recent))) / abs(mean)
+    return min(noise, 1e6)

@@ -1,0 +1,115 @@
+"""What a log line says about running out of memory or crashing."""
+
+import re
+from enum import IntEnum
+
+NEEDLES = (
+    *("error", "exception", "memory", "oom", "alloc", "kill", "abort", "fault", "fatal", "fail"),
+    *(
+        "timeout",
+        "timed out",
+        "exhausted",
+        "traceback",
+        "exitcode",
+        "not found",
+        "no such",
+        "assert",
+        "denied",
+    ),
+)
+"""In lower case. A line with none of these needs no closer look."""
+
+_GPU_OOM = re.compile(
+    r"\b(?:cuda|hip|xpu|npu|hpu|mlu|musa|gpu|mps backend)(?: error| failure)?(?: \d+)?:? '?out of memory"
+    r"|OutOfMemoryError|Out of memory error on|ResourceExhaustedError|OOM when allocating"
+    r"|RESOURCE.EXHAUSTED.{0,200}(?:memory|alloc|\boom\b)"
+    r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|OUT_OF_DEVICE_MEMORY"
+    r"|_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|Failed to CUDA (?:calloc|malloc)"
+    r"|(?:Error|Exception)\b.{0,300}out of (?:device |gpu )?memory|^(?:\[\w+\]:? ?)?out of memory\b",
+    re.IGNORECASE,
+)
+_HOST_OOM = re.compile(
+    r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|(?<![\w'\"])(?:_Array)?MemoryError(?::|\s*$)"
+    r"|(?<!: )std::bad_alloc(?!: CUDA)|(?:Error|what\(\)): +std::bad_alloc|Error\b.{0,200}Cannot allocate memory"
+    r"|oom[-_]kill event|Out of memory: Kill|OOMKilled|srun: error: .{0,100}Out Of Memory"
+    r"|Fail to alloc memory of|out of host memory|ray\.exceptions\.OutOfMemoryError"
+)
+_ON_CHIP = re.compile(r"out of resource|shared memory", re.IGNORECASE)
+_KILLED = re.compile(
+    r"(?:exit ?code|return ?code|exit status)\W{0,6}(?:-9|137)\b|Signal 9 \(SIGKILL\)|signal SIGKILL\s*$"
+    r"|killed by signal: Killed|(?:^|\d )Killed(?:\s{2,}|\s*$)|signal 9 \(Killed\)",
+    re.IGNORECASE,
+)
+_WARNING = re.compile(r"(?<!NCCL )\bWARN|Warning\b|\bwarning\b|\[W ?\d*\b|(?:^|: )W(?:\d{4})? |\b(?:INFO|DEBUG)\b")
+_RECOVERY = re.compile(
+    r"not a failure|retrying|will retry|recovered|recovering|falling back|fall back|skipping|\bignor(?:ed|ing)\b",
+    re.IGNORECASE,
+)
+_ADVICE = re.compile(r"\b(?:if|avoid|prevent|may|might|could|in case|except|catch|caught|no)\b", re.IGNORECASE)
+_EXCEPTION = re.compile(r"[a-z]\w{0,40}(?:Error|Exception|Exit|Interrupt|OutOfResources)(?::|\s*$)|\bOSError:")
+_RAISED = re.compile(r"(?:Error|Exception): ")
+_ERROR_TEXT = re.compile(
+    r"\b(?:error|fatal|critical|segmentation fault|aborted|core dumped|not found|no such file|timed out"
+    r"|permission denied|assertion|operation timeout|failed to|exception)\b",
+    re.IGNORECASE,
+)
+_LAUNCHER_FAILURE = re.compile(r"ChildFailedError|failed \(exitcode: |exits with return code|Pod failed")
+_ECHO = re.compile(
+    r"Connection (?:closed|reset) by|remote process exited|Broken pipe|SignalException|CalledProcessError"
+    r"|closing signal|error_file:|To enable traceback|terminate called|Error Message Summary|Last error:"
+    r"|During handling|above exception|Failed to (?:recv|send)|Error waiting on exit barrier",
+    re.IGNORECASE,
+)
+_SOURCE_LINE = re.compile(r"^(?:\[\w+\]: ?)?\s+(?:File \"|raise |except |frame #)")
+_PORT_TAKEN = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
+
+
+class Sign(IntEnum):
+    """In rising order of how well the line explains a failure."""
+
+    ECHO = 1
+    """Another process's failure, as a peer or the launcher saw it."""
+    ERROR_TEXT = 2
+    MEMORY_WARNING = 3
+    KILLED = 4
+    EXCEPTION = 5
+    HOST_OOM = 6
+    GPU_OOM = 7
+
+
+def classify(line: str, find_oom: bool = True) -> Sign | None:
+    if _SOURCE_LINE.match(line):
+        return None
+    if find_oom and (sign := _memory_sign(line)):
+        return sign
+    if find_oom and _KILLED.search(line):
+        return Sign.KILLED
+    if _ECHO.search(line) or _LAUNCHER_FAILURE.search(line):
+        return Sign.ECHO
+    exception = _EXCEPTION.search(line) or _RAISED.search(line)
+    if match := exception or _ERROR_TEXT.search(line):
+        if _WARNING.search(line, 0, match.start()):
+            return None
+        return Sign.EXCEPTION if exception else Sign.ERROR_TEXT
+    return None
+
+
+def _memory_sign(line: str) -> Sign | None:
+    host = _HOST_OOM.search(line)
+    match = host or _GPU_OOM.search(line)
+    if not match or _ON_CHIP.search(line):
+        return None
+    lead = line[: match.start()]
+    # The allocator's own advice follows its message, so only the text before it can soften it.
+    is_raised = _RAISED.search(line) and not _WARNING.search(lead)
+    if _WARNING.search(lead) or _ADVICE.search(lead) or _RECOVERY.search(lead if is_raised else line):
+        return Sign.MEMORY_WARNING
+    return Sign.HOST_OOM if host else Sign.GPU_OOM
+
+
+def is_launcher_failure(line: str) -> bool:
+    return bool(_LAUNCHER_FAILURE.search(line))
+
+
+def is_port_clash(line: str) -> bool:
+    return bool(_PORT_TAKEN.search(line))

@@ -1,0 +1,138 @@
+"""Progress and the closing summary. A terminal gets a live line and colour; a pipe gets plain lines."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from raytuner.report import labels
+from raytuner.results.journal import Record
+from raytuner.results.outcome import TrialResult
+from raytuner.results.ranking import rank_layouts
+from raytuner.session import Listener, Trial
+
+_STYLES = {"ok": "green", "oom": "yellow"}
+_ENDINGS = {"steady": "steady", "slow": "stopped as slower", "time_limit": "at the time limit"}
+_EXHAUSTED = {
+    "gpu": "out of GPU memory",
+    "host": "out of host memory",
+    "killed": "killed, as when out of host memory",
+}
+_MOST_ROWS = 15
+
+
+def make_console(stderr: bool = False) -> Console:
+    """Markup is off, as most of what is shown comes from users and their logs."""
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 400
+    return console
+
+
+def print_table(console: Console, headers: list[str], rows: list[list[Any]], numeric: set[int]) -> None:
+    table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, show_edge=False, pad_edge=False)
+    for index, header in enumerate(headers):
+        table.add_column(Text(header), justify="right" if index in numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+    console.print(table)
+
+
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+class Terminal(Listener):
+    def __init__(self, metric_name: str, trials_dir: Path, quiet: bool = False) -> None:
+        self._console = make_console()
+        self._console.quiet = quiet
+        self._metric_name = metric_name
+        self._trials_dir = trials_dir
+        self._running: dict[int, tuple[str, float]] = {}
+        self._spinner = Spinner("dots")
+        self._live = Live(console=self._console, transient=True, get_renderable=self._status, refresh_per_second=4)
+
+    def __enter__(self) -> "Terminal":
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()
+
+    def say(self, text: str | Text = "", style: str | None = None) -> None:
+        self._console.print(text, style=style, soft_wrap=True)
+
+    def started(self, trial: Trial) -> None:
+        label = labels.layout_label(trial.candidate.as_dict())
+        self._running[trial.job_id] = (label, time.monotonic())
+        if not self._console.is_terminal:
+            self.say(f"#{trial.job_id} started: {label}")
+
+    def finished(self, result: TrialResult) -> None:
+        self._running.pop(result.job_id, None)
+        outcome = result.outcome
+        notes = [f"{outcome.duration_s:.1f} s"]
+        if outcome.status == "ok":
+            notes.insert(0, f"{self._metric_name} {labels.figure(outcome.metric)}")
+            if outcome.peak_memory_mib:
+                source = labels.MEMORY_SOURCES.get(outcome.memory_source or "", "peak")
+                notes.insert(1, f"{labels.memory(outcome.peak_memory_mib)} {source} memory")
+            notes += [_ENDINGS[outcome.stopped]] if outcome.stopped in _ENDINGS else []
+        elif outcome.exhausted:
+            notes = [_EXHAUSTED[outcome.exhausted], f"stopped after {notes[0]}"]
+        notes += [f"repeats #{result.repeat_of}"] if result.repeat_of else []
+        status = (outcome.status, _STYLES.get(outcome.status, "red"))
+        self.say(
+            Text.assemble(
+                f"#{result.job_id} ",
+                status,
+                f": {labels.layout_label(result.candidate)} | {', '.join(notes)}",
+            )
+        )
+        if outcome.status != "ok":
+            self.say(f"    {outcome.cause}", "dim")
+            self.say(f"    log: {short_path(self._trials_dir / result.name / (outcome.log or ''))}", "dim")
+
+    def show_ranking(self, record: Record) -> None:
+        standings = rank_layouts(record)
+        if not standings:
+            return
+        sources = {standing.trial.outcome.memory_source for standing in standings} - {None}
+        source = labels.MEMORY_SOURCES[str(sources.pop())] if len(sources) == 1 else "peak"
+        rows = [
+            [
+                standing.trial.job_id,
+                labels.layout_label(standing.trial.candidate),
+                Text(standing.status, _STYLES.get(standing.status, "red")),
+                labels.figure(standing.metric),
+                labels.memory(standing.peak_memory_mib if standing.status == "ok" else None),
+            ]
+            for standing in standings[:_MOST_ROWS]
+        ]
+        self.say()
+        print_table(self._console, ["#", "layout", "status", self._metric_name, f"{source} memory"], rows, {0, 3, 4})
+        if len(standings) > _MOST_ROWS:
+            self.say(f"... and {len(standings) - _MOST_ROWS} more in the history")
+
+    def show_best(self, best: dict[str, Any]) -> None:
+        self.say()
+        self.say(f"Best layout: {labels.layout_label(best['candidate'])}", "bold green")
+        self.say(f"  {self._metric_name}: {labels.figure(best['metric'])}")
+        where = " on every node" if best["cluster"]["nodes"] > 1 else ""
+        where += f" in {best['cwd']}" if best["cwd"] != str(Path.cwd()) else ""
+        where += f", with {', '.join(best['env_names'])} set as in the job" if best["env_names"] else ""
+        self.say(f"Its command, to run{where}:" if where else "Its command:")
+        self.say(f"  {best['shell_command']}", "bold")
+
+    def _status(self) -> Spinner:
+        now = time.monotonic()
+        lines = [f"#{job_id} {label} ({now - since:.0f} s)" for job_id, (label, since) in [*self._running.items()]]
+        self._spinner.update(text=Text("\n  ".join(lines) or "getting ready"))
+        return self._spinner

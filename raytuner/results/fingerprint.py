@@ -1,0 +1,53 @@
+"""What must stay the same for old results to hold. Only digests are stored, never the values."""
+
+import hashlib
+import json
+from typing import Any
+
+from raytuner.launch.command import CommandBuilder, starts_own_ranks
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    """Unset keys are left out, so that a key added in a later release changes no digest."""
+    return {key: value for key, value in values.items() if value}
+
+
+def job_fingerprint(builder: CommandBuilder) -> dict[str, str]:
+    job = builder.job
+    # The final run's settings play no part in a trial.
+    run_cmd = {key: entry for key, entry in job.run_cmd.items() if key not in ("run_best_stage", "generate_launch_cfg")}
+    command = _given(
+        words=job.command,
+        run_cmd=run_cmd,
+        overlap=job.search_algo.sharding_overlap,
+        per_node=starts_own_ranks(job),
+    )
+    return {
+        "model": digest(job.model_cfg.model_dump(exclude_defaults=True)),
+        "command": digest(command),
+        "trainer config files": digest([file.text for file in builder.files]),
+        "env": digest(job.env),
+        "metric": digest(
+            _given(name=job.metric_cfg.name, maximize=job.metric_cfg.maximize, pattern=job.metric_cfg.pattern)
+        ),
+    }
+
+
+def cluster_fingerprint(cluster: dict[str, Any]) -> dict[str, str]:
+    memory_gib = cluster["gpu_memory_gib"]
+    return {
+        "GPU model": digest(cluster["gpu_name"]),
+        # Drivers differ by a few hundred MiB in what they report.
+        "GPU memory": digest(memory_gib and round(memory_gib)),
+        "node count": digest(cluster["nodes"]),
+        "GPU count": digest(cluster["nodes"] * cluster["gpus_per_node"]),
+    }
+
+
+def differences(stored: dict[str, str], current: dict[str, str]) -> list[str]:
+    """Parts that a later release added are not compared."""
+    return [part for part, value in stored.items() if current.get(part, value) != value]

@@ -1,0 +1,155 @@
+"""Ask and tell."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from raytuner.config.schema import Job
+from raytuner.config.settings import strategy_name
+from raytuner.errors import InputError, did_you_mean
+from raytuner.launch.gpus import with_local_gpus
+from raytuner.results.outcome import STATUSES
+from raytuner.search.grid import GridStrategy
+from raytuner.search.ledger import Ledger, Observation
+from raytuner.search.shuffled import RandomStrategy
+from raytuner.search.strategy import Strategy
+from raytuner.space.candidate import Candidate
+from raytuner.space.rows import axis_names, candidate_from_values
+from raytuner.space.space import build_space
+
+Layout = Candidate | Mapping[str, Any]
+
+
+class Search:
+    """Chooses which layout to try next. It launches nothing, and needs neither Ray nor a command.
+
+    search = raytuner.Search(job)
+    while (candidate := search.ask()) is not None:
+        search.tell(candidate, status="ok", metric=measure(candidate.as_dict()))
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job if job.gpus_per_node else with_local_gpus(job)
+        self._space = build_space(self._job)
+        self._stop_reason: str | None = None
+
+    @property
+    def job(self) -> Job:
+        """The job, with what has been detected or probed filled in."""
+        return self._job
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """All valid candidates, in grid order."""
+        return self._space.candidates
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the last `ask` gave None. None if it gave a candidate, or only waits for pending results."""
+        return self._stop_reason
+
+    @property
+    def best(self) -> Candidate | None:
+        """The candidate with the best result so far."""
+        best = self._ledger.best()
+        return best.candidate if best else None
+
+    def ask(self) -> Candidate | None:
+        """The next candidate, never an invalid or repeated one. Several may be pending at once."""
+        ledger = self._ledger
+        self._stop_reason = index = None
+        if len(ledger.observations) + len(ledger.pending) >= self._job.task_limit:
+            reason = f"the task_limit of {self._job.task_limit} trials is reached"
+        elif not ledger.available.any():
+            reason = "every layout has been tried or ruled out"
+        else:
+            index = self._strategy.choose()
+            reason = self._strategy.stop_reason
+        if index is not None:
+            return ledger.hand_out(index)
+        self._stop_reason = None if ledger.pending else reason
+        return None
+
+    def tell(
+        self,
+        candidate: Layout,
+        status: str = "ok",
+        metric: float | None = None,
+        peak_memory_mib: float | None = None,
+    ) -> None:
+        """Records a result, whether or not the candidate was asked for. A dict of axis values will do.
+
+        `status` is ok, oom, error, timeout or no_metric. An ok without a finite metric counts as no_metric.
+        """
+        if status not in STATUSES:
+            raise InputError(f"status must be one of {', '.join(STATUSES)}, got {status!r}")
+        metric, memory_mib = _finite("metric", metric), _finite("peak_memory_mib", peak_memory_mib)
+        if status == "ok" and metric is None:
+            status = "no_metric"
+        candidate, index = self._locate(candidate)
+        memory_mib = memory_mib if memory_mib and memory_mib > 0 else None
+        self._ledger.record(Observation(candidate, index, status, metric if status == "ok" else None, memory_mib))
+
+    def abandon(self, candidate: Layout) -> None:
+        """Gives a candidate up without learning anything, as when its node failed."""
+        if (index := self._locate(candidate)[1]) is not None:
+            self._ledger.close(index)
+
+    @cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger(self._job, self._space)
+
+    @cached_property
+    def _strategy(self) -> Strategy:
+        name = strategy_name(self._job)
+        if name == "optuna":
+            from raytuner.search.study import OptunaStrategy
+
+            return OptunaStrategy(self._ledger)
+        return (RandomStrategy if name == "random" else GridStrategy)(self._ledger)
+
+    def _locate(self, layout: Layout) -> tuple[Candidate, int | None]:
+        """The space's own spelling of a layout, and its position there."""
+        if not isinstance(layout, Candidate):
+            names = [*axis_names(self._job), *Candidate.__slots__, "num_gpus"]
+            if unknown := [name for name in layout if name not in names]:
+                raise InputError(f"{unknown[0]!r} is not an axis{did_you_mean(unknown[0], names)}")
+            try:
+                layout = candidate_from_values(self._job, layout)
+            except ValueError as error:
+                raise InputError(str(error)) from None
+        index = self._space.index_of(layout)
+        return (layout if index is None else self.candidates[index]), index
+
+    def _ask_unlike(self, others: Sequence[Candidate]) -> Candidate | None:
+        """The available candidate that differs from `others` on the most axes."""
+        ledger = self._ledger
+        if not ledger.available.any() or len(ledger.observations) + len(ledger.pending) >= self._job.task_limit:
+            return None
+        mine, theirs = ledger.columns, ledger.columns.take([self._locate(other)[1] or 0 for other in others])
+        axes = (
+            "mp",
+            "sharding",
+            "pp",
+            "dp",
+            "stage",
+            "vpp",
+            "recompute_level",
+            "cp",
+            "ep",
+            "sequence_parallel",
+        )
+        novelty = sum(~np.isin(getattr(mine, axis), getattr(theirs, axis)) for axis in axes)
+        novelty = novelty + (mine.custom[:, None] != theirs.custom).all(axis=1).sum(axis=1)
+        # Among equals, the smallest micro batch is the least likely to fail for want of memory instead.
+        return ledger.hand_out(int(np.argmax(np.where(ledger.available, novelty + 0.5 / mine.mbs, -1))))
+
+
+def _finite(name: str, value: Any) -> float | None:
+    try:
+        return float(value) if value is not None and math.isfinite(float(value)) else None
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a number or None, got {value!r}") from None

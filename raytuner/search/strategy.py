@@ -1,0 +1,17 @@
+"""What every strategy offers."""
+
+from abc import ABC, abstractmethod
+
+from raytuner.search.ledger import Ledger
+
+
+class Strategy(ABC):
+    """A choice depends only on the seed and the ledger, so telling the same results restores the same state."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.stop_reason = "every layout has been tried or ruled out"
+
+    @abstractmethod
+    def choose(self) -> int | None:
+        """The position of an available candidate, of which there is at least one. None to wait or stop."""

@@ -1,0 +1,142 @@
+"""A search as it is carried out: numbered trials, limits, and the journal. Knows nothing of Ray."""
+
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from raytuner.config.settings import strategy_name
+from raytuner.errors import InputError
+from raytuner.results.folder import trial_name
+from raytuner.results.journal import Journal, RunInfo
+from raytuner.results.outcome import Outcome, TrialResult
+from raytuner.search.search import Search
+from raytuner.space.candidate import Candidate
+
+_SUSPICIOUS_FAILURES = 3
+"""After this many alike, and no success, a very different layout is tried. If it fails alike, we give up."""
+_HOPELESS_FAILURES = 8
+"""The same where some trial ran out of memory, which shows that the command gets somewhere."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    job_id: int
+    name: str
+    candidate: Candidate
+    time_limit_s: float
+
+
+class Listener:
+    def started(self, trial: Trial) -> None: ...
+
+    def finished(self, result: TrialResult) -> None: ...
+
+
+class Session:
+    def __init__(self, search: Search, journal: Journal | None = None, listener: Listener | None = None) -> None:
+        self.search = search
+        self.journal = journal or Journal()
+        self.running: dict[int, Trial] = {}
+        self.stop_reason: str | None = None
+        self.gave_up = False
+        self._listener = listener or Listener()
+        self._queued: list[Candidate] = []
+        self._results: list[TrialResult] = []
+        self._next_id = max((trial.job_id for trial in self.journal.record.trials), default=0) + 1
+        self._started_at = time.monotonic()
+
+    def resume(self, cluster: dict[str, Any]) -> None:
+        """Tells the search all that the journal holds, and opens a new run in it."""
+        record, job = self.journal.record, self.search.job
+        outside, forgotten = [], []
+        for trial in record.trials:
+            if trial.job_id in record.forgotten:
+                continue
+            if record.ending.get("gave_up") and trial.outcome.status not in ("ok", "oom"):
+                forgotten.append(trial.job_id)
+            elif (candidate := self._in_space(trial)) is None:
+                outside.append(trial.job_id)
+            else:
+                self._tell(candidate, trial.outcome)
+        metric, count = job.metric_cfg, len(self.search.candidates)
+        info = RunInfo(metric.name or "metric", metric.maximize, cluster, strategy_name(job), count, outside, forgotten)
+        self.journal.begin_run(info)
+
+    def has_work(self) -> bool:
+        """Whether Ray is needed at all."""
+        if not self._queued and (candidate := self._next_candidate()):
+            self._queued.append(candidate)
+        return bool(self._queued)
+
+    def next_trial(self) -> Trial | None:
+        """None if there is nothing to start now; `stop_reason` is then set if there never will be."""
+        if not self.has_work():
+            return None
+        job, candidate = self.search.job, self._queued.pop(0)
+        limit_s = job.max_time_per_task if self._results else job.warmup_time or job.max_time_per_task
+        trial = Trial(self._next_id, trial_name(self._next_id, candidate), candidate, limit_s)
+        self._next_id += 1
+        self.running[trial.job_id] = trial
+        self._listener.started(trial)
+        return trial
+
+    def complete(self, trial: Trial, outcome: Outcome) -> None:
+        del self.running[trial.job_id]
+        c = trial.candidate
+        result = TrialResult(
+            trial.job_id,
+            trial.name,
+            c.as_dict(),
+            c.gradient_accumulation_steps,
+            c.global_batch_size,
+            c.num_gpus,
+            outcome,
+            c.role,
+        )
+        self.journal.add(result)
+        self._results.append(result)
+        self._tell(c, outcome)
+        self._listener.finished(result)
+
+    def _next_candidate(self) -> Candidate | None:
+        if self.stop_reason:
+            return None
+        job, alike = self.search.job, self._alike_failures()
+        any_oom = any(result.outcome.status == "oom" for result in self._results)
+        if len(alike) > (_HOPELESS_FAILURES if any_oom else _SUSPICIOUS_FAILURES):
+            self.gave_up = True
+            self.stop_reason = f"the first {len(alike)} trials all failed in the same way: {alike[0].outcome.cause}"
+            return None
+        if self._results and job.max_search_time and time.monotonic() - self._started_at > job.max_search_time:
+            self.stop_reason = f"the max_search_time of {job.max_search_time:g} s is over"
+            return None
+        if len(alike) == _SUSPICIOUS_FAILURES and strategy_name(job) != "customize":
+            if self.running:
+                return None
+            if unlike := self.search._ask_unlike([self.search._locate(result.candidate)[0] for result in alike]):
+                return unlike
+        candidate = self.search.ask()
+        self.stop_reason = self.search.stop_reason
+        self.gave_up = bool(self.stop_reason and len(alike) == len(self._results) > 1)
+        return candidate
+
+    def _alike_failures(self) -> list[TrialResult]:
+        """This run's failures, if nothing has ever succeeded and they differ only in numbers."""
+        if any(trial.outcome.status == "ok" for trial in self.journal.record.trials):
+            return []
+        failures = [result for result in self._results if result.outcome.status != "oom"]
+        causes = {re.sub(r"\d+|; last line.*", "", result.outcome.cause or "") for result in failures}
+        return failures if len(causes) == 1 else []
+
+    def _in_space(self, trial: TrialResult) -> Candidate | None:
+        try:
+            candidate, index = self.search._locate(trial.candidate)
+        except InputError:
+            return None
+        return None if index is None else candidate
+
+    def _tell(self, candidate: Candidate, outcome: Outcome) -> None:
+        # Resident memory is not what an estimate of GPU memory describes.
+        memory_mib = outcome.peak_memory_mib if outcome.memory_source != "rss" else None
+        self.search.tell(candidate, outcome.status, outcome.metric, memory_mib)

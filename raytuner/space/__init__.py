@@ -1,0 +1,1 @@
+"""The valid layouts of a job, and the rules that define them."""

@@ -1,0 +1,108 @@
+"""Constraint expressions: a small part of Python's syntax, interpreted here and never executed."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from raytuner.errors import InputError, did_you_mean
+
+MAX_EXPRESSION_CHARS = 2000
+_MAX_MAGNITUDE = 1e30
+
+Evaluator = Callable[[Any], Any]
+
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: lambda base, power: float(base) ** power,
+}
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.eq,
+    ast.IsNot: operator.ne,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
+_CONSTANTS = {"true": True, "false": False, "null": None}
+
+
+def compile_condition(text: str, variables: Mapping[str, Evaluator]) -> Callable[[Any], bool]:
+    """`variables` maps each allowed name to a function of the subject that the result is called with."""
+    if len(text) > MAX_EXPRESSION_CHARS:
+        raise InputError(f"constraints: an expression is longer than {MAX_EXPRESSION_CHARS} characters")
+    try:
+        evaluate = _compile(ast.parse(text.strip(), mode="eval").body, variables)
+    except SyntaxError as error:
+        raise InputError(f"constraint {text!r}: {error.msg}; use ==, <=, and, or, not, in") from None
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"constraint {text!r}: {error or 'nested too deeply'}") from None
+
+    def holds(subject: Any) -> bool:
+        try:
+            return bool(evaluate(subject))
+        except (ArithmeticError, TypeError, ValueError, RecursionError) as error:
+            raise InputError(f"constraint {text!r} cannot be evaluated: {error}") from None
+
+    return holds
+
+
+def _arithmetic(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    # Text or a list times a number could fill the memory.
+    if not isinstance(left, int | float) or not isinstance(right, int | float):
+        raise TypeError("arithmetic needs numbers")
+    if abs(result := operation(left, right)) > _MAX_MAGNITUDE:
+        raise OverflowError("a number is too large")
+    return result
+
+
+def _compile(node: ast.expr, variables: Mapping[str, Evaluator]) -> Evaluator:
+    def each(*nodes: ast.expr) -> list[Evaluator]:
+        return [_compile(child, variables) for child in nodes]
+
+    match node:
+        case ast.Constant(value=value):
+            return lambda _: value
+        case ast.Name(id=name) if name in variables:
+            return variables[name]
+        case ast.Name(id=name) if name in _CONSTANTS:
+            return lambda _: _CONSTANTS[name]
+        case ast.Name(id=name):
+            raise ValueError(f"unknown name {name!r}{did_you_mean(name, variables)}; text needs quotes")
+        case ast.Tuple(elts=items) | ast.List(elts=items) | ast.Set(elts=items):
+            parts = each(*items)
+            return lambda s: [part(s) for part in parts]
+        case ast.BoolOp(op=connective, values=items):
+            parts, combine = each(*items), all if isinstance(connective, ast.And) else any
+            return lambda s: combine(part(s) for part in parts)
+        case ast.UnaryOp(op=ast.Not() | ast.USub() as sign, operand=operand):
+            (inner,) = each(operand)
+            return (lambda s: not inner(s)) if isinstance(sign, ast.Not) else (lambda s: -inner(s))
+        case ast.BinOp(left=left, op=symbol, right=right) if type(symbol) in _ARITHMETIC:
+            first, second = each(left, right)
+            operation = _ARITHMETIC[type(symbol)]
+            return lambda s: _arithmetic(operation, first(s), second(s))
+        case ast.Compare(left=left, ops=symbols, comparators=items):
+            parts = each(left, *items)
+            tests = [(_COMPARISONS[type(symbol)], a, b) for symbol, a, b in zip(symbols, parts, parts[1:])]
+            return lambda s: all(test(a(s), b(s)) for test, a, b in tests)
+        case ast.IfExp(test=test, body=body, orelse=orelse):
+            condition, then, otherwise = each(test, body, orelse)
+            return lambda s: then(s) if condition(s) else otherwise(s)
+        case ast.Call(func=ast.Name(id=name), args=items, keywords=[]) if name in _FUNCTIONS:
+            parts = each(*items)
+            return lambda s: _FUNCTIONS[name](*(part(s) for part in parts))
+    raise ValueError(
+        f"{ast.unparse(node)[:60]!r} is not allowed; use axes, numbers, text, arithmetic, comparisons, "
+        "and, or, not, min, max and abs"
+    )

@@ -1,0 +1,28 @@
+"""All that imports Ray. The names exported here let you run a job in a `Tuner` of your own."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raytuner.tune.cluster import local_ray
+    from raytuner.tune.schedulers import OutOfMemoryScheduler
+    from raytuner.tune.search_space import param_space
+    from raytuner.tune.searcher import LayoutSearcher
+    from raytuner.tune.trial import trainable
+
+__all__ = ["LayoutSearcher", "OutOfMemoryScheduler", "local_ray", "param_space", "trainable"]
+
+# Imported on first use, so that the Ray head can start while Tune is still loading.
+_HOMES = {
+    "LayoutSearcher": "searcher",
+    "OutOfMemoryScheduler": "schedulers",
+    "local_ray": "cluster",
+    "param_space": "search_space",
+    "trainable": "trial",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'raytuner.tune' has no attribute {name!r}")
+    return getattr(import_module(f"raytuner.tune.{_HOMES[name]}"), name)

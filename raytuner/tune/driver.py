@@ -1,0 +1,65 @@
+"""Runs a session's trials through a Tuner, quietly."""
+
+import contextlib
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+
+from raytuner.session import Session
+from raytuner.tune.cluster import environment
+from raytuner.tune.schedulers import OutOfMemoryScheduler
+from raytuner.tune.searcher import LayoutSearcher
+from raytuner.tune.trial import trainable
+
+_TUNE_SETTINGS = {
+    # The default loggers import torch, and the journal is our record.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "86400",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+
+
+@contextlib.contextmanager
+def _quiet_ray() -> Iterator[None]:
+    loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings(), environment(_TUNE_SETTINGS):
+        warnings.simplefilter("ignore")
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.CRITICAL)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels):
+                logger.setLevel(level)
+
+
+def run_trials(session: Session, trials_dir: Path, cpu: bool, callbacks: Sequence[Any]) -> None:
+    with _quiet_ray(), tempfile.TemporaryDirectory(prefix="raytuner-tune-") as storage:
+        tune.Tuner(
+            trainable(session.search.job, trials_dir, cpu),
+            tune_config=tune.TuneConfig(
+                search_alg=LayoutSearcher(session),
+                scheduler=OutOfMemoryScheduler(),
+                num_samples=-1,
+                max_concurrent_trials=1,
+                reuse_actors=True,
+                trial_name_creator=lambda trial: trial.config["trial"]["name"],
+                trial_dirname_creator=lambda trial: (
+                    f"{trial.config['trial']['name'].partition('_')[0]}_{trial.trial_id}"
+                ),
+            ),
+            run_config=tune.RunConfig(
+                name="tune",
+                storage_path=storage,
+                verbose=0,
+                callbacks=list(callbacks),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        ).fit()

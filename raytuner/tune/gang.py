@@ -1,0 +1,120 @@
+"""One actor on each GPU bundle of a placement group, running one trial after another."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raytuner.launch.environment import Rendezvous
+from raytuner.launch.node import Launch, NodeReport, NodeRun, free_ports
+from raytuner.launch.verdict import judge, metric_rank
+from raytuner.results.outcome import Outcome
+
+_ANSWER_LIMIT_S = 120
+"""A node that is silent for this long is taken for lost."""
+
+
+class NodeAgent:
+    def __init__(self) -> None:
+        self._run: NodeRun | None = None
+        # Ray hands the devices over in no particular order.
+        self._devices = sorted(map(str, ray.get_gpu_ids()), key=lambda device: (len(device), device))
+
+    def prepare(self) -> tuple[str, list[int]]:
+        return ray.util.get_node_ip_address(), free_ports(len(self._devices) + 1)
+
+    def start(self, launch: Launch, meeting: Rendezvous, node_rank: int) -> None:
+        self.stop()
+        self._run = NodeRun(launch, self._devices, meeting, node_rank)
+
+    def report(self, wait_s: float) -> NodeReport | None:
+        return self._run.report(wait_s) if self._run else None
+
+    def stop(self) -> NodeReport | None:
+        run, self._run = self._run, None
+        return run.stop() if run else None
+
+
+_RemoteNodeAgent = ray.remote(num_cpus=0)(NodeAgent)
+
+
+class Gang:
+    def __init__(self, group: Any) -> None:
+        self._agents = [
+            _RemoteNodeAgent.options(
+                num_gpus=bundle["GPU"], scheduling_strategy=PlacementGroupSchedulingStrategy(group, index)
+            ).remote()
+            for index, bundle in enumerate(group.bundle_specs)
+        ]
+        self._reports: list[NodeReport] = []
+        self._exit_codes: dict[int, int] = {}
+        self._started_at = time.monotonic()
+        self._metric_name = ""
+
+    def start(self, launch: Launch) -> Rendezvous:
+        hosts, ports = zip(*self._gather([agent.prepare.remote() for agent in self._agents]))
+        addresses = list(hosts) if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
+        meeting = Rendezvous(addresses, ports[0][0], [node_ports[1:] for node_ports in ports])
+        self._reports, self._exit_codes = [], {}
+        self._started_at, self._metric_name = time.monotonic(), launch.log_format.metric
+        self._gather([agent.start.remote(launch, meeting, rank) for rank, agent in enumerate(self._agents)])
+        return meeting
+
+    def poll(self, wait_s: float) -> dict[int, bytes]:
+        """Returns each rank's new output."""
+        return self._absorb([agent.report.remote(wait_s) for agent in self._agents])
+
+    def stop(self) -> dict[int, bytes]:
+        """Returns the rest of the output, once every process is gone."""
+        return self._absorb([agent.stop.remote() for agent in self._agents])
+
+    def disband(self) -> None:
+        """Each guardian sees its agent go, and kills what it guards."""
+        for agent in self._agents:
+            ray.kill(agent)
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started_at
+
+    @property
+    def silent_s(self) -> float:
+        return min(report.silent_s for report in self._reports)
+
+    @property
+    def has_exited(self) -> bool:
+        return len(self._exit_codes) == sum(len(report.findings) for report in self._reports)
+
+    @property
+    def has_failed_rank(self) -> bool:
+        return any(self._exit_codes.values()) or any(report.fault for report in self._reports)
+
+    @property
+    def recent_readings(self) -> tuple[float, ...]:
+        findings = {rank: found for report in self._reports for rank, found in report.findings.items()}
+        return findings[metric_rank(findings)].metric.recent
+
+    def outcome(self, stopped: str | None = None) -> Outcome:
+        """The verdict if the trial ended now."""
+        if fault := next((report.fault for report in self._reports if report.fault), None):
+            return Outcome("error", cause=fault, fault=True, duration_s=self.elapsed_s)
+        findings = {rank: found for report in self._reports for rank, found in report.findings.items()}
+        return replace(
+            judge(findings, self._exit_codes, self._metric_name, stopped),
+            peak_memory_mib=max(report.peak_memory_mib or 0 for report in self._reports) or None,
+            memory_source=self._reports[0].memory_source,
+            duration_s=round(self.elapsed_s, 3),
+        )
+
+    def _absorb(self, calls: list[Any]) -> dict[int, bytes]:
+        reports = [report for report in self._gather(calls) if report]
+        self._reports = reports or self._reports
+        for report in reports:
+            self._exit_codes |= report.exit_codes
+        return {rank: data for report in reports for rank, data in report.output.items()}
+
+    @staticmethod
+    def _gather(calls: list[Any]) -> list[Any]:
+        return list(ray.get(calls, timeout=_ANSWER_LIMIT_S))

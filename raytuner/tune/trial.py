@@ -1,0 +1,166 @@
+"""The Trainable: one layout's trial, reported to Tune a few times a second."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytuner.config.schema import Job
+from raytuner.errors import InputError
+from raytuner.launch.gpus import with_local_gpus
+from raytuner.launch.launcher import Launcher
+from raytuner.launch.logs import printable
+from raytuner.results.folder import safe_name
+from raytuner.results.outcome import Outcome
+from raytuner.results.trial_files import TrialFiles
+from raytuner.space.candidate import Candidate
+from raytuner.space.rows import candidate_from_values
+from raytuner.space.rules import broken_rules, job_rules
+from raytuner.tune.cluster import user_environment
+from raytuner.tune.gang import Gang
+
+_REPORT_INTERVAL_S = 0.25
+_WRITE_LIMIT_S = 120
+
+
+def outcome_of(result: Mapping[str, Any]) -> Outcome:
+    """The verdict in one of the Trainable's results."""
+    values = {field.name: result.get(field.name) for field in fields(Outcome)}
+    return Outcome(**values | {"metric": values["metric"] if values["status"] == "ok" else None})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class _Setting:
+    launcher: Launcher
+    trials_dir: Path
+    files: Any
+    """The TrialFiles actor."""
+
+
+class LayoutTrial(tune.Trainable):
+    """Every result holds the verdict as it would be if the trial ended then, so a scheduler may stop it at any."""
+
+    def setup(self, config: dict[str, Any], setting: _Setting) -> None:
+        self._setting = setting
+        self._gang: Gang | None = None
+        self._is_running = False
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.halt()
+        # LayoutSearcher adds "trial". Any other searcher gives the axes alone, perhaps an invalid mix.
+        self._orders = new_config.get("trial") or {}
+        self._axes = {name: value for name, value in new_config.items() if name != "trial"}
+        self._folder = self._setting.trials_dir / safe_name(self._orders.get("name") or self.trial_id)
+        self._reported_oom = False
+        self._last_write: Any = None
+        return True
+
+    def step(self) -> dict[str, Any]:
+        try:
+            outcome, is_over = self._advance()
+        except RayError as error:
+            if self._gang:
+                self._gang.disband()
+            self._gang, self._is_running = None, False
+            cause = printable(str(getattr(error, "cause", None) or error).strip().partition("\n")[0])
+            outcome, is_over = (
+                Outcome("error", cause=f"{type(error).__name__.partition('(')[0]}: {cause}", fault=True),
+                True,
+            )
+        recent = self._gang.recent_readings if self._gang and self._is_running else ()
+        metric = float("nan") if outcome.metric is None else outcome.metric
+        return asdict(outcome) | {"metric": metric, "recent_readings": recent, "done": is_over}
+
+    def halt(self) -> None:
+        """Kills the trainer. Tune tells an actor that it keeps for reuse nothing of a stop, so our schedulers do."""
+        if self._is_running and self._gang:
+            self._is_running = False
+            with contextlib.suppress(RayError):
+                self._save_output(self._gang.stop())
+                ray.get(self._last_write, timeout=_WRITE_LIMIT_S)
+
+    def cleanup(self) -> None:
+        self.halt()
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """A trial has no state worth keeping, but Tune asks for it at the end."""
+
+    def _advance(self) -> tuple[Outcome, bool]:
+        job = self._setting.launcher.job
+        if not self._is_running:
+            candidate = candidate_from_values(job, self._axes)
+            if not self._orders and (broken := broken_rules(job_rules(job), candidate)):
+                return Outcome("error", cause=f"not launched; rule {broken[0].name}: {broken[0].reason}"), True
+            self._start(candidate)
+        gang = self._gang
+        assert gang is not None
+        limit_s = self._orders.get("time_limit_s") or job.max_time_per_task
+        self._save_output(gang.poll(min(_REPORT_INTERVAL_S, max(limit_s - gang.elapsed_s, 0))))
+        stopped = None
+        # Reaching this point after an out-of-memory report means that no scheduler acted on it.
+        if not (gang.has_exited or gang.has_failed_rank or self._reported_oom):
+            if gang.silent_s > job.max_stall_time:
+                stopped = "stall"
+            elif gang.elapsed_s >= limit_s:
+                stopped = "time_limit"
+            else:
+                outcome = gang.outcome()
+                self._reported_oom = outcome.status == "oom"
+                return outcome, False
+        self._save_output(gang.stop())
+        self._is_running = False
+        ray.get(self._last_write, timeout=_WRITE_LIMIT_S)
+        return gang.outcome(stopped), True
+
+    def _start(self, candidate: Candidate) -> None:
+        launch = self._setting.launcher.launch(candidate, self._folder)
+        files, folder = self._setting.files, str(self._folder)
+        self._gang = self._gang or Gang(ray.util.get_current_placement_group())
+        ray.get(files.begin.remote(folder, launch.command.files), timeout=_WRITE_LIMIT_S)
+        meeting = self._gang.start(launch)
+        self._is_running = True
+        late = {"master_addr": meeting.hosts[0], "master_port": meeting.master_port, "node_rank": 0}
+        self._last_write = files.note_command.remote(folder, launch.command.resolve(trial_dir=folder, **late).argv)
+
+    def _save_output(self, output: dict[int, bytes]) -> None:
+        self._last_write = self._setting.files.append.remote(str(self._folder), output)
+
+
+def placement(candidate: Candidate, spread: bool) -> tuple[list[dict[str, float]], dict[str, Any]]:
+    """One GPU bundle per node, and the options of the placement group."""
+    bundles = [{"GPU": float(candidate.num_gpus // candidate.nodes)} for _ in range(candidate.nodes)]
+    return bundles, {"strategy": "STRICT_SPREAD" if spread else "PACK"}
+
+
+def trainable(job: Job, trials_dir: str | os.PathLike[str], cpu: bool = False) -> Any:
+    """A Trainable that runs the job's command for the layout in its config. Call it once Ray is up.
+
+    Its results hold `metric` (NaN if there is none), `status`, `cause` and `peak_memory_mib`.
+    Logs go to `trials_dir` on this machine. With `cpu`, Ray's GPUs are taken to be logical.
+    """
+    if not ray.is_initialized():
+        raise InputError("start Ray first, with raytuner.tune.local_ray() or ray.init(address=...)")
+    job = job if job.gpus_per_node else with_local_gpus(job)
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    files = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(TrialFiles).remote()
+    setting = _Setting(Launcher(job, cpu, user_environment()), Path(trials_dir).absolute(), files)
+    # Logical nodes of a private Ray all lie on this one machine.
+    spread = user_environment() is None
+
+    def resources(config: dict[str, Any]) -> Any:
+        candidate = candidate_from_values(job, config)
+        if "trial" not in config:
+            candidate = Candidate(dp_degree=(job.nodes or 1) * (job.gpus_per_node or 1), nodes=job.nodes or 1)
+        bundles, options = placement(candidate, spread)
+        # An empty first bundle puts the Trainable on the first GPU node, instead of on a node of its own.
+        return tune.PlacementGroupFactory([{}, *bundles], **options)
+
+    return tune.with_resources(tune.with_parameters(LayoutTrial, setting=setting), resources)

@@ -1,0 +1,50 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from raytuner.cli import main
+from tests.support import job_keys, read_csv
+
+
+@pytest.fixture
+def job(tmp_path):
+    path = tmp_path / "job.json"
+    path.write_text(json.dumps(job_keys(command="train --tp {mp_degree} --pp {pp_degree} --mbs {micro_batch_size}")))
+    return str(path)
+
+
+def test_plan_shows_rules_commands_and_unseen_axes(job, tmp_path, capsys):
+    assert (
+        main(["plan", job, "--gpus-per-node", "4", "--set", "mp_degree=[1,2]", "--csv", str(tmp_path / "c.csv")]) == 0
+    )
+    out, err = capsys.readouterr()
+    rows = read_csv(tmp_path / "c.csv")
+    assert f"{len(rows)} valid candidates" in out and {row["mp_degree"] for row in rows} == {"1", "2"}
+    assert re.search(r"gpu_count +[\d,]+ +dp x sharding x mp x pp must equal the 4 GPUs", out)
+    assert "train --tp " in out
+    assert "use_recompute is searched but never reaches the trainer" in err and "dp_degree" not in err
+
+
+def test_plan_does_not_import_ray(job):
+    code = f"import sys, raytuner.cli; raytuner.cli.main(['plan', {job!r}]); sys.exit('ray' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["plan", "missing.json"], "missing.json: cannot be read"),
+        (["plan", "JOB", "--set", "oops"], "expected KEY=VALUE"),
+        (["plan", "JOB", "--nodes", "0"], "--nodes: expected a whole number"),
+        (["plan", "JOB", "--set", "mp_degree=3"], "attention_heads"),
+        (["run", "JOB", "--cpu"], "'train' was not found"),
+        (["run", "JOB", "--cpu", "--set", "command=null"], "no command"),
+        (["check-log", "missing.log", "--metric", "x"], "cannot be read"),
+    ],
+)
+def test_bad_input_exits_with_2(job, capsys, words, message):
+    assert main([job if word == "JOB" else word for word in words]) == 2
+    assert message in capsys.readouterr().err

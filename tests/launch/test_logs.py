@@ -1,0 +1,119 @@
+import json
+
+import pytest
+
+import raytuner
+from raytuner.cli import main
+from tests.support import DATA
+
+CASES = json.loads((DATA / "logs" / "expected.json").read_text())
+STEPS = "".join(f"step {step} tps: 5\n" for step in range(4))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, metric="tps", exit_code=0, **options):
+        (tmp_path / "log").write_text(text)
+        return raytuner.read_log(tmp_path / "log", metric, exit_code, **options)
+
+    return read
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["file"])
+def test_sample_logs(case, capsys):
+    path = DATA / "logs" / case["file"]
+    reading = raytuner.read_log(path, metric=case["metric"], exit_code=case["exit_code"])
+    assert (reading.status, reading.metric) == (case["status"], case["value"]), case["why"]
+    assert (reading.cause is None) == (case["status"] == "ok")
+    main(["check-log", str(path), "--metric", case["metric"]])
+    assert f"status: {case['status']}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "label", "value"),
+    [
+        ("loss: 2.5 ips: 100", "ips", 100),
+        ("loss 2.5 ips 100", "ips", 100),
+        ("step 3 tokens/s 1200", "tokens/s", 1200),
+        ("3.2 step/s 100 tokens/s", "step/s", 3.2),
+        ("ips: 1,234.5, loss: 2", "ips", 1234.5),
+        ("ips=5,loss=2", "ips", 5),
+        ('{"step": 1, "ips": -1.5e+03}', "ips", -1500),
+        ("{'ips': '1.234e+04'}", "ips", 12340),
+        ("{'ips': np.float64(7.5)}", "ips", 7.5),
+        ("throughput per GPU (TFLOP/s/GPU): 400.0 |", "throughput per GPU", 400),
+        ("throughput per GPU (TFLOP/s/GPU): 400.0 |", "TFLOP/s/GPU", 400),
+        ("tokens/s/gpu: 5 | tokens/s: 40", "tokens/s", 40),
+        ("avg samples per second: 3 | samples per second: 4", "samples per second", 4),
+        ("train/tps: 9", "tps", 9),
+        ("memory: 12GB", "memory", 12),
+        ("speed[tok/s]: 8", "speed[tok/s]", 8),
+        ("speed(x): 8", r"speed\(x\)", 8),
+        ("ips: 6", "ips:", 6),
+        (" 10%|#  | 1/10 [00:04<00:36,  4.00s/it]", "it/s", 0.25),
+        (" 10%|#  | 1/10 [00:04<00:36,  4.00it/s]", "s/it", 0.25),
+        (" 10%|#  | 1/10 [00:04<00:36,  2.00s/batch]", "batch/s", 0.5),
+        ("skips: 3", "ips", None),
+        ("ips2: 3", "ips", None),
+        ("loss 2.5 ips nan", "ips", None),
+        ("loss: 2.5 ips: N/A", "ips", None),
+        ("ips: 10:30:00", "ips", None),
+        ("ips: 1e999", "ips", None),
+        ("validate step: 10  loss: 2  tps: 99", "tps", None),
+    ],
+)
+def test_figures(read, line, label, value):
+    assert read(line, label).metric == value
+
+
+@pytest.mark.parametrize(("count", "mean"), [(1, 1), (9, 9), (10, 10), (12, 11), (19, 14.5), (20, 15.5), (50, 45.5)])
+def test_averaging(read, count, mean):
+    assert read("".join(f"tps: {n}\n" for n in range(1, count + 1))).metric == mean
+
+
+@pytest.mark.parametrize(
+    ("text", "exit_code", "status"),
+    [
+        ("torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2 GiB", 1, "oom"),
+        ("RuntimeError: CUDA error: out of memory", 1, "oom"),
+        ("RuntimeError: NPU out of memory. Tried to allocate", 1, "oom"),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED", 1, "oom"),
+        ("  what():  std::bad_alloc", -6, "oom"),
+        ("Traceback (most recent call last):\nMemoryError", 1, "oom"),
+        ("slurmstepd: error: Detected 1 oom_kill event in StepId=1.0", 1, "oom"),
+        ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.", 1, "oom"),
+        ("loading", 137, "oom"),
+        ("loading", -11, "error"),
+        ("If you see CUDA out of memory, lower the batch\n" + STEPS, 0, "ok"),
+        ("WARNING: CUDA out of memory, retrying with a smaller batch\n" + STEPS, 0, "ok"),
+        ("RuntimeError: CUDA out of memory.\n" + STEPS, 0, "ok"),
+        (STEPS + "RuntimeError: CUDA out of memory.", 0, "oom"),
+        ("    except torch.OutOfMemoryError:\nKeyError: 'x'", 1, "error"),
+        ("KeyError: 'x'\n  exitcode  : -9 (pid: 4)", 1, "error"),
+        (STEPS + "KeyError: 'x'", 1, "error"),
+        ("Traceback (most recent call last):\nKeyError: 'x'", 0, "error"),
+        ("", 0, "no_metric"),
+    ],
+)
+def test_statuses(read, text, exit_code, status):
+    assert read(text, exit_code=exit_code).status == status
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        ("error_nan_loss.log", "found NaN"),
+        ("error_nccl_watchdog_timeout.log", "Watchdog caught"),
+        ("error_crash_after_recovered_warning.log", "FileNotFoundError"),
+        ("oom_paddle_resource_exhausted.log", "Out of memory error on GPU 5"),
+    ],
+)
+def test_the_cause_is_the_root_and_not_the_launchers_summary(file, cause):
+    metric = next(case["metric"] for case in CASES if case["file"] == file)
+    assert cause in raytuner.read_log(DATA / "logs" / file, metric, exit_code=1).cause
+
+
+def test_patterns_can_be_overridden(read):
+    assert read("did 7 things", pattern=r"did (\d+)").metric == 7
+    assert read("arena is full", exit_code=1).status == "error"
+    assert read("arena is full", exit_code=1, oom_patterns=["arena is full"]).status == "oom"

@@ -1,0 +1,120 @@
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from raytuner.errors import RunError
+from raytuner.launch import gpus
+from raytuner.launch.command import Command
+from raytuner.launch.environment import Rendezvous
+from raytuner.launch.logs import LogFormat
+from raytuner.launch.node import Launch, NodeRun
+from raytuner.launch.verdict import judge
+from tests.support import is_alive, make_job, wait_until
+
+MIB = 1024 * 1024
+
+
+def start(stub, devices=("0", "1"), argv=None, node_rank=0, **options):
+    command = Command(argv or stub.command, {}, {})
+    options = {"logical_gpus": True, "user_env": os.environ | stub.env} | options
+    launch = Launch(command, LogFormat("tps"), str(stub.folder), str(stub.folder), **options)
+    meeting = Rendezvous(["127.0.0.1"] * (node_rank + 1), 1234, [[1] * len(devices)] * (node_rank + 1))
+    return NodeRun(launch, list(devices), meeting, node_rank)
+
+
+def finish(run):
+    run.report(wait_s=100)
+    report = run.stop()
+    return report, judge(report.findings, report.exit_codes, "tps")
+
+
+@pytest.fixture
+def fake_nvml(monkeypatch):
+    """Four GPUs whose used memory the test sets, by UUID."""
+    used_mib = dict.fromkeys(("GPU-aaa1", "GPU-bbb2", "GPU-ccc3", "GPU-ddd4"), 500)
+    functions = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(used_mib),
+        "nvmlDeviceGetHandleByIndex": lambda index: [*used_mib][index],
+        "nvmlDeviceGetHandleByUUID": lambda uuid: uuid,
+        "nvmlDeviceGetUUID": lambda handle: handle,
+        "nvmlDeviceGetName": lambda handle: "NVIDIA L4" if handle == "GPU-ddd4" else "NVIDIA H100 80GB HBM3",
+        "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(used=used_mib[handle] * MIB, total=81559 * MIB),
+    }
+    for name, function in functions.items():
+        monkeypatch.setattr(pynvml, name, function)
+    return used_mib
+
+
+def test_each_rank_learns_its_place(stub):
+    finish(start(stub, node_rank=1))
+    for launch in stub.launches(rank=None):
+        env = launch["env"]
+        assert int(env["RANK"]) == int(env["PADDLE_TRAINER_ID"]) == 2 + int(env["LOCAL_RANK"])
+        assert (env["WORLD_SIZE"], env["MASTER_PORT"], env["FLAGS_selected_gpus"]) == ("4", "1234", env["LOCAL_RANK"])
+    assert len(stub.launches(rank=None)) == 2
+
+
+def test_per_node_starts_one_process(stub):
+    finish(start(stub, per_node=True))
+    (launch,) = stub.launches(rank=None)
+    assert launch["env"]["PET_NPROC_PER_NODE"] == "2" and "RANK" not in launch["env"]
+
+
+def test_the_metric_may_come_from_the_last_rank(stub):
+    stub.script(reporting_rank=1, speed=7)
+    report, outcome = finish(start(stub))
+    assert (outcome.metric, outcome.log) == (7, "workerlog.1")
+    assert report.memory_source == "rss" and report.peak_memory_mib > 1
+
+
+def test_the_whole_tree_dies_and_nothing_else(stub):
+    stub.script(hang=True, daemon=True, ignore_sigterm=True)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
+        run = start(stub)
+        wait_until(lambda: len([*stub.folder.glob("daemon-*")]) == 2)
+        assert len(stub.leftovers()) == 4
+        run.stop()
+        assert not stub.leftovers() and is_alive(bystander.pid)
+        bystander.communicate(b"\n")
+
+
+def test_a_missing_program_is_an_error_with_a_cause(stub):
+    _, outcome = finish(start(stub, argv=["no-such-trainer"]))
+    assert outcome.status == "error" and "no-such-trainer" in outcome.cause
+
+
+def test_out_of_memory_is_seen_without_a_line_end(stub):
+    code = "import time; print('RuntimeError: CUDA out of memory', end=''); time.sleep(600)"
+    assert finish(start(stub, argv=[sys.executable, "-c", code]))[1].status == "oom"
+
+
+def test_peak_memory_is_that_of_the_trials_own_gpus(stub, fake_nvml):
+    stub.script(hang=True)
+    run = start(stub, devices=("1", "GPU-ccc"), logical_gpus=False)
+    fake_nvml.update({"GPU-aaa1": 70_000, "GPU-ccc3": 30_000})
+    wait_until(lambda: run.report().peak_memory_mib == 30_000 and stub.launches())
+    fake_nvml["GPU-ccc3"] = 600
+    report = run.stop()
+    assert (report.peak_memory_mib, report.memory_source) == (30_000, "nvml")
+    assert stub.launches()[0]["env"]["CUDA_VISIBLE_DEVICES"] == "GPU-bbb2,GPU-ccc3"
+
+
+def test_logical_gpus_hide_the_real_ones(stub, fake_nvml):
+    finish(start(stub))
+    assert stub.launches()[0]["env"]["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_the_cluster_is_detected_from_gpus_of_one_model(fake_nvml):
+    job = gpus.with_local_gpus(make_job(gpus_per_node=None))
+    assert (job.gpus_per_node, job.gpu_name, job.gpu_memory_gib) == (3, "NVIDIA H100 80GB HBM3", 79.6)
+
+
+@pytest.mark.parametrize("device", ["4", "GPU-", "GPU-eee"])
+def test_an_unknown_device_is_named(fake_nvml, device):
+    with pytest.raises(RunError, match=f"'{device}' is not one of"):
+        gpus.find_gpus([device])

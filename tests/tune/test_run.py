@@ -1,0 +1,102 @@
+"""The whole product on a private Ray, with the stub trainer."""
+
+import os
+import subprocess
+import sys
+
+from tests.support import ROOT
+
+
+def test_a_search_finds_the_best_and_resumes(stub):
+    stub.script(
+        {"when": {"mp": 2, "mbs": 2}, "hang": True, "ignore_sigterm": True},
+        {"when": {"mp": 2, "mbs": 2, "rank": 1}, "fail": "oom"},
+        {"when": {"mp": 1, "mbs": 1}, "speed": 999, "fail": "crash"},
+        powers={"mbs": 1},
+    )
+    first = stub.run()
+    rows = [(row["mp_degree"], row["micro_batch_size"], row["status"], row["tps"]) for row in stub.history()]
+    assert rows == [
+        ("1", "2", "ok", "200.0"),
+        ("2", "1", "ok", "100.0"),
+        ("2", "2", "oom", ""),
+        ("1", "1", "error", ""),
+    ]
+    best = stub.best()
+    assert (best["metric"], best["candidate"]["dp_degree"], best["command"][-4:]) == (
+        200,
+        2,
+        ["--mp", "1", "--mbs", "2"],
+    )
+    assert best["shell_command"] in first.stdout and "resident memory" in first.stdout
+    assert "ValueError: the stub was told to crash" in first.stdout and "workerlog." in first.stdout
+    assert first.stderr == "" and "\x1b" not in first.stdout
+    assert "CUDA out of memory" in next(stub.out.glob("trials/Job2_*/workerlog.1")).read_text()
+    assert "--mbs 2" in next(stub.out.glob("trials/Job2_*/command.txt")).read_text()
+    for launch in stub.launches(rank=None):
+        assert (launch["env"].get("HOME"), launch["nice"]) == (os.environ.get("HOME"), os.nice(0))
+        assert launch["env"].get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == os.environ.get(
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+        )
+        assert launch["cwd"] == str(stub.folder)
+
+    assert "Resuming after 4 finished trials" in stub.run().stdout
+    assert len(stub.launches()) == 4 and stub.best() == best
+
+    changed = stub.run("--set", "metric_cfg.OptimizationDirection=Minimize", "--search", "random")
+    assert "the metric changed" in changed.stderr
+    assert stub.best()["metric"] == 100 and len(stub.launches()) >= 8
+    assert "200.0" in (stub.out / "earlier/1/history.csv").read_text()
+    assert len([*stub.out.glob("earlier/1/trials/*")]) == 4
+
+
+def test_limits_end_trials_that_do_not_end(stub):
+    stub.write(max_time_per_task=4, max_stall_time=2.5, nodes=2, gpus_per_node=1)
+    stub.script(
+        {"when": {"mp": 2, "mbs": 1}, "steps": 10**6, "step_s": 0.5},
+        {"when": {"mp": 2, "mbs": 2}, "hang": True, "speed": 999},
+        {"when": {"mp": 2, "mbs": 4}, "steps": 10**6, "step_s": 0.5, "label": "other"},
+        {"when": {"mp": 1, "mbs": 1}, "steps": 0},
+        {"when": {"mp": 1, "mbs": 2}, "hang": True},
+        {"when": {"mp": 1, "mbs": 2, "rank": 1}, "fail": "crash", "hang": False},
+    )
+    stub.run("--set", "mp_degree=[1,2]")
+    assert [(trial["outcome"]["status"], trial["outcome"]["stopped"]) for trial in stub.trials()] == [
+        ("ok", "time_limit"),
+        ("timeout", "stall"),
+        ("timeout", "time_limit"),
+        ("no_metric", None),
+        ("error", None),
+    ]
+
+
+def test_a_broken_command_is_given_up(stub):
+    stub.script(fail="ModuleNotFoundError: No module named 'torch'", steps=0)
+    result = stub.run("--search", "optuna", code=1)
+    assert "all failed in the same way: ModuleNotFoundError" in result.stdout
+    assert len(stub.launches()) == 4 and not (stub.out / "best.json").exists()
+
+
+def test_torchrun_needs_no_flags_and_leaves_no_rank_behind(stub):
+    stub.write(command=["torchrun", "--no-python", *stub.command, "--mbs", "{micro_batch_size}"], mp_degree=1)
+    stub.script(
+        {"when": {"mbs": 2}, "hang": True, "ignore_sigterm": True}, {"when": {"mbs": 2, "rank": 1}, "fail": "oom"}
+    )
+    stub.run()
+    assert [row["status"] for row in stub.history()] == ["ok", "oom"]
+    assert {launch["env"]["WORLD_SIZE"] for launch in stub.launches(rank=1)} == {"2"}
+
+
+def test_the_parts_work_in_a_tuner_of_ones_own(stub):
+    stub.script({"when": {"mp": 2}, "hang": True, "fail": "oom"}, powers={"mbs": 1})
+    words = [sys.executable, ROOT / "examples/own_tuner.py", stub.path]
+    result = subprocess.run(
+        words, cwd=stub.folder, env=os.environ | stub.env, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    assert "best: 200.0" in result.stdout
+    assert [launch["flags"] for launch in stub.launches()] == [
+        {"mp": "2", "mbs": "1"},
+        {"mp": "1", "mbs": "1"},
+        {"mp": "1", "mbs": "2"},
+    ]
