@@ -12,6 +12,10 @@ from raytuner import __version__
 from raytuner.errors import InputError, RunError
 
 _EXIT_CODES = "exit codes: 0 a best layout was found, 1 none ran, 2 bad input, 130 interrupted"
+IDLE_PADDLE_FLAGS = (
+    *("rank", "job_id", "run_mode", "log_level", "log_overwrite", "enable_gpu_log", "host", "ips", "start_port"),
+    *("sort_ip", "legacy", "max_restart", "elastic_level", "elastic_timeout"),
+)
 
 
 def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +37,19 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def build_parser() -> argparse.ArgumentParser:
+def _add_paddle_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("in place of paddle.distributed.launch")
+    group.add_argument("--auto_tuner_json", metavar="JOB", help="the job; then give the script and its arguments last")
+    group.add_argument("--devices", "--gpus", metavar="LIST", help="the GPUs of this machine to use, such as 4,5,6,7")
+    group.add_argument("--nnodes", metavar="N", help="the same as --nodes; of a range a:b, a")
+    group.add_argument("--nproc_per_node", metavar="G", help="the same as --gpus-per-node")
+    group.add_argument("--log_dir", metavar="DIR", help="accepted; as in Paddle, trial logs go beside the job file")
+    group.add_argument("--master", help="not needed: Ray coordinates the nodes")
+    for flag in IDLE_PADDLE_FLAGS:
+        group.add_argument(f"--{flag}", help=argparse.SUPPRESS)
+
+
+def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="raytuner", description="Finds the fastest parallel layout that fits, for any training command."
     )
@@ -51,11 +67,15 @@ def build_parser() -> argparse.ArgumentParser:
         )
 
     run = command("run", "Search for the best layout with real trials.", "JOB [options] [-- COMMAND...]", _EXIT_CODES)
-    run.add_argument("job", metavar="JOB", help="a JSON or YAML job file; -- COMMAND replaces its command")
+    if takes_script:
+        run.add_argument("script", nargs=argparse.REMAINDER, help="the training script and its arguments")
+    else:
+        run.add_argument("job", metavar="JOB", help="a JSON or YAML job file; -- COMMAND replaces its command")
     _add_job_flags(run)
     run.add_argument("--out", metavar="DIR", help="output folder (default: raytuner-results/<job>); reuse it to resume")
     run.add_argument("--cpu", action="store_true", help="use logical GPUs, to try things out without any")
     run.add_argument("--address", metavar="A", help="a running Ray cluster (default: RAY_ADDRESS, or a private Ray)")
+    _add_paddle_flags(run)
 
     plan = command(
         "plan", "Show the valid layouts. Launches nothing and needs no GPU.", "JOB [options] [-- COMMAND...]"
@@ -77,6 +97,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
     split = words.index("--") if "--" in words else len(words)
+    if any(word.partition("=")[0] == "--auto_tuner_json" for word in words[:split]):
+        return build_parser(takes_script=True).parse_args(words)
     arguments = build_parser().parse_args(words[:split])
     arguments.command = words[split + 1 :]
     return arguments

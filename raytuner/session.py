@@ -2,13 +2,14 @@
 
 import re
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raytuner.config.settings import strategy_name
 from raytuner.errors import InputError
 from raytuner.results.folder import trial_name
-from raytuner.results.journal import Journal, RunInfo
+from raytuner.results.journal import Journal, describe_run
 from raytuner.results.outcome import Outcome, TrialResult
 from raytuner.search.search import Search
 from raytuner.space.candidate import Candidate
@@ -46,22 +47,41 @@ class Session:
         self._next_id = max((trial.job_id for trial in self.journal.record.trials), default=0) + 1
         self._started_at = time.monotonic()
 
-    def resume(self, cluster: dict[str, Any]) -> None:
+    def resume(self, cluster: dict[str, Any], imported: str | None = None) -> None:
         """Tells the search all that the journal holds, and opens a new run in it."""
-        record, job = self.journal.record, self.search.job
+        record = self.journal.record
         outside, forgotten = [], []
         for trial in record.trials:
             if trial.job_id in record.forgotten:
                 continue
             if record.ending.get("gave_up") and trial.outcome.status not in ("ok", "oom"):
                 forgotten.append(trial.job_id)
-            elif (candidate := self._in_space(trial)) is None:
+            elif (candidate := self.find(trial.candidate, trial.global_batch_size)) is None:
                 outside.append(trial.job_id)
             else:
                 self._tell(candidate, trial.outcome)
-        metric, count = job.metric_cfg, len(self.search.candidates)
-        info = RunInfo(metric.name or "metric", metric.maximize, cluster, strategy_name(job), count, outside, forgotten)
-        self.journal.begin_run(info)
+        run = describe_run(self.search.job, cluster, len(self.search.candidates))
+        self.journal.begin_run(replace(run, imported=imported, outside_space=outside, forgotten=forgotten))
+
+    def take_over(self, results: Iterable[tuple[Candidate, Outcome]]) -> int:
+        """Adds results from elsewhere, for the layouts of this space that have none. Returns how many."""
+        known = {self.find(trial.candidate, trial.global_batch_size) for trial in self.journal.record.current_trials()}
+        count = 0
+        for layout, outcome in results:
+            candidate = self.find(layout.as_dict(), layout.global_batch_size)
+            if candidate is not None and candidate not in known:
+                known.add(candidate)
+                self._record(Trial(self._take_id(), "", candidate, 0), outcome)
+                count += 1
+        return count
+
+    def find(self, axes: dict[str, Any], global_batch_size: int) -> Candidate | None:
+        """The candidate with these values, if the space has it."""
+        try:
+            candidate, index = self.search._locate(axes | {"global_batch_size": global_batch_size})
+        except InputError:
+            return None
+        return None if index is None else candidate
 
     def has_work(self) -> bool:
         """Whether Ray is needed at all."""
@@ -75,14 +95,22 @@ class Session:
             return None
         job, candidate = self.search.job, self._queued.pop(0)
         limit_s = job.max_time_per_task if self._results else job.warmup_time or job.max_time_per_task
-        trial = Trial(self._next_id, trial_name(self._next_id, candidate), candidate, limit_s)
-        self._next_id += 1
+        job_id = self._take_id()
+        trial = Trial(job_id, trial_name(job_id, candidate), candidate, limit_s)
         self.running[trial.job_id] = trial
         self._listener.started(trial)
         return trial
 
     def complete(self, trial: Trial, outcome: Outcome) -> None:
         del self.running[trial.job_id]
+        self._results.append(self._record(trial, outcome))
+        self._listener.finished(self._results[-1])
+
+    def _take_id(self) -> int:
+        self._next_id += 1
+        return self._next_id - 1
+
+    def _record(self, trial: Trial, outcome: Outcome) -> TrialResult:
         c = trial.candidate
         result = TrialResult(
             trial.job_id,
@@ -93,11 +121,11 @@ class Session:
             c.num_gpus,
             outcome,
             c.role,
+            tool_memory_mib=self.search._space.tool_memory_mib.get(c),
         )
         self.journal.add(result)
-        self._results.append(result)
         self._tell(c, outcome)
-        self._listener.finished(result)
+        return result
 
     def _next_candidate(self) -> Candidate | None:
         if self.stop_reason:
@@ -111,14 +139,14 @@ class Session:
         if self._results and job.max_search_time and time.monotonic() - self._started_at > job.max_search_time:
             self.stop_reason = f"the max_search_time of {job.max_search_time:g} s is over"
             return None
-        if len(alike) == _SUSPICIOUS_FAILURES and strategy_name(job) != "customize":
+        if len(alike) == _SUSPICIOUS_FAILURES and strategy_name(job) not in ("customize", "dp_estimation"):
             if self.running:
                 return None
             if unlike := self.search._ask_unlike([self.search._locate(result.candidate)[0] for result in alike]):
                 return unlike
         candidate = self.search.ask()
         self.stop_reason = self.search.stop_reason
-        self.gave_up = bool(self.stop_reason and len(alike) == len(self._results) > 1)
+        self.gave_up = bool(self.stop_reason and len(alike) == len(self._results) > 0)
         return candidate
 
     def _alike_failures(self) -> list[TrialResult]:
@@ -128,13 +156,6 @@ class Session:
         failures = [result for result in self._results if result.outcome.status != "oom"]
         causes = {re.sub(r"\d+|; last line.*", "", result.outcome.cause or "") for result in failures}
         return failures if len(causes) == 1 else []
-
-    def _in_space(self, trial: TrialResult) -> Candidate | None:
-        try:
-            candidate, index = self.search._locate(trial.candidate)
-        except InputError:
-            return None
-        return None if index is None else candidate
 
     def _tell(self, candidate: Candidate, outcome: Outcome) -> None:
         # Resident memory is not what an estimate of GPU memory describes.

@@ -34,7 +34,9 @@ def main(arguments: argparse.Namespace) -> int:
         f"{labels.count(len(candidates), 'valid candidate')} of {tally.total:,} combinations, on "
         f"{labels.count(nodes, 'node')} x {labels.count(gpus_per_node, 'GPU')}; strategy {strategy_name(job)}"
     )
-    if has_command and (distinct := len(set(representatives(builder, candidates)))) < len(candidates):
+    if search._is_probing:
+        console.print("These only probe for the batch size. The search over the axes follows, with the batch found.")
+    elif has_command and (distinct := len(set(representatives(builder, candidates)))) < len(candidates):
         console.print(f"Only {distinct:,} of them differ in something that the trainer sees.")
     if tally.removed:
         console.print()

@@ -10,7 +10,8 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from raytuner.config.documents import read_document
-from raytuner.config.schema import CustomAxis, Job, Section
+from raytuner.config.schema import AXES, OPTIONAL_AXES, CustomAxis, Job, Section
+from raytuner.config.settings import limit_is_in_gib
 from raytuner.errors import InputError, did_you_mean
 
 logger = logging.getLogger("raytuner")
@@ -37,6 +38,7 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapp
     for key, known in unknown[: 5 * _MOST_PROBLEMS_SHOWN]:
         hint = did_you_mean(key.rpartition(".")[2], known)
         logger.warning("%s: the key %r is unknown and ignored%s", label, key, hint)
+    _apply_pins(data, label)
     try:
         job = Job.model_validate({**data, "source": path})
     except ValidationError as error:
@@ -87,6 +89,21 @@ def _override(data: dict[str, Any], dotted_key: str, value: Any) -> None:
     data[last] = value
 
 
+def _apply_pins(data: dict[str, Any], label: str) -> None:
+    pins, custom = data.get("pin"), data.get("custom_search_dim")
+    if not pins or not isinstance(pins, Mapping):
+        return
+    for axis in AXES:
+        data.setdefault(axis, "auto")
+    for axis, value in pins.items():
+        if axis in (*AXES, *OPTIONAL_AXES):
+            data[axis] = value
+        elif isinstance(custom, dict) and axis in custom:
+            custom[axis] = [value]
+        else:
+            raise InputError(f"{label}: pin: {axis!r} is not an axis{did_you_mean(axis, (*AXES, *OPTIONAL_AXES))}")
+
+
 def _describe(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "missing":
@@ -102,5 +119,9 @@ def _warn_of_guesses(job: Job, label: str) -> None:
     if metric.name and not metric.OptimizationDirection:
         guess = "Maximize" if metric.maximize else "Minimize"
         logger.warning("%s: metric_cfg.OptimizationDirection is missing; taking %s", label, guess)
+    if limit_is_in_gib(job):
+        logger.warning("%s: max_mem_usage %g is taken as GiB; write it in MiB", label, job.max_mem_usage)
+    if job.search_algo.name == "gbs" and job.model_cfg.global_batch_size:
+        logger.warning("%s: the batch size is given, so it is not probed; set it to auto for that", label)
     if job.schedule_mode and job.schedule_mode.lower() not in ("memory", "performance"):
         logger.warning("%s: schedule_mode %r is not 'performance', so it means memory", label, job.schedule_mode)

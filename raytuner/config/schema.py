@@ -105,6 +105,18 @@ class CustomAxis(Section):
         return {"value": data} if isinstance(data, list) else data
 
 
+class Conversion(Section):
+    step_time: f.Word | None = None
+    """The label of the seconds per step in the log."""
+    comm_bw: f.Positives = (100,)
+    """Bandwidths between replicas to predict for, in GB/s. The first one ranks."""
+    model_size_b: f.Positive = 7
+    """Billions of parameters."""
+    amp: f.Bool = False
+    need_unify: f.Bool = False
+    """Unified columns are the metric per GPU, instead of tokens per GPU."""
+
+
 class SearchAlgorithm(Section):
     name: Annotated[str, f.choice(*STRATEGIES), Field(json_schema_extra={"enum": [*STRATEGIES]})] | None = None
     """Default optuna; grid where schedule_mode, schedule_prior or need_baseline asks for an order."""
@@ -113,6 +125,9 @@ class SearchAlgorithm(Section):
     """optuna: end when no untried layout is likely to be more than 2% better."""
     prune_slower: f.Bool = False
     """Skip layouts that Paddle guesses to be slower than one that ran. Can lose the best layout."""
+    estimated_num_gpus: f.Whole | None = None
+    """dp_estimation: the size of the cluster to predict."""
+    conversion: Conversion = Field(default_factory=Conversion)
     sharding_overlap: dict[str, Any] = {}
     """Extra run_cmd entries by kind of layout: sharding_mp, sharding_pp, sharding_mp_pp, no_overlap."""
 
@@ -175,6 +190,8 @@ class Job(Section):
     """Ops that are exempted from full recompute, layer by layer, in this order."""
     custom_search_dim: dict[f.Word, CustomAxis] = {}
     """Your own axes."""
+    pin: dict[f.Word, Any] = {}
+    """Fixes these axes, and searches the others that the job leaves out."""
     configs_csv: f.Word | None = None
     """A CSV whose rows are the candidates."""
 
@@ -206,11 +223,49 @@ class Job(Section):
     """Seconds without output from any rank after which a trial counts as hung."""
     max_search_time: f.Positive | None = None
     """Seconds after which no new trial starts."""
+    max_mem_usage: f.Positive | None = None
+    """MiB per GPU that the winner may use."""
+    buffer: f.NotNegative | None = None
+    """MiB of max_mem_usage that the winner must leave free."""
+    memory_estimation_tool: f.Word | None = None
+    """A Python script that prints a layout's MiB; layouts above max_mem_usage are dropped."""
+    resume_csv_file_path: f.Word | None = None
+    """A history CSV, such as Paddle's, whose results are taken over."""
+    run_best: f.Bool | None = None
+    """Train with the winner afterwards. Default: only under --auto_tuner_json."""
+    best_cfg_dir: f.Word | None = None
+    """The log folder of that training."""
+    tuner_save_path: f.Word | None = None
+    """Where to save the winner as a plan."""
+    tuner_load_path: f.Word | None = None
+    """A saved plan to reuse without a trial, if the job and the cluster match."""
+    tuner_run_mode: (
+        Annotated[
+            Literal["tuner_only", "run_only", "tuner_and_run"], f.choice("tuner_only", "run_only", "tuner_and_run")
+        ]
+        | None
+    ) = None
+    """Stop after planning, train from the saved plan without searching, or do both. Overrides run_best."""
     mode: f.Word | None = None
     """Accepted for Paddle's files; no effect."""
 
     source: Annotated[Path | None, SkipJsonSchema()] = None
     """The file that the job was read from; set by load_job."""
+
+    @model_validator(mode="after")
+    def _check_companions(self) -> Self:
+        for key in ("buffer", "memory_estimation_tool"):
+            if getattr(self, key) is not None and self.max_mem_usage is None:
+                raise ValueError(f"{key} needs max_mem_usage, in MiB")
+        if self.buffer and self.max_mem_usage and self.buffer >= self.max_mem_usage:
+            raise ValueError("buffer leaves nothing of max_mem_usage; both are in MiB")
+        if self.search_algo.name == "customize" and not self.configs_csv:
+            raise ValueError("the strategy customize needs configs_csv")
+        if self.model_cfg.global_batch_size is None and (self.configs_csv or self.search_algo.name == "dp_estimation"):
+            raise ValueError("configs_csv and dp_estimation need a number for model_cfg.global_batch_size")
+        if self.tuner_run_mode == "run_only" and not self.tuner_load_path:
+            raise ValueError("tuner_run_mode run_only needs tuner_load_path")
+        return self
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

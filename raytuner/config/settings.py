@@ -1,5 +1,7 @@
 """Settings that follow from a job's keys."""
 
+import math
+import os
 from pathlib import Path
 
 from raytuner.config.schema import Job
@@ -52,3 +54,25 @@ def strategy_name(job: Job) -> str:
 
 def performance_order(job: Job) -> bool:
     return (job.schedule_mode or "").lower() == "performance"
+
+
+def limit_is_in_gib(job: Job) -> bool:
+    """Paddle's estimator reads max_mem_usage as GiB. No GPU has 300 of those, and no trainer fits in 300 MiB."""
+    return bool(job.memory_estimation_tool and job.buffer is None and job.max_mem_usage and job.max_mem_usage < 300)
+
+
+def max_memory_mib(job: Job) -> float:
+    return (job.max_mem_usage or math.inf) * (1024 if limit_is_in_gib(job) else 1)
+
+
+def winner_memory_limit_mib(job: Job) -> float | None:
+    """The most that the winner may use. With a buffer it must stay strictly below, as in Paddle."""
+    if job.max_mem_usage is None:
+        return None
+    return max_memory_mib(job) if job.buffer is None else math.nextafter(job.max_mem_usage - job.buffer, 0)
+
+
+def output_path(job: Job, name: str) -> Path:
+    """A file that may not exist yet: where it is found, or else in the working directory."""
+    choices = path_choices(job, name)
+    return next((path for path in choices if os.path.exists(path)), choices[-1])  # noqa: PTH110

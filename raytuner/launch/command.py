@@ -116,6 +116,9 @@ class CommandBuilder:
 
         argv = [fill(word) for word in self.job.command or ()]
         env = {name: fill(value) for name, value in self.job.env.items()}
+        if candidate.role in ("replica", "twin") or (self.job.search_algo.name == "customize" and not is_final):
+            # Makes Paddle skip the optimizer update, which a replica would otherwise do unsharded.
+            env["FLAGS_shard_bypass_dygraph_optimizer"] = str(int(candidate.role == "replica"))
         edits = self.run_cmd.edits(candidate, values, is_final)
         argv += [word for edit in edits if isinstance(edit, Append) for word in edit.words]
         settings = [edit for edit in edits if isinstance(edit, SetKey) and edit.file in self._files]

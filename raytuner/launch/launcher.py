@@ -35,7 +35,13 @@ def check_program_exists(builder: CommandBuilder) -> None:
 
 def log_format(job: Job) -> LogFormat:
     metric = job.metric_cfg
-    return LogFormat(metric.name or "", metric.pattern, job.oom_patterns, job.builtin_oom_patterns)
+    return LogFormat(
+        metric.name or "",
+        metric.pattern,
+        job.oom_patterns,
+        job.builtin_oom_patterns,
+        job.search_algo.conversion.step_time,
+    )
 
 
 class Launcher:

@@ -1,5 +1,6 @@
 """Progress and the closing summary. A terminal gets a live line and colour; a pipe gets plain lines."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from rich.text import Text
 from raytuner.report import labels
 from raytuner.results.journal import Record
 from raytuner.results.outcome import TrialResult
-from raytuner.results.ranking import rank_layouts
+from raytuner.results.ranking import rank_layouts, successes
 from raytuner.session import Listener, Trial
 
 _STYLES = {"ok": "green", "oom": "yellow"}
@@ -49,9 +50,9 @@ def short_path(path: Path) -> str:
 
 
 class Terminal(Listener):
-    def __init__(self, metric_name: str, trials_dir: Path, quiet: bool = False) -> None:
+    def __init__(self, metric_name: str, trials_dir: Path, log: Path | None = None) -> None:
         self._console = make_console()
-        self._console.quiet = quiet
+        self._log = log
         self._metric_name = metric_name
         self._trials_dir = trials_dir
         self._running: dict[int, tuple[str, float]] = {}
@@ -68,6 +69,12 @@ class Terminal(Listener):
 
     def say(self, text: str | Text = "", style: str | None = None) -> None:
         self._console.print(text, style=style, soft_wrap=True)
+        if self._log:
+            with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as log:
+                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+
+    def end_live_display(self) -> None:
+        self._live.stop()
 
     def started(self, trial: Trial) -> None:
         label = labels.layout_label(trial.candidate.as_dict())
@@ -101,23 +108,25 @@ class Terminal(Listener):
             self.say(f"    log: {short_path(self._trials_dir / result.name / (outcome.log or ''))}", "dim")
 
     def show_ranking(self, record: Record) -> None:
-        standings = rank_layouts(record)
+        conversion = record.run.conversion if record.run else None
+        standings = successes(record) if conversion else rank_layouts(record)
         if not standings:
             return
         sources = {standing.trial.outcome.memory_source for standing in standings} - {None}
         source = labels.MEMORY_SOURCES[str(sources.pop())] if len(sources) == 1 else "peak"
+        column = conversion.ranking_column if conversion else self._metric_name
         rows = [
             [
                 standing.trial.job_id,
                 labels.layout_label(standing.trial.candidate),
                 Text(standing.status, _STYLES.get(standing.status, "red")),
-                labels.figure(standing.metric),
+                labels.figure(conversion.columns(standing.trial)[column] if conversion else standing.metric),
                 labels.memory(standing.peak_memory_mib if standing.status == "ok" else None),
             ]
             for standing in standings[:_MOST_ROWS]
         ]
         self.say()
-        print_table(self._console, ["#", "layout", "status", self._metric_name, f"{source} memory"], rows, {0, 3, 4})
+        print_table(self._console, ["#", "layout", "status", column, f"{source} memory"], rows, {0, 3, 4})
         if len(standings) > _MOST_ROWS:
             self.say(f"... and {len(standings) - _MOST_ROWS} more in the history")
 
@@ -125,7 +134,11 @@ class Terminal(Listener):
         self.say()
         self.say(f"Best layout: {labels.layout_label(best['candidate'])}", "bold green")
         self.say(f"  {self._metric_name}: {labels.figure(best['metric'])}")
-        where = " on every node" if best["cluster"]["nodes"] > 1 else ""
+        if over := best.get("over_memory_limit"):
+            self.say(
+                f"  No layout kept within the memory limit; this one is the smallest, {over:,.0f} MiB over", "yellow"
+            )
+        where = f" on each of {best['nodes']} nodes" if best["nodes"] > 1 else ""
         where += f" in {best['cwd']}" if best["cwd"] != str(Path.cwd()) else ""
         where += f", with {', '.join(best['env_names'])} set as in the job" if best["env_names"] else ""
         self.say(f"Its command, to run{where}:" if where else "Its command:")

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from raytuner.launch.command import Command, CommandBuilder, starts_own_ranks
+from raytuner.launch.command import CommandBuilder, starts_own_ranks
 from raytuner.results.files import replace_file
+from raytuner.results.journal import Record
+from raytuner.results.ranking import Standing, is_within_limit
 from raytuner.space.candidate import Candidate
 
 _SHELL_VARIABLES = {"master_addr": "MASTER_ADDR", "master_port": "MASTER_PORT", "node_rank": "NODE_RANK"}
@@ -29,7 +31,16 @@ def rank_mesh(c: Candidate) -> dict[str, Any]:
     return {"axes": [*shape], "shape": [*shape.values()], "ranks": ranks.tolist()}
 
 
-def export_command(builder: CommandBuilder, candidate: Candidate, files_dir: Path) -> dict[str, Any]:
+def measurements(record: Record, winner: Standing) -> dict[str, Any]:
+    measured = {"metric": winner.metric, "peak_memory_mib": winner.peak_memory_mib, "job_id": winner.trial.job_id}
+    if record.run and not is_within_limit(record, winner):
+        measured["over_memory_limit"] = max((winner.peak_memory_mib or 0) - (record.run.memory_limit_mib or 0), 1)
+    return measured
+
+
+def export_command(
+    builder: CommandBuilder, candidate: Candidate, files_dir: Path, is_paddle: bool = False
+) -> dict[str, Any]:
     """The command for the real training. Its edited config files are written to `files_dir`."""
     command = builder.render(candidate, is_final=True)
     for name, text in command.files.items():
@@ -39,25 +50,29 @@ def export_command(builder: CommandBuilder, candidate: Candidate, files_dir: Pat
     return {
         "command": resolved.argv,
         "launcher": "per_node" if per_node else "per_rank",
-        "shell_command": _shell_line(resolved, candidate, per_node),
+        "shell_command": " ".join(map(_quote, _with_launcher(resolved.argv, candidate, per_node, is_paddle))),
+        "nodes": candidate.nodes,
         "cwd": str(builder.cwd),
         "env_names": sorted(command.env),
     }
 
 
-def _shell_line(command: Command, candidate: Candidate, per_node: bool) -> str:
-    """To paste on every node. It adds torchrun, or the flags that torchrun took from the environment."""
-    words = command.argv
-    flags = [f"--nproc-per-node={candidate.num_gpus // candidate.nodes}"]
-    if candidate.nodes > 1:
-        flags.append(f"--nnodes={candidate.nodes}")
-        flags += [f"--{name.replace('_', '-')}={{{name}}}" for name in _SHELL_VARIABLES]
+def _with_launcher(words: list[str], candidate: Candidate, per_node: bool, is_paddle: bool) -> list[str]:
+    """What to run on every node: it adds a launcher, or the flags that torchrun took from the environment."""
+    gpus, nodes = candidate.num_gpus // candidate.nodes, candidate.nodes
+    if is_paddle and not per_node:
+        meeting = [f"--nnodes={nodes}", "--master={master_addr}:{master_port}", "--rank={node_rank}"] * (nodes > 1)
+        python, script = (words[0], words[1:]) if Path(words[0]).name.startswith("python") else ("python", words)
+        script = script[script[:1] == ["-u"] :]
+        return [python, "-m", "paddle.distributed.launch", f"--nproc_per_node={gpus}", *meeting, *script]
+    flags = [f"--nproc-per-node={gpus}"]
+    if nodes > 1:
+        flags += [f"--nnodes={nodes}", *(f"--{name.replace('_', '-')}={{{name}}}" for name in _SHELL_VARIABLES)]
     if not per_node:
-        words = ["torchrun", *flags, "--no-python", *words]
-    elif Path(words[0]).name == "torchrun":
-        given = {word.partition("=")[0].replace("_", "-") for word in words}
-        words = [words[0], *(flag for flag in flags if flag.partition("=")[0] not in given), *words[1:]]
-    return " ".join(map(_quote, words))
+        return ["torchrun", *flags, "--no-python", *words]
+    given = {word.partition("=")[0].replace("_", "-") for word in words}
+    missing = [flag for flag in flags if flag.partition("=")[0] not in given and Path(words[0]).name == "torchrun"]
+    return [words[0], *missing, *words[1:]]
 
 
 def _quote(word: str) -> str:

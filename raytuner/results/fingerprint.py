@@ -37,15 +37,19 @@ def job_fingerprint(builder: CommandBuilder) -> dict[str, str]:
     }
 
 
-def cluster_fingerprint(cluster: dict[str, Any]) -> dict[str, str]:
+def cluster_facts(cluster: dict[str, Any]) -> dict[str, Any]:
     memory_gib = cluster["gpu_memory_gib"]
     return {
-        "GPU model": digest(cluster["gpu_name"]),
-        # Drivers differ by a few hundred MiB in what they report.
-        "GPU memory": digest(memory_gib and round(memory_gib)),
-        "node count": digest(cluster["nodes"]),
-        "GPU count": digest(cluster["nodes"] * cluster["gpus_per_node"]),
+        "GPU model": cluster["gpu_name"],
+        # In whole GiB, as drivers differ a little in what they report.
+        "GPU memory": memory_gib and round(memory_gib),
+        "node count": cluster["nodes"],
+        "GPU count": cluster["nodes"] * cluster["gpus_per_node"],
     }
+
+
+def cluster_fingerprint(cluster: dict[str, Any]) -> dict[str, str]:
+    return {part: digest(fact) for part, fact in cluster_facts(cluster).items()}
 
 
 def differences(stored: dict[str, str], current: dict[str, str]) -> list[str]:

@@ -24,14 +24,33 @@ _LONGEST_NAME_CHARS = 200
 @dataclass(frozen=True)
 class OutputFolder:
     root: Path
-    history: Path
     trials: Path
+    probe_history: Path
     final_logs: Path
+    paddle_history: Path | None = None
+    paddle_log: Path | None = None
 
     @classmethod
     def at(cls, root: Path) -> "OutputFolder":
         root = root.absolute()
-        return cls(root, root / "history.csv", root / "trials", root / "best")
+        return cls(root, root / "trials", root / "tuner_gbs_history.csv", root / "best")
+
+    @classmethod
+    def beside(cls, job_file: Path, root: Path | None) -> "OutputFolder":
+        """Paddle's files where Paddle puts them, and ours in a folder of their own."""
+        folder, stem = job_file.absolute().parent, job_file.name.partition(".")[0]
+        return cls(
+            root=root.absolute() if root else folder / f"{stem}_raytuner",
+            trials=folder,
+            probe_history=Path.cwd() / "tuner_gbs_history.csv",
+            final_logs=folder / "best_cfg",
+            paddle_history=folder / f"{stem}_history.csv",
+            paddle_log=folder / f"{stem}_auto_tuner.log",
+        )
+
+    @property
+    def histories(self) -> list[Path]:
+        return [self.root / "history.csv", *filter(None, [self.paddle_history])]
 
     @property
     def journal(self) -> Path:
@@ -77,12 +96,17 @@ class OutputFolder:
             journal.start(fingerprint)
         return journal
 
+    def was_imported_earlier(self, csv_digest: str) -> bool:
+        """Whether a history CSV went into results that have since been set apart."""
+        return any(csv_digest.encode() in path.read_bytes() for path in self.root.glob("earlier/*/journal.jsonl"))
+
     def _set_apart(self, trial_names: list[str]) -> Path:
         folders = (self.root / "earlier" / str(number) for number in itertools.count(1))
         target = next(folder for folder in folders if not folder.exists())
-        moves = {self.trials / safe_name(name): target / "trials" / safe_name(name) for name in trial_names}
+        moves = {self.trials / safe_name(name): target / "trials" / safe_name(name) for name in trial_names if name}
         # The journal goes last: until it has moved, a new start does all this again.
-        for path in (self.history, self.best, self.best_files, self.root / "report.html", self.journal):
+        tables = [*self.histories, *map(enhanced_path, self.histories), self.probe_history]
+        for path in (*tables, self.best, self.best_files, self.root / "report.html", self.journal):
             moves[path] = target / path.name
         try:
             (target / "trials").mkdir(parents=True)
@@ -92,6 +116,10 @@ class OutputFolder:
         except OSError as error:
             raise write_failure(target, error) from None
         return target
+
+
+def enhanced_path(history: Path) -> Path:
+    return history.with_name(f"{history.stem}_enhanced.csv")
 
 
 def safe_name(text: str) -> str:

@@ -11,7 +11,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from raytuner.config.schema import Job
+from raytuner.config.settings import strategy_name, winner_memory_limit_mib
 from raytuner.errors import InputError
+from raytuner.results.conversion import Conversion
 from raytuner.results.files import write_failure
 from raytuner.results.outcome import STATUSES, TrialResult
 
@@ -29,10 +32,34 @@ class RunInfo:
     cluster: dict[str, Any]
     strategy: str
     candidates: int
+    memory_limit_mib: float | None = None
+    """The most that the winner may use."""
+    conversion: Conversion | None = None
+    step_time_label: str | None = None
+    imported: str | None = None
+    """The digest of a history CSV whose results were taken over."""
     outside_space: list[int] = field(default_factory=list)
     """Trials of layouts that the job no longer allows. They are kept, but not ranked."""
     forgotten: list[int] = field(default_factory=list)
     """Failed trials that are to be tried again."""
+
+
+def describe_run(job: Job, cluster: dict[str, Any], candidates: int) -> RunInfo:
+    metric, strategy, settings = job.metric_cfg.name or "metric", strategy_name(job), job.search_algo.conversion
+    conversion = None
+    # A replica's step time needs no conversion: it is already that of the large cluster.
+    if strategy == "dp_estimation" and job.metric_cfg.maximize:
+        conversion = Conversion(
+            metric,
+            bandwidths_gb_s=list(settings.comm_bw) if settings.step_time else [],
+            gradients_gb=(int(settings.model_size_b) or settings.model_size_b) * (6 if settings.amp else 4),
+            tokens_per_sample=None if settings.need_unify else job.model_cfg.max_seq_length or 2048,
+        )
+    step_time_label = settings.step_time if settings.step_time != metric else None
+    limit_mib = winner_memory_limit_mib(job)
+    return RunInfo(
+        metric, job.metric_cfg.maximize, cluster, strategy, candidates, limit_mib, conversion, step_time_label
+    )
 
 
 @dataclass

@@ -43,5 +43,7 @@ class TrialResult:
     role: str = "layout"
     repeat_of: int | None = None
     """The job_id of the trial that this one measures again."""
+    tool_memory_mib: int | None = None
+    """What the job's memory_estimation_tool said."""
     predicted_metric: float | None = None
     predicted_memory_mib: float | None = None

@@ -41,13 +41,34 @@ def rank_layouts(record: Record) -> list[Standing]:
     """Best first; failures last, in the order in which they ran."""
     groups: dict[int, list[TrialResult]] = {}
     for trial in record.current_trials():
-        if not (trial.repeat_of and trial.outcome.fault):
+        if trial.role != "probe" and not (trial.repeat_of and trial.outcome.fault):
             groups.setdefault(trial.repeat_of or trial.job_id, []).append(trial)
     sign = -1 if record.run is None or record.run.maximize else 1
     standings = [Standing(trials) for trials in groups.values()]
     return sorted(standings, key=lambda standing: (standing.metric is None, sign * (standing.metric or 0)))
 
 
+def is_within_limit(record: Record, standing: Standing) -> bool:
+    limit_mib = record.run.memory_limit_mib if record.run else None
+    return limit_mib is None or (standing.peak_memory_mib or 0) <= limit_mib
+
+
+def successes(record: Record) -> list[Standing]:
+    """Best first. Replicas are ranked by what they predict for the large cluster."""
+    ran = [standing for standing in rank_layouts(record) if standing.status == "ok" and standing.trial.role != "twin"]
+    conversion = record.run.conversion if record.run else None
+    if conversion is None:
+        return ran
+
+    def predicted(standing: Standing) -> tuple[float, float]:
+        columns = conversion.columns(standing.trial)
+        return columns[conversion.ranking_column] or 0, (standing.metric or 0) / standing.trial.num_gpus
+
+    return sorted(ran, key=predicted, reverse=True)
+
+
 def contenders(record: Record) -> list[Standing]:
-    """The layouts that may win, best first."""
-    return [standing for standing in rank_layouts(record) if standing.status == "ok"]
+    """The layouts that may win, best first. If all are over the memory limit, the one that is least so."""
+    ran = successes(record)
+    within = [standing for standing in ran if is_within_limit(record, standing)]
+    return within or sorted(ran, key=lambda standing: standing.peak_memory_mib or 0)[:1]

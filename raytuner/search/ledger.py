@@ -1,11 +1,12 @@
 """What a search knows: the candidates, which are taken, and what came of them."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from raytuner.config.schema import Job
-from raytuner.config.settings import strategy_name
+from raytuner.config.settings import strategy_name, winner_memory_limit_mib
 from raytuner.launch.command import CommandBuilder
 from raytuner.launch.visibility import representatives
 from raytuner.search.dominance import may_be_slower, needs_at_least_as_much_memory
@@ -34,7 +35,10 @@ class Ledger:
         count = len(space.candidates)
         self._prunes = strategy_name(job) != "customize"
         # Without a command there is no telling what the trainer sees.
-        chosen = representatives(CommandBuilder(job), space.candidates) if job.command else range(count)
+        is_probing = job.model_cfg.global_batch_size is None
+        chosen = (
+            representatives(CommandBuilder(job), space.candidates) if job.command and not is_probing else range(count)
+        )
         self._representative = np.array(chosen)
         self.is_distinct = self._representative == np.arange(count)
         self._untried = self.is_distinct.copy()
@@ -51,10 +55,16 @@ class Ledger:
     def available(self) -> np.ndarray:
         return self._untried & ~self.pruned
 
+    def may_win(self, seen: Observation) -> bool:
+        fits = (seen.peak_memory_mib or 0) <= (winner_memory_limit_mib(self.job) or math.inf)
+        return seen.status == "ok" and seen.index is not None and fits and seen.candidate.role in ("layout", "replica")
+
     def best(self) -> Observation | None:
-        sign = 1 if self.job.metric_cfg.maximize else -1
-        successes = [seen for seen in self.observations if seen.status == "ok" and seen.index is not None]
-        return max(successes, key=lambda seen: sign * (seen.metric or 0), default=None)
+        def merit(seen: Observation) -> float:
+            # Replicas differ in size, so a rate counts per GPU.
+            return (seen.metric or 0) / seen.candidate.num_gpus if self.job.metric_cfg.maximize else -(seen.metric or 0)
+
+        return max(filter(self.may_win, self.observations), key=merit, default=None)
 
     def hand_out(self, index: int) -> Candidate:
         self._untried[index] = False

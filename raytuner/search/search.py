@@ -14,9 +14,12 @@ from raytuner.launch.gpus import with_local_gpus
 from raytuner.results.outcome import STATUSES
 from raytuner.search.grid import GridStrategy
 from raytuner.search.ledger import Ledger, Observation
+from raytuner.search.probe import ProbeStrategy, is_probing_over, largest_good_batch
+from raytuner.search.replicas import ReplicaStrategy
 from raytuner.search.shuffled import RandomStrategy
 from raytuner.search.strategy import Strategy
 from raytuner.space.candidate import Candidate
+from raytuner.space.probes import with_batch
 from raytuner.space.rows import axis_names, candidate_from_values
 from raytuner.space.space import build_space
 
@@ -35,6 +38,7 @@ class Search:
         self._job = job if job.gpus_per_node else with_local_gpus(job)
         self._space = build_space(self._job)
         self._stop_reason: str | None = None
+        self._dead_end: str | None = None
 
     @property
     def job(self) -> Job:
@@ -43,7 +47,7 @@ class Search:
 
     @property
     def candidates(self) -> list[Candidate]:
-        """All valid candidates, in grid order."""
+        """All valid candidates, in grid order. While the batch size is being probed, the probes."""
         return self._space.candidates
 
     @property
@@ -61,7 +65,9 @@ class Search:
         """The next candidate, never an invalid or repeated one. Several may be pending at once."""
         ledger = self._ledger
         self._stop_reason = index = None
-        if len(ledger.observations) + len(ledger.pending) >= self._job.task_limit:
+        if self._dead_end:
+            reason = self._dead_end
+        elif self._trials_left() <= 0:
             reason = f"the task_limit of {self._job.task_limit} trials is reached"
         elif not ledger.available.any():
             reason = "every layout has been tried or ruled out"
@@ -93,10 +99,34 @@ class Search:
         memory_mib = memory_mib if memory_mib and memory_mib > 0 else None
         self._ledger.record(Observation(candidate, index, status, metric if status == "ok" else None, memory_mib))
 
+        if self._is_probing and is_probing_over(self._ledger):
+            self._adopt_batch(largest_good_batch(self._ledger))
+
     def abandon(self, candidate: Layout) -> None:
         """Gives a candidate up without learning anything, as when its node failed."""
         if (index := self._locate(candidate)[1]) is not None:
             self._ledger.close(index)
+
+    @property
+    def _is_probing(self) -> bool:
+        return self._job.model_cfg.global_batch_size is None
+
+    def _trials_left(self) -> int:
+        used = 0 if self._is_probing else len(self._ledger.observations) + len(self._ledger.pending)
+        return self._job.task_limit - used
+
+    def _adopt_batch(self, batch: int | None) -> None:
+        if batch is None:
+            self._dead_end = "the smallest batch-size probe failed; mend that, or set model_cfg.global_batch_size"
+            return
+        job = with_batch(self._job, batch)
+        try:
+            self._job, self._space = job, build_space(job)
+        except InputError as error:
+            self._dead_end = f"the probes found a global batch size of {batch}, but: {error}"
+            return
+        for cached in ("_ledger", "_strategy"):
+            vars(self).pop(cached, None)
 
     @cached_property
     def _ledger(self) -> Ledger:
@@ -105,6 +135,10 @@ class Search:
     @cached_property
     def _strategy(self) -> Strategy:
         name = strategy_name(self._job)
+        if self._is_probing:
+            return ProbeStrategy(self._ledger)
+        if name == "dp_estimation":
+            return ReplicaStrategy(self._ledger)
         if name == "optuna":
             from raytuner.search.study import OptunaStrategy
 
@@ -127,7 +161,7 @@ class Search:
     def _ask_unlike(self, others: Sequence[Candidate]) -> Candidate | None:
         """The available candidate that differs from `others` on the most axes."""
         ledger = self._ledger
-        if not ledger.available.any() or len(ledger.observations) + len(ledger.pending) >= self._job.task_limit:
+        if not ledger.available.any() or self._trials_left() <= 0:
             return None
         mine, theirs = ledger.columns, ledger.columns.take([self._locate(other)[1] or 0 for other in others])
         axes = (

@@ -48,7 +48,7 @@ def candidate_from_values(job: Job, cells: Mapping[str, Any]) -> Candidate:
             if name in cells and not (name in _MAY_BE_BLANK and values.is_blank(cells[name])):
                 parsed[name] = parse(cells[name])
         for name, axis in job.custom_search_dim.items():
-            custom.append((name, _custom_value(cells.get(name), axis.value)))
+            custom.append((name, custom_value(cells.get(name), axis.value)))
         for name in job.refined_recompute:
             refined.append((name, values.parse_whole(cells.get(name) or 0, lowest=0)))
         for name in ("global_batch_size", "nodes", "estimated_dp_degree"):
@@ -67,7 +67,7 @@ def candidate_from_values(job: Job, cells: Mapping[str, Any]) -> Candidate:
     return Candidate(**parsed, custom=tuple(custom), refined=tuple(refined))
 
 
-def _custom_value(cell: Any, listed: tuple[Any, ...]) -> Any:
+def custom_value(cell: Any, listed: tuple[Any, ...]) -> Any:
     """The listed value that a cell spells."""
     if cell in listed:
         return listed[listed.index(cell)]

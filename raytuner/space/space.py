@@ -5,12 +5,15 @@ from functools import cached_property
 from typing import Any
 
 from raytuner.config.schema import Job
-from raytuner.config.settings import job_label
+from raytuner.config.settings import job_label, max_memory_mib, strategy_name
 from raytuner.errors import InputError
 from raytuner.space.axes import axis_values
 from raytuner.space.candidate import Candidate, identity
 from raytuner.space.grid import Grid, Tally
+from raytuner.space.memory_tool import tool_estimates_mib
 from raytuner.space.patterns import baseline_key, is_pattern, prior_key
+from raytuner.space.probes import probe_candidates
+from raytuner.space.replicas import replicas_and_twins, target_job
 from raytuner.space.rows import read_candidates
 from raytuner.space.rules import job_rules
 
@@ -23,6 +26,8 @@ class Space:
     def __init__(self, candidates: list[Candidate], tally: Tally) -> None:
         self.candidates = candidates
         self.tally = tally
+        self.tool_memory_mib: dict[Candidate, int] = {}
+        """What the job's memory_estimation_tool said."""
 
     @cached_property
     def _indices(self) -> dict[tuple[Any, ...], int]:
@@ -37,13 +42,25 @@ def build_space(job: Job) -> Space:
     for pattern in (*job.invalid_strategy, *job.schedule_prior):
         if not is_pattern(pattern):
             logger.warning("the pattern %r matches nothing; write terms like mp2_stage3 or pp*", pattern)
-    if job.configs_csv:
-        candidates, tally = read_candidates(job, job_rules(job))
-    else:
-        candidates, tally = _enumerate(job)
+    if job.model_cfg.global_batch_size is None:
+        probes = probe_candidates(job)
+        return Space(probes, Tally(total=len(probes)))
+    cuts_to_replicas = strategy_name(job) == "dp_estimation"
+    whole = target_job(job) if cuts_to_replicas else job
+    candidates, tally = read_candidates(whole, job_rules(whole)) if job.configs_csv else _enumerate(whole)
+    estimates = {}
+    if job.memory_estimation_tool and strategy_name(job) != "customize":
+        estimates, limit_mib = tool_estimates_mib(job, candidates), max_memory_mib(job)
+        candidates = [candidate for candidate in candidates if estimates[candidate] <= limit_mib]
+        reason = f"your tool's estimate is above max_mem_usage = {limit_mib:g} MiB"
+        tally.remove("memory_estimation_tool", reason, len(estimates) - len(candidates), rank=10**5)
+    if cuts_to_replicas:
+        candidates = replicas_and_twins(job, candidates, tally)
     if not candidates:
         raise InputError(f"{job_label(job)}: no valid layout is left. {_last_straw(job, tally)}")
-    return Space(candidates, tally)
+    space = Space(candidates, tally)
+    space.tool_memory_mib = estimates
+    return space
 
 
 def _enumerate(job: Job) -> tuple[list[Candidate], Tally]:

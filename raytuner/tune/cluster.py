@@ -66,12 +66,12 @@ def private_head_environment(home: Path) -> dict[str, str]:
 def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iterator[None]:
     """Starts and connects to a Ray on loopback that ends with this block, or with this process.
 
-    It offers `gpus` logical GPUs, or else the `devices` given, or else all that are visible.
+    It offers the `devices` given, or else `gpus` logical GPUs, or else all that are visible.
     """
     global _user_environment
     short_temp = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR_CHARS else "/tmp"
     scratch = tempfile.mkdtemp(prefix="rt-", dir=short_temp)
-    devices = [str(index) for index in range(gpus)] if gpus else devices or visible_devices()
+    devices = devices or ([str(index) for index in range(gpus)] if gpus else visible_devices())
     env = private_head_environment(Path(scratch)) | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
     script = Path(__file__).with_name("head.py")
     argv = [sys.executable, "-P", str(script), str(len(devices)), scratch]

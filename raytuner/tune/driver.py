@@ -14,6 +14,7 @@ from raytuner.session import Session
 from raytuner.tune.cluster import environment
 from raytuner.tune.schedulers import OutOfMemoryScheduler
 from raytuner.tune.searcher import LayoutSearcher
+from raytuner.tune.site import Site
 from raytuner.tune.trial import trainable
 
 _TUNE_SETTINGS = {
@@ -40,10 +41,10 @@ def _quiet_ray() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-def run_trials(session: Session, trials_dir: Path, cpu: bool, callbacks: Sequence[Any]) -> None:
+def run_trials(session: Session, site: Site, trials_dir: Path, callbacks: Sequence[Any]) -> None:
     with _quiet_ray(), tempfile.TemporaryDirectory(prefix="raytuner-tune-") as storage:
         tune.Tuner(
-            trainable(session.search.job, trials_dir, cpu),
+            trainable(site.job, trials_dir, site.cpu),
             tune_config=tune.TuneConfig(
                 search_alg=LayoutSearcher(session),
                 scheduler=OutOfMemoryScheduler(),

@@ -8,6 +8,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raytuner.launch.environment import Rendezvous
+from raytuner.launch.logs import Findings
 from raytuner.launch.node import Launch, NodeReport, NodeRun, free_ports
 from raytuner.launch.verdict import judge, metric_rank
 from raytuner.results.outcome import Outcome
@@ -85,24 +86,30 @@ class Gang:
 
     @property
     def has_exited(self) -> bool:
-        return len(self._exit_codes) == sum(len(report.findings) for report in self._reports)
+        return len(self._exit_codes) == len(self._findings)
 
     @property
     def has_failed_rank(self) -> bool:
         return any(self._exit_codes.values()) or any(report.fault for report in self._reports)
 
     @property
+    def reporting_rank(self) -> int:
+        return metric_rank(self._findings)
+
+    @property
     def recent_readings(self) -> tuple[float, ...]:
-        findings = {rank: found for report in self._reports for rank, found in report.findings.items()}
-        return findings[metric_rank(findings)].metric.recent
+        return self._findings[self.reporting_rank].metric.recent
+
+    @property
+    def _findings(self) -> dict[int, Findings]:
+        return {rank: found for report in self._reports for rank, found in report.findings.items()}
 
     def outcome(self, stopped: str | None = None) -> Outcome:
         """The verdict if the trial ended now."""
         if fault := next((report.fault for report in self._reports if report.fault), None):
             return Outcome("error", cause=fault, fault=True, duration_s=self.elapsed_s)
-        findings = {rank: found for report in self._reports for rank, found in report.findings.items()}
         return replace(
-            judge(findings, self._exit_codes, self._metric_name, stopped),
+            judge(self._findings, self._exit_codes, self._metric_name, stopped),
             peak_memory_mib=max(report.peak_memory_mib or 0 for report in self._reports) or None,
             memory_source=self._reports[0].memory_source,
             duration_s=round(self.elapsed_s, 3),

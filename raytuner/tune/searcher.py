@@ -45,7 +45,9 @@ class LayoutSearcher(Searcher):
         if trial is None:
             return None if self._session.running else str(Searcher.FINISHED)
         self._trials[trial_id] = trial
-        return trial.candidate.as_dict() | {"trial": {"name": trial.name, "time_limit_s": trial.time_limit_s}}
+        c = trial.candidate
+        orders = {"name": trial.name, "time_limit_s": trial.time_limit_s, "global_batch_size": c.global_batch_size}
+        return c.as_dict() | {"trial": orders}
 
     def on_trial_complete(self, trial_id: str, result: Mapping[str, Any] | None = None, error: bool = False) -> None:
         if (trial := self._trials.pop(trial_id, None)) is None:

@@ -25,6 +25,7 @@ from raytuner.space.rows import candidate_from_values
 from raytuner.space.rules import broken_rules, job_rules
 from raytuner.tune.cluster import user_environment
 from raytuner.tune.gang import Gang
+from raytuner.tune.site import placement
 
 _REPORT_INTERVAL_S = 0.25
 _WRITE_LIMIT_S = 120
@@ -96,7 +97,9 @@ class LayoutTrial(tune.Trainable):
     def _advance(self) -> tuple[Outcome, bool]:
         job = self._setting.launcher.job
         if not self._is_running:
-            candidate = candidate_from_values(job, self._axes)
+            # The job does not know a batch size that was probed.
+            batch = self._orders.get("global_batch_size", job.model_cfg.global_batch_size)
+            candidate = candidate_from_values(job, {"global_batch_size": batch} | self._axes)
             if not self._orders and (broken := broken_rules(job_rules(job), candidate)):
                 return Outcome("error", cause=f"not launched; rule {broken[0].name}: {broken[0].reason}"), True
             self._start(candidate)
@@ -134,12 +137,6 @@ class LayoutTrial(tune.Trainable):
         self._last_write = self._setting.files.append.remote(str(self._folder), output)
 
 
-def placement(candidate: Candidate, spread: bool) -> tuple[list[dict[str, float]], dict[str, Any]]:
-    """One GPU bundle per node, and the options of the placement group."""
-    bundles = [{"GPU": float(candidate.num_gpus // candidate.nodes)} for _ in range(candidate.nodes)]
-    return bundles, {"strategy": "STRICT_SPREAD" if spread else "PACK"}
-
-
 def trainable(job: Job, trials_dir: str | os.PathLike[str], cpu: bool = False) -> Any:
     """A Trainable that runs the job's command for the layout in its config. Call it once Ray is up.
 
@@ -152,14 +149,12 @@ def trainable(job: Job, trials_dir: str | os.PathLike[str], cpu: bool = False) -
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     files = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(TrialFiles).remote()
     setting = _Setting(Launcher(job, cpu, user_environment()), Path(trials_dir).absolute(), files)
-    # Logical nodes of a private Ray all lie on this one machine.
-    spread = user_environment() is None
 
     def resources(config: dict[str, Any]) -> Any:
         candidate = candidate_from_values(job, config)
         if "trial" not in config:
             candidate = Candidate(dp_degree=(job.nodes or 1) * (job.gpus_per_node or 1), nodes=job.nodes or 1)
-        bundles, options = placement(candidate, spread)
+        bundles, options = placement(candidate)
         # An empty first bundle puts the Trainable on the first GPU node, instead of on a node of its own.
         return tune.PlacementGroupFactory([{}, *bundles], **options)
 

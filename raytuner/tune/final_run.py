@@ -1,0 +1,46 @@
+"""Trains with the winner: the same placement and launch as a trial, without limits."""
+
+import sys
+from pathlib import Path
+
+import ray
+from ray.exceptions import RayError
+
+from raytuner.errors import RunError
+from raytuner.launch.launcher import Launcher
+from raytuner.results.trial_files import TrialFiles
+from raytuner.space.candidate import Candidate
+from raytuner.tune.gang import Gang
+from raytuner.tune.site import Site
+
+_POLL_INTERVAL_S = 0.5
+
+
+def train(site: Site, launcher: Launcher, candidate: Candidate, log_dir: Path) -> None:
+    """Shows the output of rank 0 and of the rank that reports the metric. Raises RunError if training fails."""
+    launch = launcher.launch(candidate, log_dir, is_final=True)
+    files = TrialFiles()
+    files.begin(str(log_dir), launch.command.files)
+    group = site.reserve(candidate)
+    gang = Gang(group)
+
+    def keep(output: dict[int, bytes]) -> None:
+        files.append(str(log_dir), output)
+        for rank in {0, gang.reporting_rank}:
+            sys.stdout.write(output.get(rank, b"").decode(errors="replace"))
+        sys.stdout.flush()
+
+    try:
+        gang.start(launch)
+        keep(gang.poll(_POLL_INTERVAL_S))
+        while not (gang.has_exited or gang.has_failed_rank):
+            keep(gang.poll(_POLL_INTERVAL_S))
+        keep(gang.stop())
+    except RayError as error:
+        raise RunError(f"training with the best layout lost a node: {type(error).__name__}") from None
+    finally:
+        gang.disband()
+        ray.util.remove_placement_group(group)
+    if gang.has_failed_rank:
+        outcome = gang.outcome()
+        raise RunError(f"training with the best layout failed: {outcome.cause}\nlog: {log_dir / (outcome.log or '')}")
