@@ -31,9 +31,7 @@ def main(folder: Path) -> None:
             flags = ["--cpu", "--nproc_per_node", "8", "--set", "task_limit=4", "--auto_tuner_json", copy]
             stub.run(words=[*flags, STUB, stub.folder / "script.json", *files])
             statuses = [row["status"] for row in read_csv(copy.with_name(f"{copy.stem}_history.csv"))]
-            print(
-                f"{path.name}: {len(search.candidates)} candidates on 8 GPUs; {statuses}; {len(stub.launches())} launches"
-            )
+            print(f"{path.name}: {len(search.candidates)} candidates; {statuses}; {len(stub.launches())} launches")
 
 
 if __name__ == "__main__":

@@ -59,6 +59,17 @@ class Model(Section):
     """Tokens per sample in the unified columns of dp_estimation (default 2048)."""
     num_experts: f.Whole | None = None
     """Experts per layer of a mixture-of-experts model."""
+    num_experts_per_tok: f.Whole = 2
+    head_dim: f.Whole | None = None
+    """Default: the hidden size over the heads."""
+    tie_word_embeddings: f.Bool = False
+    precision: Annotated[Literal["bf16", "fp16", "fp32"], f.choice("bf16", "fp16", "fp32")] = "bf16"
+    """Of weights and activations. Adam's state is always fp32."""
+    fp32_gradients: f.Bool = True
+    flash_attention: f.Bool = True
+    """False if attention keeps its score matrices."""
+    trainable_share: Annotated[f.Positive, Field(le=1)] = 1
+    """The share of the parameters that is trained; about 0.01 for LoRA."""
 
     @property
     def tokens_per_sample(self) -> int | None:
@@ -165,6 +176,13 @@ class Job(Section):
     """Used only where gpus_per_node is missing."""
     gpu_name: f.Word | None = None
     gpu_memory_gib: f.Positive | None = None
+    gpu_tflops: f.Positive | None = None
+    """Peak dense bf16 speed. This and the bandwidths default to a table of common GPUs."""
+    gpu_memory_gb_s: f.Positive | None = None
+    intra_node_gb_s: f.Positive | None = None
+    """Between two GPUs of a node, in one direction."""
+    inter_node_gb_s: f.Positive | None = None
+    """Between nodes, for each GPU, in one direction."""
 
     mp_degree: f.DegreeSelector = None
     """Tensor parallelism."""
@@ -246,6 +264,10 @@ class Job(Section):
         | None
     ) = None
     """Stop after planning, train from the saved plan without searching, or do both. Overrides run_best."""
+    early_stop: f.Bool = True
+    """End a trial once its metric is steady, or clearly worse than the best."""
+    remeasure: f.Count = 2
+    """Most extra trials for each of the leading layouts, where they are within noise of each other."""
     mode: f.Word | None = None
     """Accepted for Paddle's files; no effect."""
 
