@@ -9,7 +9,7 @@ from pathlib import Path
 from ray import tune
 
 import raytuner
-from raytuner.tune import LayoutSearcher, OutOfMemoryScheduler, local_ray, param_space, trainable
+from raytuner.tune import LayoutSearcher, ShortTrialScheduler, local_ray, param_space, trainable
 
 job = raytuner.load_job(sys.argv[1])
 search = raytuner.Search(job)
@@ -22,7 +22,7 @@ with local_ray(gpus=search.candidates[0].num_gpus):
         param_space=param_space(job),
         tune_config=tune.TuneConfig(
             search_alg=LayoutSearcher(search),
-            scheduler=OutOfMemoryScheduler(),
+            scheduler=ShortTrialScheduler(search),
             num_samples=-1,  # the searcher says when it has finished
             max_concurrent_trials=1,
             reuse_actors=True,  # saves seconds on every trial

@@ -18,6 +18,12 @@ IDLE_PADDLE_FLAGS = (
 )
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
 def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nodes", metavar="N", help="nodes per trial (default: the job's, or detected)")
     parser.add_argument("--gpus-per-node", metavar="G", help="GPUs per node (default: the job's, or detected)")
@@ -78,10 +84,13 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     _add_paddle_flags(run)
 
     plan = command(
-        "plan", "Show the valid layouts. Launches nothing and needs no GPU.", "JOB [options] [-- COMMAND...]"
+        "plan",
+        "Show what should fit and be fastest. Launches nothing and needs no GPU.",
+        "JOB [options] [-- COMMAND...]",
     )
     plan.add_argument("job", metavar="JOB", help="a JSON or YAML job file")
     _add_job_flags(plan)
+    plan.add_argument("--top", metavar="N", type=_positive, default=8, help="how many layouts to show (default: 8)")
     plan.add_argument("--csv", metavar="FILE", help="write every valid candidate, in grid order")
 
     check = command("check-log", "Show how a trainer's log would be read.", "FILE --metric NAME [options]")

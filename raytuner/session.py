@@ -8,9 +8,13 @@ from typing import Any
 
 from raytuner.config.settings import strategy_name
 from raytuner.errors import InputError
+from raytuner.estimate.estimator import Estimate
+from raytuner.estimate.shape import shape_of
 from raytuner.results.folder import trial_name
 from raytuner.results.journal import Journal, describe_run
+from raytuner.results.leaders import next_to_remeasure
 from raytuner.results.outcome import Outcome, TrialResult
+from raytuner.results.ranking import contenders
 from raytuner.search.search import Search
 from raytuner.space.candidate import Candidate
 
@@ -25,7 +29,10 @@ class Trial:
     job_id: int
     name: str
     candidate: Candidate
-    time_limit_s: float
+    time_limit_s: float = 0
+    repeat_of: int | None = None
+    """The job_id of the trial that this one measures again."""
+    estimate: Estimate | None = None
 
 
 class Listener:
@@ -42,10 +49,12 @@ class Session:
         self.stop_reason: str | None = None
         self.gave_up = False
         self._listener = listener or Listener()
-        self._queued: list[Candidate] = []
+        self._queued: list[tuple[Candidate, int | None]] = []
         self._results: list[TrialResult] = []
         self._next_id = max((trial.job_id for trial in self.journal.record.trials), default=0) + 1
         self._started_at = time.monotonic()
+        if journal is None:
+            self.resume({})
 
     def resume(self, cluster: dict[str, Any], imported: str | None = None) -> None:
         """Tells the search all that the journal holds, and opens a new run in it."""
@@ -58,7 +67,7 @@ class Session:
                 forgotten.append(trial.job_id)
             elif (candidate := self.find(trial.candidate, trial.global_batch_size)) is None:
                 outside.append(trial.job_id)
-            else:
+            elif not trial.repeat_of:
                 self._tell(candidate, trial.outcome)
         run = describe_run(self.search.job, cluster, len(self.search.candidates))
         self.journal.begin_run(replace(run, imported=imported, outside_space=outside, forgotten=forgotten))
@@ -71,7 +80,7 @@ class Session:
             candidate = self.find(layout.as_dict(), layout.global_batch_size)
             if candidate is not None and candidate not in known:
                 known.add(candidate)
-                self._record(Trial(self._take_id(), "", candidate, 0), outcome)
+                self._record(Trial(self._take_id(), "", candidate), outcome)
                 count += 1
         return count
 
@@ -86,17 +95,20 @@ class Session:
     def has_work(self) -> bool:
         """Whether Ray is needed at all."""
         if not self._queued and (candidate := self._next_candidate()):
-            self._queued.append(candidate)
+            self._queued.append((candidate, None))
+        if not self._queued and self._may_remeasure():
+            self._queue_repeat()
         return bool(self._queued)
 
     def next_trial(self) -> Trial | None:
         """None if there is nothing to start now; `stop_reason` is then set if there never will be."""
         if not self.has_work():
             return None
-        job, candidate = self.search.job, self._queued.pop(0)
+        job, (candidate, repeat_of) = self.search.job, self._queued.pop(0)
         limit_s = job.max_time_per_task if self._results else job.warmup_time or job.max_time_per_task
         job_id = self._take_id()
-        trial = Trial(job_id, trial_name(job_id, candidate), candidate, limit_s)
+        estimate = self.search.estimate(candidate) if candidate.role == "layout" and not shape_of(job).missing else None
+        trial = Trial(job_id, trial_name(job_id, candidate), candidate, limit_s, repeat_of, estimate)
         self.running[trial.job_id] = trial
         self._listener.started(trial)
         return trial
@@ -121,10 +133,15 @@ class Session:
             c.num_gpus,
             outcome,
             c.role,
+            repeat_of=trial.repeat_of,
             tool_memory_mib=self.search._space.tool_memory_mib.get(c),
+            predicted_metric=trial.estimate.metric if trial.estimate else None,
+            predicted_memory_mib=round(trial.estimate.memory_mib, 1) if trial.estimate else None,
         )
         self.journal.add(result)
-        self._tell(c, outcome)
+        # Repeats only settle the ranking. The search has ended by then, and must do so again on resume.
+        if not trial.repeat_of:
+            self._tell(c, outcome)
         return result
 
     def _next_candidate(self) -> Candidate | None:
@@ -136,7 +153,7 @@ class Session:
             self.gave_up = True
             self.stop_reason = f"the first {len(alike)} trials all failed in the same way: {alike[0].outcome.cause}"
             return None
-        if self._results and job.max_search_time and time.monotonic() - self._started_at > job.max_search_time:
+        if self._is_out_of_time():
             self.stop_reason = f"the max_search_time of {job.max_search_time:g} s is over"
             return None
         if len(alike) == _SUSPICIOUS_FAILURES and strategy_name(job) not in ("customize", "dp_estimation"):
@@ -148,6 +165,28 @@ class Session:
         self.stop_reason = self.search.stop_reason
         self.gave_up = bool(self.stop_reason and len(alike) == len(self._results) > 0)
         return candidate
+
+    def _is_out_of_time(self) -> bool:
+        limit_s = self.search.job.max_search_time
+        return bool(self._results and limit_s and time.monotonic() - self._started_at > limit_s)
+
+    def _trials_left(self) -> int:
+        used = sum(trial.role != "probe" for trial in self.journal.record.current_trials())
+        return self.search.job.task_limit - used - len(self.running)
+
+    def _may_remeasure(self) -> bool:
+        """Repeats run last and alone, where no neighbour can disturb them."""
+        is_idle = self.stop_reason is not None and not self.running and not self._is_out_of_time()
+        return is_idle and self._trials_left() > 0 and strategy_name(self.search.job) != "dp_estimation"
+
+    def _queue_repeat(self) -> None:
+        job = self.search.job
+        # The other strategies promise a list of trials, so they repeat only on evidence of noise.
+        unknown_noise = 0.01 if strategy_name(job) == "optuna" else 0
+        if leader := next_to_remeasure(contenders(self.journal.record), job.remeasure, unknown_noise):
+            first = leader.trials[0]
+            if candidate := self.find(first.candidate, first.global_batch_size):
+                self._queued.append((candidate, first.job_id))
 
     def _alike_failures(self) -> list[TrialResult]:
         """This run's failures, if nothing has ever succeeded and they differ only in numbers."""

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ from raytuner.tune.cluster import user_environment
 from raytuner.tune.site import Site
 
 logger = logging.getLogger("raytuner")
+
+_MEASURED_KEYS = ("metric", "measurements", "peak_memory_mib", "over_memory_limit", "estimate")
 
 Winner = tuple[Candidate, dict[str, Any]]
 """A candidate, and its entry for best.json."""
@@ -103,7 +105,7 @@ class _Tuning:
         winner = self._reuse_plan(plan_fingerprint) if job.tuner_load_path else None
         if winner is None and job.tuner_run_mode == "run_only":
             raise InputError("tuner_run_mode is run_only, but there is no plan to run; use tuner_and_run to search")
-        winner = winner or self._find_best()
+        winner = winner or (self._estimate_best() if strategy_name(job) == "rule_based" else self._find_best())
         if winner is None:
             self.terminal.say(f"No layout ran. The logs are in {short_path(self._folder.trials)}", "red")
             return None
@@ -121,6 +123,9 @@ class _Tuning:
         path = output_path(self._job, self._job.tuner_load_path or "")
         if (plan := load_plan(path, fingerprint, self._cluster)) is None:
             return None
+        if plan["metric"] is None and strategy_name(self._job) != "rule_based":
+            logger.warning("the saved plan %s is not used: it is only an unmeasured estimate", path)
+            return None
         is_probed = self._job.model_cfg.global_batch_size is None
         search = Search(with_batch(self._job, plan["global_batch_size"])) if is_probed else self._search
         if (candidate := Session(search).find(plan["candidate"], plan["global_batch_size"])) is None:
@@ -132,7 +137,14 @@ class _Tuning:
         }
         return self._winner(candidate, measured)
 
+    def _estimate_best(self) -> Winner:
+        candidate = self._search.best
+        assert candidate is not None
+        estimate = self._search.estimate(candidate)
+        return self._winner(candidate, {"metric": None, "estimate": asdict(estimate)})
+
     def _find_best(self) -> Winner | None:
+        self._site.require_gpus()
         folder, terminal = self._folder, self.terminal
         journal = folder.open_journal(self._fingerprint)
         record = journal.record
@@ -158,7 +170,8 @@ class _Tuning:
         if leaders := contenders(record):
             candidate = session.find(leaders[0].trial.candidate, leaders[0].trial.global_batch_size)
             assert candidate is not None
-            winner = self._winner(candidate, measurements(record, leaders[0]))
+            measured = measurements(record, leaders[0]) | {"measurements": leaders[0].measurements}
+            winner = self._winner(candidate, measured)
         journal.end_run(session.stop_reason or "", session.gave_up, winner[1] if winner else None)
         return winner
 
@@ -169,6 +182,7 @@ class _Tuning:
             "candidate": candidate.as_dict(),
             "global_batch_size": candidate.global_batch_size,
             "metric_name": self._job.metric_cfg.name,
+            "measured": measured["metric"] is not None,
             **measured,
             **export_command(self._builder, to_train, self._folder.best_files, self._options.like_paddle),
             "cluster": self._cluster,

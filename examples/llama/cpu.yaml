@@ -20,6 +20,7 @@ model_cfg:
   vocab_size: 512
   seq_length: 128
   global_batch_size: 16
+  precision: fp32
 metric_cfg: {name: tokens_per_second, OptimizationDirection: Maximize}
 
 dp_degree: auto
@@ -32,5 +33,5 @@ micro_batch_size: auto
 use_recompute: auto
 recompute_granularity: [full, full_attn]
 
-task_limit: 10
+task_limit: 16
 max_time_per_task: 60

@@ -283,8 +283,10 @@ class Job(Section):
             raise ValueError("buffer leaves nothing of max_mem_usage; both are in MiB")
         if self.search_algo.name == "customize" and not self.configs_csv:
             raise ValueError("the strategy customize needs configs_csv")
-        if self.model_cfg.global_batch_size is None and (self.configs_csv or self.search_algo.name == "dp_estimation"):
-            raise ValueError("configs_csv and dp_estimation need a number for model_cfg.global_batch_size")
+        if self.model_cfg.global_batch_size is None and (
+            self.configs_csv or self.search_algo.name in ("dp_estimation", "rule_based")
+        ):
+            raise ValueError("configs_csv, dp_estimation and rule_based need a number for model_cfg.global_batch_size")
         if self.tuner_run_mode == "run_only" and not self.tuner_load_path:
             raise ValueError("tuner_run_mode run_only needs tuner_load_path")
         return self

@@ -31,6 +31,12 @@ def figure(value: float | None) -> str:
     return f"{value:,.1f}".removesuffix(".0") if abs(value) >= 1000 else f"{value:.5g}"
 
 
+def with_spread(mean: float | None, measurements: list[float]) -> str:
+    if mean is None or len(measurements) < 2:
+        return figure(mean)
+    return f"{figure(mean)} (spread {figure(min(measurements))} to {figure(max(measurements))} in {len(measurements)} runs)"
+
+
 def memory(mib: float | None) -> str:
     if mib is None:
         return ""

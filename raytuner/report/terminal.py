@@ -120,7 +120,9 @@ class Terminal(Listener):
                 standing.trial.job_id,
                 labels.layout_label(standing.trial.candidate),
                 Text(standing.status, _STYLES.get(standing.status, "red")),
-                labels.figure(conversion.columns(standing.trial)[column] if conversion else standing.metric),
+                labels.figure(conversion.columns(standing.trial)[column])
+                if conversion
+                else labels.with_spread(standing.metric, standing.measurements),
                 labels.memory(standing.peak_memory_mib if standing.status == "ok" else None),
             ]
             for standing in standings[:_MOST_ROWS]
@@ -133,7 +135,14 @@ class Terminal(Listener):
     def show_best(self, best: dict[str, Any]) -> None:
         self.say()
         self.say(f"Best layout: {labels.layout_label(best['candidate'])}", "bold green")
-        self.say(f"  {self._metric_name}: {labels.figure(best['metric'])}")
+        if not best["measured"]:
+            estimate = best["estimate"]
+            self.say(
+                f"  This is unmeasured. The estimate is {estimate['step_time_s']:.3g} s per step and "
+                f"{labels.memory(estimate['memory_mib'])}, with a {estimate['chance_to_fit']:.0%} chance to fit"
+            )
+        else:
+            self.say(f"  {self._metric_name}: {labels.with_spread(best['metric'], best.get('measurements', []))}")
         if over := best.get("over_memory_limit"):
             self.say(
                 f"  No layout kept within the memory limit; this one is the smallest, {over:,.0f} MiB over", "yellow"

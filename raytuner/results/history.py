@@ -40,6 +40,11 @@ def history_rows(record: Record, standings: list[Standing]) -> list[dict[str, An
     for standing in standings:
         trial = standing.trial
         extra: dict[str, Any] = {run.step_time_label: trial.outcome.step_time_s} if run.step_time_label else {}
+        if len(standing.measurements) > 1:
+            extra |= {
+                "runs": len(standing.measurements),
+                "spread": round(max(standing.measurements) - min(standing.measurements), 5),
+            }
         if run.conversion and trial.role == "replica":
             extra |= run.conversion.columns(trial, gains.get(replica_key(trial)))
             extra["additional_metric_key"] = run.conversion.ranking_column if trial.job_id == first_id else None

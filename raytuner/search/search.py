@@ -1,5 +1,6 @@
 """Ask and tell."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,18 +11,23 @@ import numpy as np
 from raytuner.config.schema import Job
 from raytuner.config.settings import strategy_name
 from raytuner.errors import InputError, did_you_mean
+from raytuner.estimate.estimator import Estimate, Estimator
 from raytuner.launch.gpus import with_local_gpus
 from raytuner.results.outcome import STATUSES
 from raytuner.search.grid import GridStrategy
 from raytuner.search.ledger import Ledger, Observation
 from raytuner.search.probe import ProbeStrategy, is_probing_over, largest_good_batch
+from raytuner.search.prospects import rank_by_estimate
 from raytuner.search.replicas import ReplicaStrategy
+from raytuner.search.rule_based import RuleBasedStrategy
 from raytuner.search.shuffled import RandomStrategy
 from raytuner.search.strategy import Strategy
 from raytuner.space.candidate import Candidate
 from raytuner.space.probes import with_batch
 from raytuner.space.rows import axis_names, candidate_from_values
 from raytuner.space.space import build_space
+
+logger = logging.getLogger("raytuner")
 
 Layout = Candidate | Mapping[str, Any]
 
@@ -57,8 +63,10 @@ class Search:
 
     @property
     def best(self) -> Candidate | None:
-        """The candidate with the best result so far."""
+        """The candidate with the best result so far. Under rule_based, the one with the best estimate."""
         best = self._ledger.best()
+        if best is None and strategy_name(self._job) == "rule_based":
+            return self._best_estimates(1)[0]
         return best.candidate if best else None
 
     def ask(self) -> Candidate | None:
@@ -102,6 +110,10 @@ class Search:
         if self._is_probing and is_probing_over(self._ledger):
             self._adopt_batch(largest_good_batch(self._ledger))
 
+    def estimate(self, candidate: Layout) -> Estimate:
+        """The expected `memory_mib` and `step_time_s`, with parts and uncertainties. Each `tell` improves it."""
+        return self._estimator.estimate(self._locate(candidate)[0])
+
     def abandon(self, candidate: Layout) -> None:
         """Gives a candidate up without learning anything, as when its node failed."""
         if (index := self._locate(candidate)[1]) is not None:
@@ -125,12 +137,23 @@ class Search:
         except InputError as error:
             self._dead_end = f"the probes found a global batch size of {batch}, but: {error}"
             return
-        for cached in ("_ledger", "_strategy"):
+        for cached in ("_ledger", "_estimator", "_strategy"):
             vars(self).pop(cached, None)
 
     @cached_property
     def _ledger(self) -> Ledger:
         return Ledger(self._job, self._space)
+
+    @cached_property
+    def _estimator(self) -> Estimator:
+        estimator = Estimator(self._job, self._ledger.columns, self._ledger.observations)
+        if estimator.shape.missing:
+            logger.warning(
+                "model_cfg has no %s, so memory and speed cannot be estimated; the search orders the layouts as for "
+                "a typical model, and learns the rest from its trials",
+                " or ".join(estimator.shape.missing),
+            )
+        return estimator
 
     @cached_property
     def _strategy(self) -> Strategy:
@@ -142,8 +165,12 @@ class Search:
         if name == "optuna":
             from raytuner.search.study import OptunaStrategy
 
-            return OptunaStrategy(self._ledger)
-        return (RandomStrategy if name == "random" else GridStrategy)(self._ledger)
+            return OptunaStrategy(self._ledger, self._estimator)
+        simple: dict[str, type[Strategy]] = {"random": RandomStrategy, "rule_based": RuleBasedStrategy}
+        return simple.get(name, GridStrategy)(self._ledger)
+
+    def _best_estimates(self, count: int) -> list[Candidate]:
+        return [self.candidates[index] for index in rank_by_estimate(self._ledger, self._estimator, count)]
 
     def _locate(self, layout: Layout) -> tuple[Candidate, int | None]:
         """The space's own spelling of a layout, and its position there."""

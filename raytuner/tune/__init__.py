@@ -5,17 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raytuner.tune.cluster import local_ray
-    from raytuner.tune.schedulers import OutOfMemoryScheduler
+    from raytuner.tune.schedulers import OutOfMemoryScheduler, ShortTrialScheduler
     from raytuner.tune.search_space import param_space
     from raytuner.tune.searcher import LayoutSearcher
     from raytuner.tune.trial import trainable
 
-__all__ = ["LayoutSearcher", "OutOfMemoryScheduler", "local_ray", "param_space", "trainable"]
+__all__ = ["LayoutSearcher", "OutOfMemoryScheduler", "ShortTrialScheduler", "local_ray", "param_space", "trainable"]
 
 # Imported on first use, so that the Ray head can start while Tune is still loading.
 _HOMES = {
     "LayoutSearcher": "searcher",
     "OutOfMemoryScheduler": "schedulers",
+    "ShortTrialScheduler": "schedulers",
     "local_ray": "cluster",
     "param_space": "search_space",
     "trainable": "trial",

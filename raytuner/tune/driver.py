@@ -12,7 +12,7 @@ from ray import tune
 
 from raytuner.session import Session
 from raytuner.tune.cluster import environment
-from raytuner.tune.schedulers import OutOfMemoryScheduler
+from raytuner.tune.schedulers import OutOfMemoryScheduler, ShortTrialScheduler
 from raytuner.tune.searcher import LayoutSearcher
 from raytuner.tune.site import Site
 from raytuner.tune.trial import trainable
@@ -42,12 +42,16 @@ def _quiet_ray() -> Iterator[None]:
 
 
 def run_trials(session: Session, site: Site, trials_dir: Path, callbacks: Sequence[Any]) -> None:
+    searcher, scheduler = LayoutSearcher(session), OutOfMemoryScheduler()
+    if site.job.early_stop:
+        scheduler = ShortTrialScheduler(session.search)
+        searcher._stop_reasons = scheduler._reasons
     with _quiet_ray(), tempfile.TemporaryDirectory(prefix="raytuner-tune-") as storage:
         tune.Tuner(
             trainable(site.job, trials_dir, site.cpu),
             tune_config=tune.TuneConfig(
-                search_alg=LayoutSearcher(session),
-                scheduler=OutOfMemoryScheduler(),
+                search_alg=searcher,
+                scheduler=scheduler,
                 num_samples=-1,
                 max_concurrent_trials=1,
                 reuse_actors=True,

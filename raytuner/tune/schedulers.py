@@ -1,8 +1,15 @@
 """Tune schedulers that end trials early."""
 
+import time
 from typing import Any
 
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
+
+from raytuner.search.early_stop import is_clearly_worse, is_steady
+from raytuner.search.search import Search
+
+_SHORTEST_MEASUREMENT_S = 2.0
+"""Readings that come faster than this are cheap, and a short run can still show a failure."""
 
 
 class OutOfMemoryScheduler(FIFOScheduler):
@@ -21,3 +28,35 @@ class OutOfMemoryScheduler(FIFOScheduler):
         if hasattr(actor, "halt"):
             actor.halt.remote()  # type: ignore[union-attr]
         return str(TrialScheduler.STOP)
+
+
+class ShortTrialScheduler(OutOfMemoryScheduler):
+    """Also stops a trial whose metric is steady, or clearly worse than the search's best. Its reading is kept."""
+
+    def __init__(self, search: Search) -> None:
+        super().__init__()
+        self._search = search
+        self._first_reading_at: dict[str, float] = {}
+        self._reasons: dict[str, str] = {}
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if result.get("status") == "ok" and (reason := self._reason_to_stop(trial.trial_id, result)):
+            self._reasons[trial.trial_id] = reason
+            return self._stop(trial)
+        return super().on_trial_result(tune_controller, trial, result)
+
+    def _reason_to_stop(self, trial_id: str, result: dict[str, Any]) -> str | None:
+        count, recent = result["readings"], result["recent_readings"]
+        measured_s = time.monotonic() - self._first_reading_at.setdefault(trial_id, time.monotonic())
+        if not recent or measured_s < _SHORTEST_MEASUREMENT_S:
+            return None
+        best = self._search._ledger.best()
+        # Probes and replicas differ in size, so their metrics cannot be compared as they are.
+        if best and best.metric is not None and best.candidate.role == "layout":  # noqa: SIM102
+            if is_clearly_worse(count, recent, best.metric, self._search.job.metric_cfg.maximize):
+                return "slow"
+        return "steady" if is_steady(count, recent) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Tune pickles its settings for Tuner.restore, which the journal replaces.
+        return {}

@@ -23,6 +23,7 @@ class LayoutSearcher(Searcher):
     def __init__(self, search: Search | Session) -> None:
         self._session = search if isinstance(search, Session) else Session(search)
         self._trials: dict[str, Trial] = {}
+        self._stop_reasons: Mapping[str, str] = {}
         super().__init__(metric="metric", mode="max" if self._session.search.job.metric_cfg.maximize else "min")
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
@@ -55,7 +56,7 @@ class LayoutSearcher(Searcher):
         if error or not result or "status" not in result:
             outcome = Outcome("error", cause="the trial's Ray worker or its node died", fault=True)
         else:
-            outcome = outcome_of(result)
+            outcome = outcome_of({**result, "stopped": self._stop_reasons.get(trial_id, result["stopped"])})
         self._session.complete(trial, outcome)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from raytuner.config.schema import Job
 from raytuner.config.settings import cluster_shape
 from raytuner.errors import InputError
+from raytuner.estimate.hardware import LOGICAL_GPU_NAME
 from raytuner.launch.gpus import find_gpus, visible_devices, with_local_gpus
 from raytuner.space.candidate import Candidate
 from raytuner.tune.cluster import connection, local_ray, user_environment
@@ -25,13 +26,17 @@ class Site(contextlib.ExitStack):
         self.address = address
         self._devices = devices
         self._is_connected = False
-        if not cpu and not address:
-            if not find_gpus(devices or visible_devices()):
-                raise InputError(
-                    "no NVIDIA GPU was found here; pass --address for a cluster, or --cpu to try things out"
-                )
+        if cpu:
+            job = job.model_copy(update={"gpu_name": job.gpu_name or LOGICAL_GPU_NAME})
+        elif not address:
             job = with_local_gpus(job, devices)
         self.job = job
+        if job.gpus_per_node is None:
+            self.require_gpus()
+
+    def require_gpus(self) -> None:
+        if not (self.cpu or self.address or find_gpus(self._devices or visible_devices())):
+            raise InputError("no NVIDIA GPU was found here; pass --address for a cluster, or --cpu to try things out")
 
     def describe(self) -> dict[str, Any]:
         nodes, gpus_per_node = cluster_shape(self.job)

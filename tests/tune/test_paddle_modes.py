@@ -105,7 +105,7 @@ def test_a_saved_plan_is_reused_and_a_history_feeds_customize(stub):
     assert stub.best()["metric"] == 400
 
     result = stub.run("--search", "customize", "--set", "configs_csv=first/history.csv", "--set", "gpu_name=Other")
-    assert "the GPU model differs (was None, is Other)" in result.stderr
+    assert "the GPU model differs (was logical (CPU), is Other)" in result.stderr
     assert [launch["flags"]["mbs"] for launch in stub.launches()[6:]] == ["4", "2", "2", "1", "1"]
 
 

@@ -1,0 +1,54 @@
+"""The estimates, as `raytuner plan` shows them."""
+
+from rich.console import Console
+
+from raytuner.estimate.estimator import Estimate
+from raytuner.report import labels
+from raytuner.report.terminal import print_table
+from raytuner.search.search import Search
+from raytuner.space.candidate import Candidate
+
+_MEMORY_HEADERS = {
+    "weights": "wts",
+    "gradients": "grads",
+    "optimizer": "optim",
+    "activations": "activ",
+    "logits": "logits",
+    "workspace": "work",
+}
+
+
+def show_estimates(console: Console, search: Search, count: int) -> list[Candidate]:
+    """Returns the candidates shown, best first."""
+    estimator = search._estimator
+    if estimator.shape.missing:
+        return search.candidates[:count]
+    ranked = search._best_estimates(count)
+    estimates = [search.estimate(candidate) for candidate in ranked]
+    hardware, name = estimator.hardware, search.job.gpu_name
+    gpu = name if hardware.is_known else f"{name or 'an unnamed GPU'} (taken to be as fast as an A100; set gpu_name)"
+    size = labels.memory(hardware.memory_mib) or "unknown memory (set gpu_memory_gib)"
+    console.print(f"\nBest estimates for {gpu}, with {size}. They are unmeasured.")
+    unit, unit_mib = ("GiB", 1024) if estimates[0].memory_mib >= 2048 else ("MiB", 1)
+    rows = [
+        [
+            labels.layout_label(candidate.as_dict()),
+            f"{estimate.step_time_s:.3g}",
+            f"{candidate.global_batch_size * estimator.shape.tokens / estimate.step_time_s / candidate.num_gpus:,.0f}",
+            f"{estimate.chance_to_fit:.0%}" if hardware.memory_mib else "?",
+            f"{estimate.memory_mib / unit_mib:.1f}",
+            *(f"{estimate.memory_parts_mib[part] / unit_mib:.1f}" for part in _MEMORY_HEADERS),
+        ]
+        for candidate, estimate in zip(ranked, estimates)
+    ]
+    headers = ["layout", "s/step", "tok/s/GPU", "fits", unit, *_MEMORY_HEADERS.values()]
+    print_table(console, headers, rows, set(range(1, len(headers))))
+    console.print(f"\nThe first one's step: {describe_time(estimates[0])}")
+    if hardware.memory_mib and max(estimate.chance_to_fit for estimate in estimates) < 0.2:
+        console.print("No layout is likely to fit. Allow recompute or more sharding, or use more GPUs.", style="yellow")
+    return ranked
+
+
+def describe_time(estimate: Estimate) -> str:
+    shares = {name: seconds / estimate.step_time_s for name, seconds in estimate.step_time_parts_s.items()}
+    return ", ".join(f"{name.replace('_', ' ')} {share:.0%}" for name, share in shares.items() if share >= 0.005)
