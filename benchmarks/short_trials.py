@@ -17,7 +17,7 @@ for early_stop in (False, True):
         totals[early_stop] = sum(trial["outcome"]["duration_s"] * trial["num_gpus"] for trial in trials)
         best = stub.best()
         print(
-            f"early_stop {early_stop}: {totals[early_stop]:.0f} GPU-seconds; winner mp {best['candidate']['mp_degree']}, "
+            f"early_stop {early_stop}: {totals[early_stop]:.0f} GPU-s; winner mp {best['candidate']['mp_degree']}, "
             f"micro batch {best['candidate']['micro_batch_size']} at {best['metric']:.1f}; "
             f"ended: {[trial['outcome']['stopped'] for trial in trials]}"
         )

@@ -132,9 +132,7 @@ class _Tuning:
             logger.warning("the saved plan %s is not used: its layout is not valid for this job", path)
             return None
         self.terminal.say(f"Reusing the saved plan {short_path(path)}; no trial is needed")
-        measured: dict[str, Any] = {
-            key: plan[key] for key in ("metric", "peak_memory_mib", "over_memory_limit") if key in plan
-        }
+        measured: dict[str, Any] = {key: plan[key] for key in _MEASURED_KEYS if key in plan}
         return self._winner(candidate, measured)
 
     def _estimate_best(self) -> Winner:

@@ -3,6 +3,7 @@ import pytest
 from raytuner import Search
 from raytuner.results.journal import Journal
 from raytuner.results.outcome import Outcome
+from raytuner.results.ranking import contenders
 from raytuner.session import Session
 from tests.support import make_job
 
@@ -50,3 +51,20 @@ def test_results_outside_a_narrowed_space_are_kept_but_not_ranked(status):
     play(lambda c: Outcome("ok", 0.5), journal, mp_degree=4, task_limit=1)
     assert len(journal.record.trials) == 2
     assert [trial.candidate["mp_degree"] for trial in journal.record.current_trials()] == [4]
+
+
+def test_close_leaders_are_measured_again_and_luck_does_not_win():
+    runs = {1: iter([101.0, 98.0, 98.0]), 2: iter([100.0, 100.0, 100.0]), 4: iter([50.0])}
+    keys = {"mp_degree": 8, "use_recompute": False, "micro_batch_size": [1, 2, 4]}
+    session, trials = play(
+        lambda c: Outcome("ok", next(runs[c.micro_batch_size]), noise=0.01), journal := Journal(), **keys
+    )
+    assert [trial.repeat_of for trial in trials[:5]] == [None, None, None, 1, 2]
+    assert contenders(session.journal.record)[0].trial.candidate["micro_batch_size"] == 2
+    assert play(lambda c: CRASH, journal, **keys)[1] == []
+
+
+def test_a_leader_that_fails_its_repeat_does_not_win():
+    answers = iter([Outcome("ok", 101.0, noise=0.01), Outcome("ok", 100.0, noise=0.01), Outcome("oom")])
+    session, _ = play(lambda c: next(answers), mp_degree=8, use_recompute=False, micro_batch_size=[1, 2])
+    assert [standing.metric for standing in contenders(session.journal.record)] == [100.0]

@@ -21,7 +21,7 @@ from raytuner.estimate.units import metric_at_one_second
 from raytuner.space.candidate import Candidate
 from raytuner.space.columns import Columns
 
-_MOST_RESULTS = 80
+MOST_RESULTS = 80
 """Of more results than this, the beliefs use the fastest and the latest."""
 _DRAWS = 63
 
@@ -83,35 +83,41 @@ class Estimator:
         self._timed: list[tuple[Candidate, float]] = []
         self._speed = self._blank_speed_belief()
         self._memory: MemoryBelief | None = None
-        self._results_seen = -1
+        self._linear_scale: float | None = None
+        """Set once a metric is not positive, and so has no logarithm."""
+        self._speed_results = self._memory_results = 0
 
     def describe(self, columns: Columns) -> Layouts:
         terms, features = time_terms_s(self.shape, self.hardware, columns), Features.of(self._job, columns)
         speed = speed_belief.Points(np.stack([terms[name] for name in TERMS]), features)
-        return Layouts(speed, memory_belief.Points(memory_parts_mib(self.shape, columns), features), terms["bubble"])
+        layer_share = (columns.pp > 1) / self.shape.stage_layers(columns)
+        memory = memory_belief.Points(memory_parts_mib(self.shape, columns), layer_share, features)
+        return Layouts(speed, memory, terms["bubble"])
 
     def log_time(self, metric: float) -> float:
         """A result on the scale of the speed forecasts: lower is better, and 0.02 is 2%."""
         sign = -1 if self._job.metric_cfg.maximize else 1
-        metrics = [result.metric for result in self._results if result.metric is not None]
-        if min(metrics, default=1) <= 0:
-            return sign * metric / (max(map(abs, metrics)) or 1)
+        if self._linear_scale:
+            return sign * metric / self._linear_scale
         return sign * (math.log(metric) - math.log(self._unit or 1))
 
     def forecast_speed(self, layouts: Layouts, draws: int = _DRAWS) -> speed_belief.Forecast:
-        self._catch_up()
+        self.learn_speeds()
         return self._speed.forecast(layouts.speed, draws)
 
     def forecast_memory(self, layouts: Layouts) -> memory_belief.Forecast:
-        self._catch_up()
-        assert self._memory is not None
+        if self._memory is None or self._memory_results != len(self._results):
+            self._memory, self._memory_results = self._learn_memory(), len(self._results)
         return self._memory.forecast(layouts.memory, winner_memory_limit_mib(self._job))
 
+    def physical_log_time(self, layouts: Layouts) -> np.ndarray:
+        """The physics alone, with what has been learned of its terms."""
+        return np.asarray(log_step_time(self._typical_multipliers()[None], layouts.speed.terms)[0])
+
     def typical_log_time(self, layouts: Layouts) -> np.ndarray:
-        """With no result yet, the nominal physics."""
-        self._catch_up()
+        self.learn_speeds()
         if not self._timed:
-            return np.asarray(log_step_time(np.ones((1, len(TERMS))), layouts.speed.terms)[0])
+            return self.physical_log_time(layouts)
         return np.asarray(np.median(self.forecast_speed(layouts).mean, axis=0))
 
     def estimate(self, candidate: Candidate) -> Estimate:
@@ -119,13 +125,12 @@ class Estimator:
         memory, speed = self.forecast_memory(layout), self.forecast_speed(layout)
         stages = layout.memory.parts_mib[:, :, 0]
         parts_mib = stages[np.argmax(stages.sum(axis=1))]
-        multipliers = self._speed.typical_multipliers() if self._timed else np.ones(len(TERMS))
         learned = float(self.typical_log_time(layout)[0])
-        is_logarithmic = all(result.metric is None or result.metric > 0 for result in self._results)
+        is_logarithmic = self._linear_scale is None
         metric = None
         if is_logarithmic and (self._unit or self._timed):
             metric = (self._unit or 1) * math.exp(-learned if self._job.metric_cfg.maximize else learned)
-        step_time_s = math.exp(learned if self._unit and is_logarithmic else learned - self._common_offset(multipliers))
+        step_time_s = math.exp(learned if self._unit and is_logarithmic else learned - self._common_offset())
         spread = np.subtract(*np.quantile(speed.mean, [0.84, 0.16])) / 2
         # Before any result, the belief leaves the scale of a metric of unknown unit wide open.
         deviation = speed.deviation.mean() if self._timed else min(speed.deviation.mean(), 0.5)
@@ -135,17 +140,21 @@ class Estimator:
             memory_uncertainty=float(memory.deviation[0]),
             chance_to_fit=float(memory.chance_to_fit[0]),
             step_time_s=step_time_s,
-            step_time_parts_s=_scaled(_time_parts(layout, multipliers), step_time_s),
+            step_time_parts_s=_scaled(_time_parts(layout, self._typical_multipliers()), step_time_s),
             step_time_uncertainty=float(np.hypot(spread, deviation)),
             metric=metric,
         )
 
-    def _common_offset(self, multipliers: np.ndarray) -> float:
+    def _typical_multipliers(self) -> np.ndarray:
+        self.learn_speeds()
+        return self._speed.typical_multipliers() if self._timed else np.ones(len(TERMS))
+
+    def _common_offset(self) -> float:
         """With a metric of unknown unit only the ratios are learned; the level stays that of the physics."""
         if not self._timed:
             return 0.0
         timed = self.describe(Columns.of(self._job, [candidate for candidate, _ in self._timed]))
-        physical = log_step_time(multipliers[None], timed.speed.terms)[0]
+        physical = self.physical_log_time(timed)
         return float(np.median([log_time for _, log_time in self._timed] - physical))
 
     def _blank_speed_belief(self) -> SpeedBelief:
@@ -153,27 +162,31 @@ class Estimator:
         centre = self.layouts.speed.features.position.mean(axis=0)
         return SpeedBelief(self._multipliers, self.priors, is_trusted, centre)
 
-    def _catch_up(self) -> None:
-        if self._results_seen == len(self._results):
+    def learn_speeds(self) -> None:
+        if self._speed_results == len(self._results):
             return
-        self._results_seen = len(self._results)
+        self._speed_results = len(self._results)
+        metrics = [result.metric for result in self._results if result.metric is not None]
+        self._linear_scale = (max(map(abs, metrics)) or 1) if min(metrics, default=1) <= 0 else None
         timed = [(r.candidate, self.log_time(r.metric)) for r in self._results if r.metric is not None]
-        if len(timed) > _MOST_RESULTS:
+        if len(timed) > MOST_RESULTS:
             # In steps, so that most new results extend the belief instead of rebuilding it.
-            settled = len(timed) - len(timed) % (_MOST_RESULTS // 2)
-            timed = sorted(timed[:settled], key=lambda pair: pair[1])[: _MOST_RESULTS // 2] + timed[settled:]
+            settled = len(timed) - len(timed) % (MOST_RESULTS // 2)
+            timed = sorted(timed[:settled], key=lambda pair: pair[1])[: MOST_RESULTS // 2] + timed[settled:]
         if timed[: len(self._timed)] != self._timed:
             self._timed, self._speed = [], self._blank_speed_belief()
         for candidate, log_time in timed[len(self._timed) :]:
             self._speed.add(self.describe(Columns.of(self._job, [candidate])).speed, log_time)
         self._timed = timed
-        sized = [result for result in self._results if result.status in ("ok", "oom")][-_MOST_RESULTS:]
+
+    def _learn_memory(self) -> MemoryBelief:
+        sized = [result for result in self._results if result.status in ("ok", "oom")][-MOST_RESULTS:]
         facts = [
             Fact(i, r.status == "ok", r.peak_memory_mib if r.status == "ok" else None) for i, r in enumerate(sized)
         ]
         seen = self.describe(Columns.of(self._job, [r.candidate for r in sized])) if sized else self.layouts.take([0])
         capacity_mib = None if self.shape.missing else self.hardware.memory_mib
-        self._memory = MemoryBelief(seen.memory, facts, capacity_mib, 2 * self._typical_mib)
+        return MemoryBelief(seen.memory, facts, capacity_mib, 2 * self._typical_mib)
 
 
 def _scaled(parts: dict[str, float], total: float) -> dict[str, float]:

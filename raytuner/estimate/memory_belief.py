@@ -15,11 +15,6 @@ from raytuner.estimate.features import Features
 
 # By part: weights, gradients, optimizer, activations, logits, workspace. Widths are in natural logarithms.
 _PART_WIDTHS = np.array([0.1, 0.35, 0.2, 0.35, 0.5, 0.4])
-_KINDS = (
-    (0.51, np.ones(6), 0.0),
-    # Unfused operators keep their intermediates and allocators round up; the context and NCCL take their share.
-    (0.49, np.array([1.1, 1.1, 1.1, 1.8, 2.0, 2.0]), 2048.0),
-)
 _RESIDUAL = 0.1
 _NOISE = 0.04
 _TREND = 0.02
@@ -28,14 +23,33 @@ _USABLE_SHARE, _USABLE_WIDTH, _UNKNOWN_CAPACITY_WIDTH = 0.92, 0.06, 1.5
 _MISLEADING_OOM, _MISLEADING_PEAK = 0.03, 0.03
 
 
+class _Prior(NamedTuple):
+    chance: float
+    scales: np.ndarray
+    """Of each part."""
+    overhead_mib: float
+    extra_layers: float
+    """On the fullest stage of a pipeline."""
+
+
+_KINDS = (
+    _Prior(0.51, np.ones(6), 0, 0),
+    # Unfused operators keep their intermediates, a caching allocator holds on to a few layers' freed blocks,
+    # the CUDA context takes its share, and stages are balanced by time rather than by memory.
+    _Prior(0.49, np.array([1.0, 1.0, 1.0, 1.6, 2.0, 4.0]), 1024, 0.5),
+)
+
+
 @dataclass(frozen=True)
 class Points:
     parts_mib: np.ndarray
     """[stage, part, candidate]"""
+    layer_share: np.ndarray
+    """One layer over a pipeline stage's layers; 0 without a pipeline."""
     features: Features
 
     def take(self, indices: np.ndarray | list[int]) -> "Points":
-        return Points(self.parts_mib[:, :, indices], self.features.take(indices))
+        return Points(self.parts_mib[:, :, indices], self.layer_share[indices], self.features.take(indices))
 
 
 class Fact(NamedTuple):
@@ -52,10 +66,8 @@ class Forecast(NamedTuple):
 
 
 class _Kind:
-    def __init__(
-        self, scales: np.ndarray, overhead_mib: float, seen: Points, facts: list[Fact], capacity: tuple[float, float]
-    ) -> None:
-        self._scales, self._overhead_mib, self._seen = scales, overhead_mib, seen
+    def __init__(self, prior: _Prior, seen: Points, facts: list[Fact], capacity: tuple[float, float]) -> None:
+        self._kind, self._seen = prior, seen
         self._log_capacity, self._capacity_width = capacity
         mean, self._loadings = self._prior(seen)
         # Peaks come first, as they can be folded in without approximation. A fit is read against the capacity.
@@ -95,17 +107,19 @@ class _Kind:
 
     def _prior(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
         """The log estimate, and how far it moves with each unknown: [candidate, unknown]."""
-        first, last = points.parts_mib * self._scales[:, None]
+        first, last = points.parts_mib * self._kind.scales[:, None]
         parts = np.where(first.sum(axis=0) >= last.sum(axis=0), first, last)
-        total = parts.sum(axis=0) + self._overhead_mib
+        parts[:4] *= 1 + self._kind.extra_layers * points.layer_share
+        total = parts.sum(axis=0) + self._kind.overhead_mib
         shares = (parts / total).T
         state = shares[:, :3].sum(axis=1, keepdims=True)
         custom = points.features.custom
         loadings = (
             shares * _PART_WIDTHS,
             np.full((len(total), 1), 0.05),
-            (self._overhead_mib / total)[:, None],
+            (self._kind.overhead_mib / total)[:, None],
             points.features.position * _TREND,
+            self._kind.extra_layers * points.layer_share[:, None] / 2,
             # A custom axis may be a kernel, which changes the activations, or an offload, which changes the state.
             custom * (1 - state) * _CUSTOM_ON_ACTIVATIONS,
             custom * state * _CUSTOM_ON_STATE,
@@ -146,10 +160,9 @@ class MemoryBelief:
             capacity = (np.log(typical_mib), _UNKNOWN_CAPACITY_WIDTH)
         # An overhead fit for a large GPU would drown a toy model.
         overhead_scale = min(1.0, (capacity_mib or typical_mib) / 16_384)
-        self._kinds = [
-            _Kind(scales, overhead * overhead_scale, seen, facts, capacity) for _, scales, overhead in _KINDS
-        ]
-        logs = np.array([np.log(prior[0]) + kind.log_evidence for prior, kind in zip(_KINDS, self._kinds)])
+        priors = [prior._replace(overhead_mib=prior.overhead_mib * overhead_scale) for prior in _KINDS]
+        self._kinds = [_Kind(prior, seen, facts, capacity) for prior in priors]
+        logs = np.array([np.log(prior.chance) + kind.log_evidence for prior, kind in zip(_KINDS, self._kinds)])
         self._chances = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
 
     def forecast(self, points: Points, limit_mib: float | None = None) -> Forecast:

@@ -36,7 +36,7 @@ class _Links:
         self._per_node = c.gpus / c.nodes
 
     def ring(self, payload_bytes: np.ndarray, ranks: np.ndarray, stride: np.ndarray | int) -> tuple[np.ndarray, ...]:
-        """An all-gather or reduce-scatter among ranks `stride` apart: seconds within nodes, between them, of latency."""
+        """An all-gather or reduce-scatter among ranks `stride` apart: seconds within nodes, between, of latency."""
         crosses = (ranks > 1) & (ranks * stride > self._per_node)
         on_node = np.clip(self._per_node / stride, 1, ranks)
         sent = payload_bytes * (ranks - 1) / ranks / _SHARE_OF_BANDWIDTH

@@ -34,7 +34,8 @@ def figure(value: float | None) -> str:
 def with_spread(mean: float | None, measurements: list[float]) -> str:
     if mean is None or len(measurements) < 2:
         return figure(mean)
-    return f"{figure(mean)} (spread {figure(min(measurements))} to {figure(max(measurements))} in {len(measurements)} runs)"
+    low, high = figure(min(measurements)), figure(max(measurements))
+    return f"{figure(mean)} (spread {low} to {high} in {len(measurements)} runs)"
 
 
 def memory(mib: float | None) -> str:

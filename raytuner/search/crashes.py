@@ -12,12 +12,12 @@ def chance_to_run(ledger: Ledger) -> np.ndarray:
     """An axis value that has only ever crashed may be one that the trainer cannot do. No chance falls to 0."""
     c = ledger.columns
     chance = np.ones(len(c))
-    placed = [seen for seen in ledger.observations if seen.index is not None]
-    crashed = [seen.index for seen in placed if seen.status not in ("ok", "oom")]
-    ran = [seen.index for seen in placed if seen.status == "ok"]
+    placed = [(seen.index, seen.status) for seen in ledger.observations if seen.index is not None]
+    crashed = [index for index, status in placed if status not in ("ok", "oom")]
+    ran = [index for index, status in placed if status == "ok"]
     if not crashed:
         return chance
-    features = (c.mp > 1, c.pp > 1, c.vpp > 1, c.cp > 1, c.ep > 1, c.refined.any(axis=1), c.sequence_parallel)
+    features = (c.mp > 1, c.pp > 1, c.vpp > 1, c.cp > 1, c.ep > 1, c.refined.sum(axis=1) > 0, c.sequence_parallel)
     for values in (c.mp, c.pp, c.stage, c.mbs, c.recompute_level, *features, *c.custom.T):
         suspects, crashes = np.unique(values[crashed], return_counts=True)
         for value, count in zip(suspects, crashes):

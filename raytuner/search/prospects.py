@@ -10,6 +10,7 @@ from raytuner.search.crashes import chance_to_run
 from raytuner.search.ledger import Ledger
 
 WORTHWHILE_GAIN = 0.02
+_POOL_PART, _SIZE_BANDS = 3000, 30
 _SHORTLIST = 1500
 _FIRST_TRIAL_SLACK = 0.3
 """With no result to beat, a layout is compared with one that is this much slower than the likely best."""
@@ -40,7 +41,7 @@ def rank_by_estimate(ledger: Ledger, estimator: Estimator, count: int) -> list[i
 
 
 def weigh(ledger: Ledger, estimator: Estimator, eligible: np.ndarray) -> Prospects:
-    indices = np.flatnonzero(eligible)
+    indices = _pool(ledger, estimator, np.flatnonzero(eligible))
     layouts = estimator.layouts.take(indices)
     chance = estimator.forecast_memory(layouts).chance_to_fit * chance_to_run(ledger)[indices] + 1e-12
     if len(indices) > _SHORTLIST:
@@ -48,6 +49,24 @@ def weigh(ledger: Ledger, estimator: Estimator, eligible: np.ndarray) -> Prospec
         kept = np.sort(np.argpartition(-rough, _SHORTLIST)[:_SHORTLIST])
         indices, layouts, chance = indices[kept], layouts.take(kept), chance[kept]
     return Prospects(indices, *_weigh(ledger, estimator, layouts, chance, draws=127))
+
+
+def _pool(ledger: Ledger, estimator: Estimator, indices: np.ndarray) -> np.ndarray:
+    """Of a huge space: the fastest of each size by the calibrated physics, the best's neighbours, and a sample."""
+    if len(indices) <= 3 * _POOL_PART:
+        return indices
+    layouts = estimator.layouts
+    by_size = indices[np.argsort(layouts.memory.parts_mib.sum(axis=1).max(axis=0)[indices])]
+    log_time = estimator.physical_log_time(layouts)
+    parts = [
+        band[np.argsort(log_time[band])[: _POOL_PART // _SIZE_BANDS]] for band in np.array_split(by_size, _SIZE_BANDS)
+    ]
+    if (best := ledger.best()) and best.index is not None:
+        features = layouts.speed.features
+        nearness = features.take([best.index]).nearness(features)[0, indices]
+        parts.append(indices[np.argpartition(-nearness, _POOL_PART)[:_POOL_PART]])
+    rng = np.random.default_rng([ledger.job.search_algo.seed, len(ledger.observations)])
+    return np.unique(np.concatenate([*parts, rng.choice(indices, _POOL_PART, replace=False)]))
 
 
 def _weigh(

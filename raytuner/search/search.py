@@ -11,7 +11,7 @@ import numpy as np
 from raytuner.config.schema import Job
 from raytuner.config.settings import strategy_name
 from raytuner.errors import InputError, did_you_mean
-from raytuner.estimate.estimator import Estimate, Estimator
+from raytuner.estimate.estimator import MOST_RESULTS, Estimate, Estimator
 from raytuner.launch.gpus import with_local_gpus
 from raytuner.results.outcome import STATUSES
 from raytuner.search.grid import GridStrategy
@@ -109,6 +109,9 @@ class Search:
 
         if self._is_probing and is_probing_over(self._ledger):
             self._adopt_batch(largest_good_batch(self._ledger))
+        elif len(self._ledger.observations) <= MOST_RESULTS:
+            # Spreads the work over the results. Of a long history, most would be learned only to be dropped.
+            self._strategy.catch_up()
 
     def estimate(self, candidate: Layout) -> Estimate:
         """The expected `memory_mib` and `step_time_s`, with parts and uncertainties. Each `tell` improves it."""

@@ -12,6 +12,9 @@ class Strategy(ABC):
         self.ledger = ledger
         self.stop_reason = "every layout has been tried or ruled out"
 
+    def catch_up(self) -> None:  # noqa: B027
+        """Takes in new results ahead of the next choice, which would otherwise do so itself."""
+
     @abstractmethod
     def choose(self) -> int | None:
         """The position of an available candidate, of which there is at least one. None to wait or stop."""

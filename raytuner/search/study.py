@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import optuna
@@ -26,13 +27,12 @@ def _parameters(candidate: Candidate) -> dict[str, Any]:
 
 
 def _distributions(candidates: Sequence[Candidate]) -> dict[str, BaseDistribution]:
-    columns = zip(*(candidate.as_dict().values() for candidate in candidates))
-    return {
-        name: CategoricalDistribution(
-            [json.dumps(v) if isinstance(v, list | dict) else v for v in dict.fromkeys(column)]
-        )
-        for name, column in zip(candidates[0].as_dict(), columns)
-    }
+    # One candidate for each value of each field holds every value of every axis.
+    examples = [
+        c for name in Candidate.__slots__ for c in dict(zip(map(attrgetter(name), candidates), candidates)).values()
+    ]
+    rows = [_parameters(candidate) for candidate in examples]
+    return {name: CategoricalDistribution([*dict.fromkeys(row[name] for row in rows)]) for name in rows[0]}
 
 
 class LayoutSampler(optuna.samplers.BaseSampler):
@@ -73,6 +73,7 @@ class OptunaStrategy(Strategy):
         super().__init__(ledger)
         self._sampler = LayoutSampler(ledger, estimator)
         self._running: dict[int, optuna.Trial] = {}
+        self._estimator = estimator
         self._told = 0
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -103,6 +104,7 @@ class OptunaStrategy(Strategy):
         for observation in self.ledger.observations[self._told :]:
             self._tell(observation)
         self._told = len(self.ledger.observations)
+        self._estimator.learn_speeds()
 
     def _tell(self, seen: Observation) -> None:
         state = TrialState.COMPLETE if seen.status == "ok" else TrialState.FAIL

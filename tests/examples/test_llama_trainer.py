@@ -57,6 +57,27 @@ MEMORY_SERIES = {
     "mp": ["--dp 4", "--dp 2 --mp 2"],
     "pp": ["--dp 4", "--dp 2 --pp 2"],
 }
+ESTIMATED_SHAPE = {"num_layers": 8, "hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 4}
+ESTIMATED_SHAPE |= {"intermediate_size": 160, "vocab_size": 256, "seq_length": 32, "precision": "fp32"}
+ESTIMATED_MODEL = "--hidden-size 64 --intermediate-size 160 --vocab-size 256 --seq-length 32 --global-batch-size 16"
+# The first three calibrate the estimate; the others have features that it has then not seen.
+ESTIMATED_LAYOUTS = {
+    "--dp 4 --micro-batch-size 4": {"dp_degree": 4, "micro_batch_size": 4},
+    "--dp 4 --micro-batch-size 1": {"dp_degree": 4, "micro_batch_size": 1},
+    "--dp 2 --mp 2": {"dp_degree": 2, "mp_degree": 2},
+    "--pp 4": {"pp_degree": 4},
+    "--pp 4 --vpp 2": {"pp_degree": 4, "vpp_degree": 2},
+    "--sharding-degree 4 --sharding-stage 2": {"sharding_degree": 4, "sharding_stage": 2},
+    "--sharding-degree 4 --sharding-stage 3": {"sharding_degree": 4, "sharding_stage": 3},
+    **{
+        f"--dp 4 --recompute true --recompute-granularity {part}": {
+            "dp_degree": 4,
+            "use_recompute": True,
+            "recompute_granularity": part,
+        }
+        for part in ("full", "full_attn")
+    },
+}
 STEP_LINE = re.compile(r"step (\d+) \| loss: (\d+\.\d{6}) \| step_time_s: [\d.]+ \| tokens_per_second: [\d.]+")
 
 
@@ -111,7 +132,8 @@ def run_layouts_as_worker():
             config = parse_config(f"{MODEL} {layout}".split(), world_size=4)
             report["losses"][layout] = [loss for loss, _ in train(config, Mesh(config, device))]
         report["slow_imports"] = sorted({"torch._dynamo", "sympy"} & sys.modules.keys())
-        for layout in sorted({layout for series in MEMORY_SERIES.values() for layout in series}):
+        estimated = [f"{ESTIMATED_MODEL} {layout}" for layout in ESTIMATED_LAYOUTS]
+        for layout in sorted({layout for series in MEMORY_SERIES.values() for layout in series}) + estimated:
             config = parse_config(f"{MODEL} {layout} --steps 1".split(), world_size=4)
             mesh = Mesh(config, device)
             with measure_peak(device) as peak:
@@ -151,6 +173,27 @@ def test_layout_saves_memory(series, rank_reports):
     peaks_mib = [max(report["peak_mib"][layout] for report in rank_reports) for layout in MEMORY_SERIES[series]]
     for index in range(1, len(peaks_mib)):
         assert 0 < peaks_mib[index] < 0.97 * peaks_mib[index - 1]
+
+
+def test_the_memory_estimate_matches_the_real_tensors(rank_reports):
+    import raytuner
+
+    model = ESTIMATED_SHAPE | {"global_batch_size": 16}
+    search = raytuner.Search(raytuner.load_job({"model_cfg": model, "gpus_per_node": 4, "dp_degree": 4}))
+    cases = [
+        (
+            {"micro_batch_size": 2} | axes,
+            max(report["peak_mib"][f"{ESTIMATED_MODEL} {flags}"] for report in rank_reports),
+        )
+        for flags, axes in ESTIMATED_LAYOUTS.items()
+    ]
+    blind = [search.estimate(axes).memory_mib / peak_mib for axes, peak_mib in cases]
+    for axes, peak_mib in cases[:3]:
+        search.tell(axes, "ok", 1.0, peak_mib)
+    calibrated = [search.estimate(axes).memory_mib / peak_mib for axes, peak_mib in cases[3:]]
+    print("estimate over measured:", [f"{ratio:.2f}" for ratio in blind], [f"{ratio:.2f}" for ratio in calibrated])
+    assert all(0.7 < ratio < 1.1 for ratio in blind)
+    assert all(0.88 < ratio < 1.12 for ratio in calibrated)
 
 
 def test_training_avoids_slow_imports(rank_reports):

@@ -100,3 +100,21 @@ def test_the_parts_work_in_a_tuner_of_ones_own(stub):
         {"mp": "1", "mbs": "1"},
         {"mp": "1", "mbs": "2"},
     ]
+
+
+def test_steady_and_slow_trials_are_cut_short_and_keep_their_reading(stub):
+    stub.write(mp_degree=2, micro_batch_size=[1, 2])
+    stub.script({"when": {"mbs": 2}, "speed": 50, "wobble": 0.1}, steps=10**6, step_s=0.1, warmup_steps=4)
+    stub.run()
+    steady, slow = (trial["outcome"] for trial in stub.trials())
+    assert (steady["stopped"], steady["metric"], slow["stopped"], slow["status"]) == ("steady", 100, "slow", "ok")
+    assert 45 < slow["metric"] < 55
+
+
+def test_rule_based_launches_nothing_and_needs_no_gpu(stub):
+    stub.write(
+        model_cfg={"num_layers": 4, "global_batch_size": 4, "hidden_size": 512, "seq_length": 512}, gpu_name="H100"
+    )
+    result = stub.run(words=[stub.path, "--search", "rule_based", "--out", stub.out])
+    assert "unmeasured" in result.stdout and not stub.launches()
+    assert (stub.best()["measured"], stub.best()["metric"]) == (False, None)
