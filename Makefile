@@ -12,7 +12,7 @@ test: .venv/dev-installed
 	ruff check .
 	ruff format --check .
 	mypy
-	pytest -n 2 --dist worksteal
+	pytest -n 2 --dist loadgroup
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

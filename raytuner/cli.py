@@ -81,6 +81,7 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     run.add_argument("--out", metavar="DIR", help="output folder (default: raytuner-results/<job>); reuse it to resume")
     run.add_argument("--cpu", action="store_true", help="use logical GPUs, to try things out without any")
     run.add_argument("--address", metavar="A", help="a running Ray cluster (default: RAY_ADDRESS, or a private Ray)")
+    run.add_argument("--retry-failed", action="store_true", help="on resume, try the failed layouts again")
     _add_paddle_flags(run)
 
     plan = command(
@@ -122,7 +123,10 @@ class _WarningHandler(logging.Handler):
 def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("raytuner"), _WarningHandler(logging.WARNING)
     logger.addHandler(handler)
-    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Under nohup, SIGHUP stays ignored.
+    endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
+    for number in endings:
+        signal.signal(number, signal.default_int_handler)
     try:
         arguments = parse_arguments(list(sys.argv[1:] if argv is None else argv))
         return int(import_module(f"raytuner.commands.{arguments.subcommand.replace('-', '_')}").main(arguments))
@@ -135,6 +139,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     finally:
-        signal.signal(signal.SIGTERM, on_terminate)
+        for number in endings:
+            signal.signal(number, signal.SIG_DFL)
         logger.removeHandler(handler)

@@ -27,6 +27,9 @@ class Progress(Listener):
         self._terminal.finished(result)
         write_histories(self._record, self._folder)
 
+    def note(self, message: str) -> None:
+        self._terminal.say(message, "yellow")
+
     def _leave_copies_as_paddle_does(self, trial: Trial) -> None:
         for file, text in zip(self._builder.files, self._builder.render(trial.candidate).files.values()):
             joint = "_" if file.path.suffix == ".json" else ""

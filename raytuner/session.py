@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,8 @@ _SUSPICIOUS_FAILURES = 3
 """After this many alike, and no success, a very different layout is tried. If it fails alike, we give up."""
 _HOPELESS_FAILURES = 8
 """The same where some trial ran out of memory, which shows that the command gets somewhere."""
+_HOPELESS_FAULTS = 2
+"""Layouts in a row that used up their retries."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,15 @@ class Trial:
     repeat_of: int | None = None
     """The job_id of the trial that this one measures again."""
     estimate: Estimate | None = None
+    attempt: int = 1
 
 
 class Listener:
     def started(self, trial: Trial) -> None: ...
 
     def finished(self, result: TrialResult) -> None: ...
+
+    def note(self, message: str) -> None: ...
 
 
 class Session:
@@ -48,22 +53,27 @@ class Session:
         self.running: dict[int, Trial] = {}
         self.stop_reason: str | None = None
         self.gave_up = False
-        self._listener = listener or Listener()
+        self.listener = listener or Listener()
         self._queued: list[tuple[Candidate, int | None]] = []
+        self._retries: list[Trial] = []
+        self.failure: Exception | None = None
+        """Set by whoever could not record a result. The search must end on it."""
+        self.has_room: Callable[[list[Candidate], Candidate], bool] = lambda running, candidate: True
         self._results: list[TrialResult] = []
         self._next_id = max((trial.job_id for trial in self.journal.record.trials), default=0) + 1
         self._started_at = time.monotonic()
         if journal is None:
             self.resume({})
 
-    def resume(self, cluster: dict[str, Any], imported: str | None = None) -> None:
+    def resume(self, cluster: dict[str, Any], imported: str | None = None, retry_failed: bool = False) -> None:
         """Tells the search all that the journal holds, and opens a new run in it."""
         record = self.journal.record
         outside, forgotten = [], []
         for trial in record.trials:
             if trial.job_id in record.forgotten:
                 continue
-            if record.ending.get("gave_up") and trial.outcome.status not in ("ok", "oom"):
+            status, gave_up = trial.outcome.status, record.ending.get("gave_up")
+            if trial.outcome.fault or (status != "ok" and retry_failed) or (status not in ("ok", "oom") and gave_up):
                 forgotten.append(trial.job_id)
             elif (candidate := self.find(trial.candidate, trial.global_batch_size)) is None:
                 outside.append(trial.job_id)
@@ -102,21 +112,34 @@ class Session:
 
     def next_trial(self) -> Trial | None:
         """None if there is nothing to start now; `stop_reason` is then set if there never will be."""
-        if not self.has_work():
+        running = [trial.candidate for trial in self.running.values()]
+        # Asking while there is no room would choose without the results that are about to come.
+        if running and not self.has_room(running, running[0] if running[0].role == "layout" else Candidate()):
             return None
-        job, (candidate, repeat_of) = self.search.job, self._queued.pop(0)
-        limit_s = job.max_time_per_task if self._results else job.warmup_time or job.max_time_per_task
-        job_id = self._take_id()
-        estimate = self.search.estimate(candidate) if candidate.role == "layout" and not shape_of(job).missing else None
-        trial = Trial(job_id, trial_name(job_id, candidate), candidate, limit_s, repeat_of, estimate)
+        if not self._retries and not self.has_work():
+            return None
+        if not self.has_room(running, self._retries[0].candidate if self._retries else self._queued[0][0]):
+            return None
+        trial = self._retries.pop(0) if self._retries else self._new_trial(*self._queued.pop(0))
         self.running[trial.job_id] = trial
-        self._listener.started(trial)
+        self.listener.started(trial)
         return trial
 
     def complete(self, trial: Trial, outcome: Outcome) -> None:
         del self.running[trial.job_id]
+        attempts = 1 + self.search.job.max_retries
+        if outcome.fault and trial.attempt < attempts:
+            self.listener.note(f"#{trial.job_id} attempt {trial.attempt} of {attempts} is void: {outcome.cause}")
+            self._retries.append(replace(trial, attempt=trial.attempt + 1))
+            return
         self._results.append(self._record(trial, outcome))
-        self._listener.finished(self._results[-1])
+        self.listener.finished(self._results[-1])
+
+    def _new_trial(self, candidate: Candidate, repeat_of: int | None) -> Trial:
+        job, job_id = self.search.job, self._take_id()
+        limit_s = job.max_time_per_task if self._results else job.warmup_time or job.max_time_per_task
+        estimate = self.search.estimate(candidate) if candidate.role == "layout" and not shape_of(job).missing else None
+        return Trial(job_id, trial_name(job_id, candidate), candidate, limit_s, repeat_of, estimate)
 
     def _take_id(self) -> int:
         self._next_id += 1
@@ -148,10 +171,18 @@ class Session:
         if self.stop_reason:
             return None
         job, alike = self.search.job, self._alike_failures()
-        any_oom = any(result.outcome.status == "oom" for result in self._results)
+        any_oom = len(alike) < len(self._results)
         if len(alike) > (_HOPELESS_FAILURES if any_oom else _SUSPICIOUS_FAILURES):
             self.gave_up = True
             self.stop_reason = f"the first {len(alike)} trials all failed in the same way: {alike[0].outcome.cause}"
+            return None
+        if len(self._results) >= _HOPELESS_FAULTS and all(r.outcome.fault for r in self._results[-_HOPELESS_FAULTS:]):
+            self.stop_reason = (
+                f"trials keep failing through no fault of their layouts: {self._results[-1].outcome.cause}"
+            )
+            return None
+        if self._trials_left() <= 0 and not self.search._is_probing:
+            self.stop_reason = f"the task_limit of {job.task_limit} trials is reached"
             return None
         if self._is_out_of_time():
             self.stop_reason = f"the max_search_time of {job.max_search_time:g} s is over"
@@ -172,11 +203,12 @@ class Session:
 
     def _trials_left(self) -> int:
         used = sum(trial.role != "probe" for trial in self.journal.record.current_trials())
-        return self.search.job.task_limit - used - len(self.running)
+        return self.search.job.task_limit - used - len(self.running) - len(self._retries)
 
     def _may_remeasure(self) -> bool:
         """Repeats run last and alone, where no neighbour can disturb them."""
-        is_idle = self.stop_reason is not None and not self.running and not self._is_out_of_time()
+        is_idle = self.stop_reason is not None and not (self.running or self._retries) and not self._is_out_of_time()
+        is_idle = is_idle and not any(result.outcome.fault for result in self._results[-1:])
         return is_idle and self._trials_left() > 0 and strategy_name(self.search.job) != "dp_estimation"
 
     def _queue_repeat(self) -> None:
@@ -192,11 +224,18 @@ class Session:
         """This run's failures, if nothing has ever succeeded and they differ only in numbers."""
         if any(trial.outcome.status == "ok" for trial in self.journal.record.trials):
             return []
-        failures = [result for result in self._results if result.outcome.status != "oom"]
+        failures = [
+            result for result in self._results if result.outcome.status != "oom" or result.outcome.exhausted == "killed"
+        ]
         causes = {re.sub(r"\d+|; last line.*", "", result.outcome.cause or "") for result in failures}
         return failures if len(causes) == 1 else []
 
     def _tell(self, candidate: Candidate, outcome: Outcome) -> None:
+        # The host's memory says nothing of the GPU's, unless the GPUs are logical and the host is all there is.
+        is_host_oom = outcome.exhausted == "killed" or (outcome.exhausted == "host" and outcome.memory_source == "nvml")
+        if outcome.fault or is_host_oom:
+            self.search.abandon(candidate)
+            return
         # Resident memory is not what an estimate of GPU memory describes.
         memory_mib = outcome.peak_memory_mib if outcome.memory_source != "rss" else None
         self.search.tell(candidate, outcome.status, outcome.metric, memory_mib)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import socket
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -33,7 +34,7 @@ from raytuner.space.candidate import Candidate
 from raytuner.space.probes import with_batch
 from raytuner.space.replicas import scaled_up
 from raytuner.tune.cluster import user_environment
-from raytuner.tune.site import Site
+from raytuner.tune.site import Site, is_ray_running
 
 logger = logging.getLogger("raytuner")
 
@@ -50,11 +51,13 @@ class Options:
     address: str | None = None
     devices: list[str] | None = None
     like_paddle: bool = False
+    retry_failed: bool = False
     callbacks: Sequence[Any] = ()
 
     @property
     def cluster_address(self) -> str | None:
-        return self.address
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return None if address == "local" else address or None
 
 
 def tune_job(
@@ -75,16 +78,33 @@ def tune_job(
 def run_tuning(job: Job, options: Options) -> dict[str, Any] | None:
     check_launchable(job)
     builder = CommandBuilder(job, for_launch=True)
-    if not options.cluster_address:
+    if not (options.cluster_address or is_ray_running()):
         check_program_exists(builder)
-    if options.like_paddle and job.source:
-        folder = OutputFolder.beside(job.source, options.out)
-    else:
-        folder = OutputFolder.at(options.out or Path("raytuner-results", job.source.stem if job.source else "job"))
+    folder = _output_folder(job, options)
     with Site(job, options.cpu, options.cluster_address, options.devices) as site:
+        site.survey()
         tuning = _Tuning(site, folder, options)
         with folder.locked(), tuning.terminal:
             return tuning.run()
+
+
+def _output_folder(job: Job, options: Options) -> OutputFolder:
+    name = Path("raytuner-results", job.source.stem if job.source else "job")
+    # `ray job submit` unpacks the working directory there, and removes it some time after the job.
+    is_temporary = "working_dir_files" in Path.cwd().parts
+    if options.like_paddle and job.source:
+        folder = OutputFolder.beside(job.source, options.out or (Path.home() / name if is_temporary else None))
+    else:
+        folder = OutputFolder.at(options.out or (Path.home() / name if is_temporary else name))
+    if is_temporary and folder.root.is_relative_to(Path.cwd()):
+        logger.warning(
+            "%s lies in the job's temporary working directory; pass an absolute --out to keep it", folder.root
+        )
+    elif is_temporary:
+        logger.warning(
+            "the job's working directory is temporary; results go to %s on %s", folder.root, socket.gethostname()
+        )
+    return folder
 
 
 class _Tuning:
@@ -142,13 +162,13 @@ class _Tuning:
         return self._winner(candidate, {"metric": None, "estimate": asdict(estimate)})
 
     def _find_best(self) -> Winner | None:
-        self._site.require_gpus()
+        self._site.check_capacity(max(self._search.candidates, key=lambda c: (c.nodes, c.num_gpus)))
         folder, terminal = self._folder, self.terminal
         journal = folder.open_journal(self._fingerprint)
         record = journal.record
         session = Session(self._search, journal, Progress(terminal, record, folder, self._builder))
         history, history_digest = self._history_to_take_over(record)
-        session.resume(self._cluster, history_digest)
+        session.resume(self._cluster, history_digest, self._options.retry_failed)
         noun = "batch-size probe" if self._search._is_probing else "valid layout"
         terminal.say(f"{labels.count(len(self._search.candidates), noun)}; strategy {strategy_name(self._job)}")
         if resumed := len(record.current_trials()):
@@ -160,7 +180,7 @@ class _Tuning:
             self._site.connect()
             from raytuner.tune.driver import run_trials
 
-            run_trials(session, self._site, folder.trials, self._options.callbacks)
+            run_trials(session, self._site, folder, self._options.callbacks)
         write_histories(record, folder)
         terminal.show_ranking(record)
         terminal.say(f"The search ended: {session.stop_reason}")

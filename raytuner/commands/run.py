@@ -26,7 +26,16 @@ def main(arguments: argparse.Namespace) -> int:
     if is_paddle:
         arguments.job, arguments.command = arguments.auto_tuner_json, _script_command(arguments.script)
     job = job_from_flags(arguments)
-    options = Options(arguments.out and Path(arguments.out), arguments.cpu, arguments.address, devices, is_paddle)
+    if is_paddle and job.nodes is None:
+        job = job.model_copy(update={"nodes": 1})
+    options = Options(
+        arguments.out and Path(arguments.out),
+        arguments.cpu,
+        arguments.address,
+        devices,
+        is_paddle,
+        arguments.retry_failed,
+    )
     if is_paddle and not (options.cpu or options.cluster_address or installed_uuids()):
         logger.warning("no NVIDIA GPU was found, so the trials run on the CPU, as under Paddle's launcher")
         options.cpu = True

@@ -1,6 +1,8 @@
 """The job file: Paddle's auto_tuner schema, with additions. Field docstrings become the JSON Schema."""
 
+import json
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -109,6 +111,16 @@ class CustomAxis(Section):
     value: f.CustomValues = Field(min_length=1)
     prune: f.Bool = False
     """With search_algo.prune_slower: values are listed from fastest to slowest."""
+
+    @cached_property
+    def spellings(self) -> dict[str, Any]:
+        """Each value under the texts that stand for it. Exact spellings win over loose ones."""
+        loose = {str(value).strip().lower(): value for value in self.value}
+        return (
+            loose
+            | {json.dumps(value): value for value in self.value}
+            | {v: v for v in self.value if isinstance(v, str)}
+        )
 
     @model_validator(mode="before")
     @classmethod
@@ -264,6 +276,14 @@ class Job(Section):
         | None
     ) = None
     """Stop after planning, train from the saved plan without searching, or do both. Overrides run_best."""
+    max_concurrent_trials: f.Whole | None = None
+    """Most trials side by side where there is room (default 4). Neighbours can disturb timings."""
+    max_retries: f.Count = 2
+    """Further attempts at a trial that failed through its node, its port or a busy GPU."""
+    max_wait_time: f.Positive = 600
+    """Seconds to wait for GPUs while no trial runs."""
+    autoscaling: f.Bool | None = None
+    """Wait for nodes that the cluster does not have yet. Default: detected."""
     early_stop: f.Bool = True
     """End a trial once its metric is steady, or clearly worse than the best."""
     remeasure: f.Count = 2

@@ -7,6 +7,8 @@ from pathlib import Path
 from raytuner.config.schema import Job
 from raytuner.errors import InputError
 
+_MAX_GPUS = 1_000_000
+
 
 def job_label(job: Job) -> str:
     return str(job.source or "job")
@@ -43,6 +45,8 @@ def cluster_shape(job: Job) -> tuple[int, int]:
             f"{job_label(job)}: the number of GPUs is unknown and none was found here; "
             "pass --gpus-per-node, or set gpus_per_node in the job file"
         )
+    if nodes * job.gpus_per_node > _MAX_GPUS:
+        raise InputError(f"{job_label(job)}: nodes x gpus_per_node passes the limit of {_MAX_GPUS:,} GPUs")
     return nodes, job.gpus_per_node
 
 

@@ -69,7 +69,8 @@ def parse_whole(value: Any, lowest: int = 1, highest: int = MAX_WHOLE_NUMBER) ->
     if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d{0,2}\.\d{3}\s*", value):
         raise ValueError(f"{brief(value)} could be a decimal or thousands; write it without the point")
     try:
-        number = parse_number(value)
+        # A spreadsheet in a decimal-comma locale writes 4.0 as 4,0.
+        number = parse_number(re.sub(r",0{1,2}\s*$", "", value) if isinstance(value, str) else value)
     except ValueError:
         number = math.nan
     if not (number.is_integer() and lowest <= number <= highest):

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import socket
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,9 @@ from raytuner.config.schema import Job
 from raytuner.errors import RunError
 
 _MIB = 1024 * 1024
+_BUSY_SHARE = 0.15
+BUSY_WAIT_S = 5.0
+"""The driver takes a moment to free the memory of the trial before."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,16 @@ def find_gpus(devices: list[str]) -> list[Gpu]:
                 f"the device {device!r} is not one of this machine's {len(uuids)} GPUs; see `nvidia-smi -L`"
             ) from None
     return found
+
+
+def await_free_memory(gpus: list[Gpu]) -> None:
+    """Ray cannot see work that it did not place. Beside it, a layout would be blamed for running out of memory."""
+    deadline = time.monotonic() + BUSY_WAIT_S
+    while busy := [(gpu, used) for gpu in gpus if (used := gpu.used_mib() or 0) > _BUSY_SHARE * gpu.memory_mib > 0]:
+        if time.monotonic() > deadline:
+            gpu, used = busy[0]
+            raise RunError(f"{gpu.uuid} on {socket.gethostname()} already holds {used:,.0f} MiB of someone else's work")
+        time.sleep(0.1)
 
 
 def visible_devices() -> list[str]:

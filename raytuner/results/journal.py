@@ -123,11 +123,25 @@ def _read_line(record: Record, line: bytes, where: str) -> None:
         raise InputError(f"{where}: format {entry['format']} is from a newer raytuner; upgrade, or use another --out")
 
 
+def _drop_torn_line(path: Path) -> None:
+    """A crash or a full disk can leave half a line, which holds no result."""
+    with contextlib.suppress(OSError):
+        data = path.read_bytes()
+        last = data.rpartition(b"\n")[2]
+        try:
+            json.loads(last or b"{}")
+        except (ValueError, RecursionError):
+            logger.warning("%s: the last line was cut short, and is dropped", path)
+            os.truncate(path, len(data) - len(last))
+
+
 class Journal:
     """With no path, the record is only kept in memory."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
+        if path and path.is_file():
+            _drop_torn_line(path)
         self.record = read_journal(path) if path and path.exists() else Record()
 
     def start(self, fingerprint: dict[str, str]) -> None:
@@ -149,7 +163,7 @@ class Journal:
         line = json.dumps(entry, allow_nan=False).encode() + b"\n"
         try:
             with self.path.open("a+b") as file:
-                # A line that a crash cut short must not swallow this one.
+                # A last line without its line end must not swallow this one.
                 if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":
                     line = b"\n" + line
                 file.write(line)

@@ -38,7 +38,7 @@ def read_history(path: Path, job: Job) -> Iterator[tuple[Candidate, Outcome]]:
 
 def _is_listed(job: Job, name: str, row: Row) -> bool:
     try:
-        custom_value(row.cells.get(name), job.custom_search_dim[name].value)
+        custom_value(row.cells.get(name), job.custom_search_dim[name])
     except ValueError:
         return False
     return True

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from raytuner.config import values
-from raytuner.config.schema import AXES, OPTIONAL_AXES, Job
+from raytuner.config.schema import AXES, OPTIONAL_AXES, CustomAxis, Job
 from raytuner.config.settings import find_path
 from raytuner.config.tables import read_table
 from raytuner.errors import InputError, did_you_mean
@@ -48,7 +48,7 @@ def candidate_from_values(job: Job, cells: Mapping[str, Any]) -> Candidate:
             if name in cells and not (name in _MAY_BE_BLANK and values.is_blank(cells[name])):
                 parsed[name] = parse(cells[name])
         for name, axis in job.custom_search_dim.items():
-            custom.append((name, custom_value(cells.get(name), axis.value)))
+            custom.append((name, custom_value(cells.get(name), axis)))
         for name in job.refined_recompute:
             refined.append((name, values.parse_whole(cells.get(name) or 0, lowest=0)))
         for name in ("global_batch_size", "nodes", "estimated_dp_degree"):
@@ -67,15 +67,14 @@ def candidate_from_values(job: Job, cells: Mapping[str, Any]) -> Candidate:
     return Candidate(**parsed, custom=tuple(custom), refined=tuple(refined))
 
 
-def custom_value(cell: Any, listed: tuple[Any, ...]) -> Any:
+def custom_value(cell: Any, axis: CustomAxis) -> Any:
     """The listed value that a cell spells."""
-    if cell in listed:
-        return listed[listed.index(cell)]
+    listed = axis.value
     text = "" if cell is None else str(cell).strip()
-    for fold in (str, str.lower):
-        for value in listed:
-            if fold(text) in (fold(str(value).strip()), fold(json.dumps(value))):
-                return value
+    spellings = axis.spellings
+    for spelling in (cell if isinstance(cell, str) else json.dumps(cell, default=str), text, text.lower()):
+        if spelling in spellings:
+            return spellings[spelling]
     for value in listed:
         parse = values.parse_bool if isinstance(value, bool) else values.parse_number
         try:

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import site
+import socket
 import sys
 import tempfile
 import threading
@@ -13,7 +14,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from raytuner.errors import RunError
+from raytuner.errors import InputError, RunError
 from raytuner.launch.gpus import visible_devices
 from raytuner.launch.processes import ProcessSpec, ProcessTree, is_readable
 
@@ -78,7 +79,7 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
     head = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], scratch)
     _user_environment = dict(os.environ)
     try:
-        with environment(_PRIVATE), _loopback_driver(), connection(_await_address(head)):
+        with environment(_PRIVATE), _loopback_driver(), _connection(_await_address(head)):
             yield
     finally:
         _user_environment = None
@@ -123,7 +124,31 @@ def _discard_output(fd: int) -> None:
 
 
 @contextlib.contextmanager
-def connection(address: str) -> Iterator[None]:
+def attached_ray(address: str) -> Iterator[None]:
+    if "://" in address:
+        raise InputError(
+            f"{address} is not the address of a Ray head. Give HOST:PORT as `ray start` printed it, on a node of "
+            "the cluster; from outside, use `ray job submit -- python -m raytuner.run ...`"
+        )
+    host, _, port = address.rpartition(":")
+    try:
+        # Ray itself would keep trying for many minutes.
+        if address != "auto":
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(f"no Ray head answers at {address} ({error}); check --address or RAY_ADDRESS") from None
+    from ray.exceptions import RayError
+
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_connection(address))
+        except (ConnectionError, RuntimeError, RayError) as error:
+            raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
+        yield
+
+
+@contextlib.contextmanager
+def _connection(address: str) -> Iterator[None]:
     import ray
 
     on_terminate = signal.getsignal(signal.SIGTERM)

@@ -5,17 +5,18 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from ray import tune
 
+from raytuner.results.folder import OutputFolder
 from raytuner.session import Session
 from raytuner.tune.cluster import environment
 from raytuner.tune.schedulers import OutOfMemoryScheduler, ShortTrialScheduler
 from raytuner.tune.searcher import LayoutSearcher
 from raytuner.tune.site import Site
-from raytuner.tune.trial import trainable
+from raytuner.tune.trial import placed_trainable
+from raytuner.tune.watchdog import Watchdog
 
 _TUNE_SETTINGS = {
     # The default loggers import torch, and the journal is our record.
@@ -41,19 +42,25 @@ def _quiet_ray() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-def run_trials(session: Session, site: Site, trials_dir: Path, callbacks: Sequence[Any]) -> None:
+def run_trials(session: Session, site: Site, folder: OutputFolder, callbacks: Sequence[Any]) -> None:
     searcher, scheduler = LayoutSearcher(session), OutOfMemoryScheduler()
     if site.job.early_stop:
         scheduler = ShortTrialScheduler(session.search)
         searcher._stop_reasons = scheduler._reasons
-    with _quiet_ray(), tempfile.TemporaryDirectory(prefix="raytuner-tune-") as storage:
+    watchdog = Watchdog(session, site)
+    session.has_room = site.has_room
+    # Tune's own files matter only to the user's callbacks, which write their logs among them.
+    kept = (
+        contextlib.nullcontext(str(folder.root)) if callbacks else tempfile.TemporaryDirectory(prefix="raytuner-tune-")
+    )
+    with _quiet_ray(), kept as storage, watchdog.deferring_signals():
         tune.Tuner(
-            trainable(site.job, trials_dir, site.cpu),
+            placed_trainable(site.job, folder.trials, site.cpu, site.placement),
             tune_config=tune.TuneConfig(
                 search_alg=searcher,
                 scheduler=scheduler,
                 num_samples=-1,
-                max_concurrent_trials=1,
+                max_concurrent_trials=site.concurrency,
                 reuse_actors=True,
                 trial_name_creator=lambda trial: trial.config["trial"]["name"],
                 trial_dirname_creator=lambda trial: (
@@ -64,7 +71,7 @@ def run_trials(session: Session, site: Site, trials_dir: Path, callbacks: Sequen
                 name="tune",
                 storage_path=storage,
                 verbose=0,
-                callbacks=list(callbacks),
+                callbacks=[watchdog, *callbacks],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()

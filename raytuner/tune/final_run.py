@@ -10,7 +10,7 @@ from raytuner.errors import RunError
 from raytuner.launch.launcher import Launcher
 from raytuner.results.trial_files import TrialFiles
 from raytuner.space.candidate import Candidate
-from raytuner.tune.gang import Gang
+from raytuner.tune.gang import Gang, describe_fault
 from raytuner.tune.site import Site
 
 _POLL_INTERVAL_S = 0.5
@@ -37,7 +37,7 @@ def train(site: Site, launcher: Launcher, candidate: Candidate, log_dir: Path) -
             keep(gang.poll(_POLL_INTERVAL_S))
         keep(gang.stop())
     except RayError as error:
-        raise RunError(f"training with the best layout lost a node: {type(error).__name__}") from None
+        raise RunError(f"training with the best layout failed: {describe_fault(error)}") from None
     finally:
         gang.disband()
         ray.util.remove_placement_group(group)

@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import ray
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raytuner.launch.environment import Rendezvous
-from raytuner.launch.logs import Findings
+from raytuner.launch.gpus import await_free_memory, find_gpus
+from raytuner.launch.logs import Findings, printable
 from raytuner.launch.node import Launch, NodeReport, NodeRun, free_ports
 from raytuner.launch.verdict import judge, metric_rank
 from raytuner.results.outcome import Outcome
@@ -17,13 +19,21 @@ _ANSWER_LIMIT_S = 120
 """A node that is silent for this long is taken for lost."""
 
 
+def describe_fault(error: RayError) -> str:
+    if isinstance(error, RayTaskError):
+        return printable(str(error.cause))
+    return f"a node or its Ray worker was lost ({type(error).__name__})"
+
+
 class NodeAgent:
     def __init__(self) -> None:
         self._run: NodeRun | None = None
         # Ray hands the devices over in no particular order.
         self._devices = sorted(map(str, ray.get_gpu_ids()), key=lambda device: (len(device), device))
 
-    def prepare(self) -> tuple[str, list[int]]:
+    def prepare(self, logical_gpus: bool) -> tuple[str, list[int]]:
+        if not logical_gpus:
+            await_free_memory(find_gpus(self._devices))
         return ray.util.get_node_ip_address(), free_ports(len(self._devices) + 1)
 
     def start(self, launch: Launch, meeting: Rendezvous, node_rank: int) -> None:
@@ -55,7 +65,7 @@ class Gang:
         self._metric_name = ""
 
     def start(self, launch: Launch) -> Rendezvous:
-        hosts, ports = zip(*self._gather([agent.prepare.remote() for agent in self._agents]))
+        hosts, ports = zip(*self._gather([agent.prepare.remote(launch.logical_gpus) for agent in self._agents]))
         addresses = list(hosts) if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
         meeting = Rendezvous(addresses, ports[0][0], [node_ports[1:] for node_ports in ports])
         self._reports, self._exit_codes = [], {}

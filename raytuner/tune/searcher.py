@@ -42,6 +42,8 @@ class LayoutSearcher(Searcher):
         return True
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
+        if self._session.failure:
+            raise self._session.failure
         trial = self._session.next_trial()
         if trial is None:
             return None if self._session.running else str(Searcher.FINISHED)
@@ -57,7 +59,11 @@ class LayoutSearcher(Searcher):
             outcome = Outcome("error", cause="the trial's Ray worker or its node died", fault=True)
         else:
             outcome = outcome_of({**result, "stopped": self._stop_reasons.get(trial_id, result["stopped"])})
-        self._session.complete(trial, outcome)
+        try:
+            self._session.complete(trial, outcome)
+        except Exception as failure:
+            # Tune would take this for the trial's failure, and go on.
+            self._session.failure = failure
 
     def __getstate__(self) -> dict[str, Any]:
         # Tune pickles its settings for Tuner.restore, which the journal replaces.

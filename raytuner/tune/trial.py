@@ -16,7 +16,6 @@ from raytuner.config.schema import Job
 from raytuner.errors import InputError
 from raytuner.launch.gpus import with_local_gpus
 from raytuner.launch.launcher import Launcher
-from raytuner.launch.logs import printable
 from raytuner.results.folder import safe_name
 from raytuner.results.outcome import Outcome
 from raytuner.results.trial_files import TrialFiles
@@ -24,8 +23,8 @@ from raytuner.space.candidate import Candidate
 from raytuner.space.rows import candidate_from_values
 from raytuner.space.rules import broken_rules, job_rules
 from raytuner.tune.cluster import user_environment
-from raytuner.tune.gang import Gang
-from raytuner.tune.site import placement
+from raytuner.tune.gang import Gang, describe_fault
+from raytuner.tune.site import Placement
 
 _REPORT_INTERVAL_S = 0.25
 _WRITE_LIMIT_S = 120
@@ -71,11 +70,7 @@ class LayoutTrial(tune.Trainable):
             if self._gang:
                 self._gang.disband()
             self._gang, self._is_running = None, False
-            cause = printable(str(getattr(error, "cause", None) or error).strip().partition("\n")[0])
-            outcome, is_over = (
-                Outcome("error", cause=f"{type(error).__name__.partition('(')[0]}: {cause}", fault=True),
-                True,
-            )
+            outcome, is_over = Outcome("error", cause=describe_fault(error), fault=True), True
         recent = self._gang.recent_readings if self._gang and self._is_running else ()
         metric = float("nan") if outcome.metric is None else outcome.metric
         return asdict(outcome) | {"metric": metric, "recent_readings": recent, "done": is_over}
@@ -145,17 +140,19 @@ def trainable(job: Job, trials_dir: str | os.PathLike[str], cpu: bool = False) -
     """
     if not ray.is_initialized():
         raise InputError("start Ray first, with raytuner.tune.local_ray() or ray.init(address=...)")
-    job = job if job.gpus_per_node else with_local_gpus(job)
+    return placed_trainable(job if job.gpus_per_node else with_local_gpus(job), Path(trials_dir), cpu, Placement())
+
+
+def placed_trainable(job: Job, trials_dir: Path, cpu: bool, placement: Placement) -> Any:
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     files = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(TrialFiles).remote()
-    setting = _Setting(Launcher(job, cpu, user_environment()), Path(trials_dir).absolute(), files)
+    setting = _Setting(Launcher(job, cpu, user_environment()), trials_dir.absolute(), files)
 
     def resources(config: dict[str, Any]) -> Any:
         candidate = candidate_from_values(job, config)
         if "trial" not in config:
             candidate = Candidate(dp_degree=(job.nodes or 1) * (job.gpus_per_node or 1), nodes=job.nodes or 1)
-        bundles, options = placement(candidate)
         # An empty first bundle puts the Trainable on the first GPU node, instead of on a node of its own.
-        return tune.PlacementGroupFactory([{}, *bundles], **options)
+        return tune.PlacementGroupFactory([{}, *placement.bundles(candidate)], **placement.options(candidate))
 
     return tune.with_resources(tune.with_parameters(LayoutTrial, setting=setting), resources)

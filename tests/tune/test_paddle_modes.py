@@ -76,6 +76,7 @@ def test_dp_estimation_times_replicas_on_the_gpus_they_need(stub):
         sharding_degree="auto",
         micro_batch_size=[1, 2],
         run_best=True,
+        max_concurrent_trials=1,
     )
     stub.script(
         {"when": {"mbs": 2}, "fail": "oom"}, {"when": {"mp": 2}, "speed": 150}, {"when": {"overlap": 1}, "speed": 110}
