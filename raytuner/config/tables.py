@@ -13,6 +13,8 @@ from raytuner.errors import InputError
 MAX_CSV_BYTES = 64 * 1024 * 1024
 _MOST_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
+_COMMENT = re.compile(r"\s*#(?![A-Z][A-Z/0]+[!?]?\s*$|#+\s*$)")
+"""A spreadsheet's errors, such as #DIV/0!, are not comments."""
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -73,7 +75,7 @@ def read_table(path: Path, wanted: Collection[str]) -> Table:
         for cells in reader:
             line = header_index + reader.line_num
             filled = [cell for cell in cells if cell.strip()]
-            if not filled or cells == header or cells[0].lstrip().startswith("#"):
+            if not filled or cells == header or _COMMENT.match(cells[0]):
                 continue
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise InputError(

@@ -100,6 +100,7 @@ LAUGHS += "b0: &b0 [*a14, *a14, *a14]\n"
         ("job.json", json.dumps(job_keys(nodes=10**9, gpus_per_node=10**9)), "limit of 1,000,000 GPUs"),
         ("rows.csv", "mp_degree,MP_DEGREE\n8,4", "line 1: the column mp_degree appears twice"),
         ("rows.csv", ROWS + "8,1,2,true,5\n", "line 4: 5 cells under 4 headers"),
+        ("rows.csv", ROWS + "#DIV/0!,1,2,true\n", "line 4: mp_degree: expected a whole number"),
         ("rows.csv", "a,b\n1,2", "no header line"),
     ],
     ids=lambda value: value[:30],

@@ -85,6 +85,7 @@ def test_small_trials_run_side_by_side_up_to_the_cap(attached):
 
 
 def test_what_can_never_be_placed_fails_at_once(attached):
+    attached.write(model_cfg={"num_layers": 4, "global_batch_size": 24})
     result = attached.run("--nodes", 3, code=2)
     assert "a trial wants 3 nodes with 2 GPUs, but the cluster has 2 nodes with 2 A100 GPUs" in result.stderr
     waited = attached.run("--nodes", 4, "--set", "autoscaling=true", "--set", "max_wait_time=1", code=1)
