@@ -1,6 +1,7 @@
 """The command line. Only the chosen command is imported, so that help is instant."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -89,19 +90,35 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
         "Show what should fit and be fastest. Launches nothing and needs no GPU.",
         "JOB [options] [-- COMMAND...]",
     )
-    plan.add_argument("job", metavar="JOB", help="a JSON or YAML job file")
+    plan.add_argument("job", metavar="JOB", help="a JSON or YAML job file, or the name of a ready-made one")
     _add_job_flags(plan)
     plan.add_argument("--top", metavar="N", type=_positive, default=8, help="how many layouts to show (default: 8)")
+    plan.add_argument("--why", metavar="LAYOUT", help='explain one layout, such as "mp4 pp2 mbs1" or mp_degree=16')
     plan.add_argument("--csv", metavar="FILE", help="write every valid candidate, in grid order")
 
     check = command("check-log", "Show how a trainer's log would be read.", "FILE --metric NAME [options]")
     check.add_argument("file", metavar="FILE", help="the log")
-    check.add_argument("--metric", metavar="NAME", required=True, help="the label of the figure, such as tokens/s")
+    check.add_argument("--metric", metavar="NAME", help="the label of the figure, such as tokens/s")
+    check.add_argument("--framework", metavar="F", help="read the log as this framework's; it then needs no --metric")
     check.add_argument(
         "--exit-code", metavar="N", type=int, help="how the trainer exited (default: judged from the log)"
     )
     check.add_argument("--pattern", metavar="REGEX", help="find the figure by the first group of this instead")
     check.add_argument("--oom-pattern", metavar="REGEX", action="append", default=[], help="also means out of memory")
+
+    report = command("report", "Write report.html for a search, finished or not.", "DIR")
+    report.add_argument("folder", metavar="DIR", help="the output folder of a run")
+
+    init = command("init", "Write a job file for a model.", "--model X [options] [-- COMMAND...]")
+    init.add_argument("--model", metavar="X", required=True, help="a Hugging Face name, a folder or a config.json")
+    init.add_argument("--framework", metavar="F", help="megatron, deepspeed, huggingface, torchtitan or paddlenlp")
+    _add_cluster_flags(init)
+    init.add_argument("--gpu-name", metavar="NAME", help="such as H100 or A100-40GB (default: detected)")
+    init.add_argument("--global-batch-size", metavar="B", type=_positive, help="sequences per step (default: 8 per GPU)")
+    init.add_argument("--seq-length", metavar="S", type=_positive, help="tokens (default: the model's, up to 4096)")
+    init.add_argument("--out", metavar="FILE", default="job.yaml", help="default: job.yaml")
+
+    command("schema", "Print the JSON Schema of job files.", "")
     return parser
 
 
@@ -123,6 +140,9 @@ class _WarningHandler(logging.Handler):
 def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("raytuner"), _WarningHandler(logging.WARNING)
     logger.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A log may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Under nohup, SIGHUP stays ignored.
     endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
     for number in endings:

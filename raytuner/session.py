@@ -80,6 +80,8 @@ class Session:
             elif not trial.repeat_of:
                 self._tell(candidate, trial.outcome)
         run = describe_run(self.search.job, cluster, len(self.search.candidates))
+        if (current := self.search._current_index()) is not None:
+            run = replace(run, current_layout=self.search.candidates[current].as_dict())
         self.journal.begin_run(replace(run, imported=imported, outside_space=outside, forgotten=forgotten))
 
     def take_over(self, results: Iterable[tuple[Candidate, Outcome]]) -> int:

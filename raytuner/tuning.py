@@ -1,5 +1,6 @@
 """The whole way from a job to its best layout."""
 
+import contextlib
 import json
 import logging
 import os
@@ -12,7 +13,9 @@ from typing import Any
 
 from raytuner.config.schema import Job
 from raytuner.config.settings import output_path, strategy_name
-from raytuner.errors import InputError
+from raytuner.errors import InputError, RunError
+from raytuner.report.margins import margins
+from raytuner.report.page import write_report
 from raytuner.launch.command import CommandBuilder
 from raytuner.launch.launcher import Launcher, check_launchable, check_program_exists
 from raytuner.launch.visibility import warn_of_unseen_axes
@@ -117,6 +120,7 @@ class _Tuning:
         warn_of_unseen_axes(self._builder, self._search.candidates)
         self._cluster = site.describe()
         self._fingerprint = job_fingerprint(self._builder) | cluster_fingerprint(self._cluster)
+        self._margins: list[tuple[str, str, str]] = []
         self.terminal = Terminal(self._job.metric_cfg.name or "", folder.trials, folder.paddle_log)
 
     def run(self) -> dict[str, Any] | None:
@@ -131,7 +135,7 @@ class _Tuning:
             return None
         candidate, best = winner
         replace_file(self._folder.best, json.dumps(best, indent=2) + "\n")
-        self.terminal.show_best(best)
+        self.terminal.show_best(best, self._margins)
         self.terminal.say(f"Results are in {short_path(self._folder.root)}")
         if job.tuner_save_path:
             save_plan(output_path(job, job.tuner_save_path), best, plan_fingerprint)
@@ -180,7 +184,12 @@ class _Tuning:
             self._site.connect()
             from raytuner.tune.driver import run_trials
 
-            run_trials(session, self._site, folder, self._options.callbacks)
+            try:
+                run_trials(session, self._site, folder, self._options.callbacks)
+            except (KeyboardInterrupt, RunError):
+                with contextlib.suppress(RunError):
+                    write_report(record, folder.report)
+                raise
         write_histories(record, folder)
         terminal.show_ranking(record)
         terminal.say(f"The search ended: {session.stop_reason}")
@@ -191,6 +200,8 @@ class _Tuning:
             measured = measurements(record, leaders[0]) | {"measurements": leaders[0].measurements}
             winner = self._winner(candidate, measured)
         journal.end_run(session.stop_reason or "", session.gave_up, winner[1] if winner else None)
+        write_report(record, folder.report)
+        self._margins = margins(record)
         return winner
 
     def _winner(self, candidate: Candidate, measured: dict[str, Any]) -> Winner:

@@ -16,6 +16,7 @@ from raytuner.report.estimates import show_estimates
 from raytuner.report.terminal import make_console, print_table
 from raytuner.results.history import write_csv
 from raytuner.search.search import Search
+from raytuner.space.explain import matches, parse_layout, reasons_for_absence
 
 logger = logging.getLogger("raytuner")
 
@@ -31,17 +32,37 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.csv:
         write_csv(Path(arguments.csv), [candidate.as_dict() for candidate in search.candidates])
     console = make_console()
+    if arguments.why:
+        _explain(console, search, arguments.why)
+        return 0
     _show_space(console, search)
-    samples = search.candidates[:1]
+    samples = search.candidates
     if search._is_probing:
         console.print("\nThese only probe for the batch size. The search over the axes follows, with the batch found.")
-    else:
-        samples = show_estimates(console, search, arguments.top)[:2]
+    elif not search._estimator.shape.missing:
+        samples = search._best_estimates(arguments.top)
+        show_estimates(console, search, samples)
     if has_command:
         console.print("\nSample commands:")
-        for candidate in samples:
+        for candidate in samples[:2]:
             console.print(f"  {shlex.join(builder.render(candidate).resolve().argv)}", soft_wrap=True)
     return 0
+
+
+def _explain(console: Console, search: Search, text: str) -> None:
+    wanted = parse_layout(search.job, text)
+    ranked = search._best_estimates(len(search.candidates))
+    if not (found := [candidate for candidate in search.candidates if matches(candidate, wanted)]):
+        console.print(f"No candidate has {text}:")
+        for reason in reasons_for_absence(search.job, wanted):
+            console.print(f"  {reason}")
+        return
+    console.print(f"{labels.count(len(found), 'valid candidate')} with {text}.")
+    places = {candidate: place for place, candidate in enumerate(ranked, start=1)}
+    best = min(found, key=lambda candidate: places.get(candidate, len(places) + 1))
+    if best in places and not search._estimator.shape.missing:
+        console.print(f"By estimate, the best of them comes in place {places[best]:,} of {len(ranked):,}.")
+        show_estimates(console, search, [best])
 
 
 def _show_space(console: Console, search: Search) -> None:

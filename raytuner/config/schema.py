@@ -222,6 +222,8 @@ class Job(Section):
     """Your own axes."""
     pin: dict[f.Word, Any] = {}
     """Fixes these axes, and searches the others that the job leaves out."""
+    current_layout: dict[f.Word, Any] = {}
+    """The axis values that you train with today. They are tried first, and the winner is compared with them."""
     configs_csv: f.Word | None = None
     """A CSV whose rows are the candidates."""
 

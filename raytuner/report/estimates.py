@@ -18,17 +18,13 @@ _MEMORY_HEADERS = {
 }
 
 
-def show_estimates(console: Console, search: Search, count: int) -> list[Candidate]:
-    """Returns the candidates shown, best first."""
+def show_estimates(console: Console, search: Search, ranked: list[Candidate]) -> None:
     estimator = search._estimator
-    if estimator.shape.missing:
-        return search.candidates[:count]
-    ranked = search._best_estimates(count)
     estimates = [search.estimate(candidate) for candidate in ranked]
     hardware, name = estimator.hardware, search.job.gpu_name
     gpu = name if hardware.is_known else f"{name or 'an unnamed GPU'} (taken to be as fast as an A100; set gpu_name)"
     size = labels.memory(hardware.memory_mib) or "unknown memory (set gpu_memory_gib)"
-    console.print(f"\nBest estimates for {gpu}, with {size}. They are unmeasured.")
+    console.print(f"\nEstimates for {gpu}, with {size}. They are unmeasured.")
     unit, unit_mib = ("GiB", 1024) if estimates[0].memory_mib >= 2048 else ("MiB", 1)
     rows = [
         [
@@ -45,8 +41,7 @@ def show_estimates(console: Console, search: Search, count: int) -> list[Candida
     print_table(console, headers, rows, set(range(1, len(headers))))
     console.print(f"\nThe first one's step: {describe_time(estimates[0])}")
     if hardware.memory_mib and max(estimate.chance_to_fit for estimate in estimates) < 0.2:
-        console.print("No layout is likely to fit. Allow recompute or more sharding, or use more GPUs.", style="yellow")
-    return ranked
+        console.print("This is unlikely to fit. Allow recompute or more sharding, or use more GPUs.", style="yellow")
 
 
 def describe_time(estimate: Estimate) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from raytuner.config.schema import AXES, OPTIONAL_AXES
 
 _NOT_AXES = ("estimated_dp_degree", "num_gpus", "nodes")
+ENDINGS = {"steady": "ended once steady", "slow": "stopped as slower", "time_limit": "ended at the time limit"}
 MEMORY_SOURCES = {"nvml": "GPU", "rss": "resident", "trainer": "reported"}
 
 

@@ -19,7 +19,6 @@ from raytuner.results.ranking import rank_layouts, successes
 from raytuner.session import Listener, Trial
 
 _STYLES = {"ok": "green", "oom": "yellow"}
-_ENDINGS = {"steady": "steady", "slow": "stopped as slower", "time_limit": "at the time limit"}
 _EXHAUSTED = {
     "gpu": "out of GPU memory",
     "host": "out of host memory",
@@ -91,7 +90,7 @@ class Terminal(Listener):
             if outcome.peak_memory_mib:
                 source = labels.MEMORY_SOURCES.get(outcome.memory_source or "", "peak")
                 notes.insert(1, f"{labels.memory(outcome.peak_memory_mib)} {source} memory")
-            notes += [_ENDINGS[outcome.stopped]] if outcome.stopped in _ENDINGS else []
+            notes += [labels.ENDINGS[outcome.stopped]] if outcome.stopped in labels.ENDINGS else []
         elif outcome.exhausted:
             notes = [_EXHAUSTED[outcome.exhausted], f"stopped after {notes[0]}"]
         notes += [f"repeats #{result.repeat_of}"] if result.repeat_of else []
@@ -132,7 +131,7 @@ class Terminal(Listener):
         if len(standings) > _MOST_ROWS:
             self.say(f"... and {len(standings) - _MOST_ROWS} more in the history")
 
-    def show_best(self, best: dict[str, Any]) -> None:
+    def show_best(self, best: dict[str, Any], margins: list[tuple[str, str, str]]) -> None:
         self.say()
         self.say(f"Best layout: {labels.layout_label(best['candidate'])}", "bold green")
         if not best["measured"]:
@@ -143,6 +142,8 @@ class Terminal(Listener):
             )
         else:
             self.say(f"  {self._metric_name}: {labels.with_spread(best['metric'], best.get('measurements', []))}")
+        for who, lead, layout in margins:
+            self.say(f"  over {who} ({layout}): {lead}")
         if over := best.get("over_memory_limit"):
             self.say(
                 f"  No layout kept within the memory limit; this one is the smallest, {over:,.0f} MiB over", "yellow"

@@ -61,6 +61,10 @@ class OutputFolder:
         return self.root / "best.json"
 
     @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
     def best_files(self) -> Path:
         return self.root / "best"
 
@@ -106,7 +110,7 @@ class OutputFolder:
         moves = {self.trials / safe_name(name): target / "trials" / safe_name(name) for name in trial_names if name}
         # The journal goes last: until it has moved, a new start does all this again.
         tables = [*self.histories, *map(enhanced_path, self.histories), self.probe_history]
-        for path in (*tables, self.best, self.best_files, self.root / "report.html", self.journal):
+        for path in (*tables, self.best, self.best_files, self.report, self.journal):
             moves[path] = target / path.name
         try:
             (target / "trials").mkdir(parents=True)

@@ -36,6 +36,7 @@ class RunInfo:
     """The most that the winner may use."""
     conversion: Conversion | None = None
     step_time_label: str | None = None
+    current_layout: dict[str, Any] | None = None
     imported: str | None = None
     """The digest of a history CSV whose results were taken over."""
     outside_space: list[int] = field(default_factory=list)

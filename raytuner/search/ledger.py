@@ -39,8 +39,8 @@ class Ledger:
         chosen = (
             representatives(CommandBuilder(job), space.candidates) if job.command and not is_probing else range(count)
         )
-        self._representative = np.array(chosen)
-        self.is_distinct = self._representative == np.arange(count)
+        self.representative = np.array(chosen)
+        self.is_distinct = self.representative == np.arange(count)
         self._untried = self.is_distinct.copy()
         self._ran = np.zeros(count, dtype=bool)
         self._guessed_slower = np.zeros(count, dtype=bool)
@@ -73,7 +73,7 @@ class Ledger:
 
     def close(self, index: int) -> None:
         """The candidate is no longer pending, and will not be handed out again."""
-        self._untried[self._representative[index]] = False
+        self._untried[self.representative[index]] = False
         if index in self.pending:
             self.pending.remove(index)
 

@@ -23,6 +23,7 @@ from raytuner.search.rule_based import RuleBasedStrategy
 from raytuner.search.shuffled import RandomStrategy
 from raytuner.search.strategy import Strategy
 from raytuner.space.candidate import Candidate
+from raytuner.space.current import current_candidate
 from raytuner.space.probes import with_batch
 from raytuner.space.rows import axis_names, candidate_from_values
 from raytuner.space.space import build_space
@@ -43,6 +44,11 @@ class Search:
     def __init__(self, job: Job) -> None:
         self._job = job if job.gpus_per_node else with_local_gpus(job)
         self._space = build_space(self._job)
+        self._current: Candidate | None = None
+        if job.current_layout and self.candidates[0].role == "layout":
+            self._current, index = self._locate(current_candidate(self._job, self.candidates[0]))
+            if index is None:
+                self._space = self._space.including(self._current)
         self._stop_reason: str | None = None
         self._dead_end: str | None = None
 
@@ -77,6 +83,8 @@ class Search:
             reason = self._dead_end
         elif self._trials_left() <= 0:
             reason = f"the task_limit of {self._job.task_limit} trials is reached"
+        elif (first := self._current_index()) is not None and ledger.available[first]:
+            return ledger.hand_out(first)
         elif not ledger.available.any():
             reason = "every layout has been tried or ruled out"
         else:
@@ -125,6 +133,12 @@ class Search:
     @property
     def _is_probing(self) -> bool:
         return self._job.model_cfg.global_batch_size is None
+
+    def _current_index(self) -> int | None:
+        """The position of the user's current layout, or of the candidate that is launched for it."""
+        if self._current is None or strategy_name(self._job) == "rule_based":
+            return None
+        return int(self._ledger.representative[self._space.index_of(self._current)])
 
     def _trials_left(self) -> int:
         used = 0 if self._is_probing else len(self._ledger.observations) + len(self._ledger.pending)

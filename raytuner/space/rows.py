@@ -25,7 +25,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "recompute_granularity": values.parse_granularity,
 }
 _MAY_BE_BLANK = {"sharding_stage", "use_recompute", "recompute_granularity", *OPTIONAL_AXES}
-_MUST_ADD_UP = {"gpu_count", "batch", "layers"}
+MUST_ADD_UP = {"gpu_count", "batch", "layers"}
 _CANNOT_RUN = {"attention_heads", "hidden_size", "experts", "expert_ranks"}
 _CAPS = {"mp_cap", "pp_cap"}
 _MOST_ROWS_NAMED = 10
@@ -111,7 +111,7 @@ def read_candidates(job: Job, rules: list[Rule]) -> tuple[list[Candidate], Tally
             errors.append(f"{where}: {error}")
             continue
         broken = broken_rules(rules, candidate)
-        if wrong := [rule for rule in broken if rule.name in _MUST_ADD_UP]:
+        if wrong := [rule for rule in broken if rule.name in MUST_ADD_UP]:
             errors += [f"{where}: breaks the rule {rule.name}: {rule.reason}" for rule in wrong]
         elif barred := [rule for rule in broken if rule.name in _CANNOT_RUN or rule.level == WHOLE_CANDIDATE]:
             tally.remove(barred[0].name, barred[0].reason, 1, rank=0)
