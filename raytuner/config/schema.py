@@ -153,6 +153,10 @@ class Job(Section):
 
     command: f.CommandLine | None = None
     """The training command. {axis} placeholders are filled in; it is never given to a shell."""
+    framework: f.Word | None = None
+    """megatron, deepspeed, huggingface, torchtitan, paddlenlp, or your own: supplies flags, rules and the metric."""
+    uneven_pipeline: f.Bool = False
+    """Also try pipelines that do not divide the layers, where the framework can run them."""
     launcher: Annotated[Literal["per_rank", "per_node"], f.choice("per_rank", "per_node")] | None = None
     """One process per GPU, or one per node. Default: per_node for torchrun and its like."""
     env: dict[str, f.Text] = {}
