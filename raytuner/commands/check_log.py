@@ -3,17 +3,22 @@
 import argparse
 from pathlib import Path
 
+from raytuner.frameworks.registry import find_framework
 from raytuner.launch.logs import LogFormat
 from raytuner.launch.verdict import judge_file
 
 
 def main(arguments: argparse.Namespace) -> int:
-    log_format = LogFormat(arguments.metric, arguments.pattern, tuple(arguments.oom_pattern))
+    name = getattr(arguments, "framework", None)
+    style = find_framework(name).log_style if name else None
+    log_format = LogFormat(arguments.metric or "", arguments.pattern, tuple(arguments.oom_pattern)).in_style(style)
     outcome = judge_file(Path(arguments.file), log_format, arguments.exit_code)
     print(f"status: {outcome.status}")
     if outcome.metric is not None:
         print(f"metric: {outcome.metric}")
     print(f"readings: {outcome.readings}")
+    if outcome.peak_memory_mib:
+        print(f"peak memory: {outcome.peak_memory_mib:.0f} MiB")
     if outcome.cause:
         print(f"cause: {outcome.cause}")
     return 0 if outcome.status == "ok" else 1

@@ -13,6 +13,7 @@ from raytuner.config.documents import read_document
 from raytuner.config.schema import AXES, OPTIONAL_AXES, CustomAxis, Job, Section
 from raytuner.config.settings import limit_is_in_gib
 from raytuner.errors import InputError, did_you_mean
+from raytuner.frameworks.registry import BUILT_IN, find_framework, source_file
 
 logger = logging.getLogger("raytuner")
 
@@ -39,15 +40,53 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapp
         hint = did_you_mean(key.rpartition(".")[2], known)
         logger.warning("%s: the key %r is unknown and ignored%s", label, key, hint)
     _apply_pins(data, label)
-    try:
-        job = Job.model_validate({**data, "source": path})
-    except ValidationError as error:
-        problems = [f"{label}: {_describe(problem)}" for problem in error.errors()[:_MOST_PROBLEMS_SHOWN]]
-        raise InputError("\n".join(problems)) from None
+    job = _validate(data, path, label)
+    if job.framework:
+        job = _validate(_with_framework(data, job, label), path, label)
+    elif job.uneven_pipeline:
+        raise InputError(f"{label}: uneven_pipeline needs a framework that can split the layers unevenly")
     _warn_of_guesses(job, label)
     if job.num_gpus and not job.gpus_per_node and job.num_gpus % (job.nodes or 1) == 0:
         job = job.model_copy(update={"gpus_per_node": job.num_gpus // (job.nodes or 1)})
     return job
+
+
+def _validate(data: Mapping[str, Any], path: Path | None, label: str) -> Job:
+    try:
+        return Job.model_validate({**data, "source": path})
+    except ValidationError as error:
+        problems = [f"{label}: {_describe(problem)}" for problem in error.errors()[:_MOST_PROBLEMS_SHOWN]]
+        raise InputError("\n".join(problems)) from None
+
+
+def _with_framework(data: Mapping[str, Any], job: Job, label: str) -> dict[str, Any]:
+    """The user's keys, laid over the framework's defaults."""
+    name = str(job.framework)
+    try:
+        framework = find_framework(name, job)
+    except InputError as error:
+        raise InputError(f"{label}: {str(error).removeprefix(f'{label}: ')}") from None
+    if job.uneven_pipeline and not framework.has_uneven_pipeline:
+        raise InputError(f"{label}: uneven_pipeline: {name} has no uneven pipeline stages; remove the key")
+    keys = _laid_over(data, framework.defaults)
+    metric = job.metric_cfg
+    if (style := framework.log_style) and metric.name in (None, style.metric, style.steps_metric):
+        direction = "Maximize" if style.maximize else "Minimize"
+        keys = _laid_over(keys, {"metric_cfg": {"name": style.metric, "OptimizationDirection": direction}})
+    if file := source_file(name, job):
+        # Trials run in another working directory.
+        keys["framework"] = f"{file}:{name.rpartition(':')[2]}"
+    elif name.lower() in BUILT_IN:
+        keys["framework"] = name.lower()
+    return keys
+
+
+def _laid_over(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    keys = {**defaults, **given}
+    for key in given.keys() & defaults.keys() - {*AXES, *OPTIONAL_AXES}:
+        if isinstance(given[key], Mapping) and isinstance(defaults[key], Mapping):
+            keys[key] = _laid_over(given[key], defaults[key])
+    return keys
 
 
 def _tidy(

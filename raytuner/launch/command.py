@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,18 @@ from typing import Any
 from raytuner.config.schema import Job
 from raytuner.config.settings import job_label, path_choices, working_directory
 from raytuner.errors import InputError, did_you_mean
+from raytuner.frameworks.adaptation import Adaptation, Adapted
+from raytuner.frameworks.registry import job_framework
 from raytuner.launch.config_files import ConfigFile
-from raytuner.launch.edits import Append, SetKey
+from raytuner.launch.edits import Append, SetKey, late, unescape_late
 from raytuner.launch.run_cmd import RunCmd, is_file_entry
 from raytuner.space.candidate import Candidate
 
 LATE_NAMES = ("trial_dir", "master_addr", "master_port", "node_rank")
-"""Known only on the node. Until then they stand between NULs, which no value of the user's can hold."""
+"""Known only on the node."""
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([\w.-]+)\}")
 _LAUNCHERS = {"torchrun", "deepspeed", "accelerate"}
 _LAUNCHER_MODULES = {"torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"}
-
-
-def late(name: str) -> str:
-    return f"\0{name}\0"
 
 
 @dataclass(frozen=True)
@@ -32,14 +30,22 @@ class Command:
     env: dict[str, str]
     files: dict[str, str]
     """Text by path within the trial's folder."""
+    framework_env: tuple[str, ...] = ()
+    """The variables that the framework set. Unlike the user's, they hold no secret."""
 
     def resolve(self, **values: object) -> "Command":
         """Fills in late values. Those not given go back to `{name}`, for display."""
 
-        def fill(text: str) -> str:
-            return re.sub("\0(\\w+)\0", lambda match: str(values.get(match[1], f"{{{match[1]}}}")), text)
+        def fill(text: str, spell: Callable[[object], str] = str) -> str:
+            return re.sub("\0(\\w+)\0", lambda match: spell(values.get(match[1], f"{{{match[1]}}}")), text)
 
-        return Command([fill(word) for word in self.argv], {k: fill(v) for k, v in self.env.items()}, self.files)
+        return Command(
+            [fill(word) for word in self.argv],
+            {name: fill(value) for name, value in self.env.items()},
+            # In a file, a value stands between double quotes.
+            {name: fill(text, lambda value: json.dumps(str(value))[1:-1]) for name, text in self.files.items()},
+            self.framework_env,
+        )
 
 
 def layout_values(candidate: Candidate) -> dict[str, Any]:
@@ -94,6 +100,13 @@ class CommandBuilder:
         for name in sorted(self._placeholders - self._known):
             if hint := did_you_mean(name, self._known, cutoff=0.7):
                 self.warnings.append(f"{{{name}}} is not a placeholder and stays as it is{hint}")
+        self.framework = job_framework(job)
+        self._adaptation = None
+        self.framework_files: list[ConfigFile] = []
+        """The user's files that the framework reads."""
+        if self.framework and job.command:
+            self._adaptation = Adaptation(job, self.framework, starts_own_ranks(job))
+            self._try_framework(self._adaptation, for_launch)
 
     @property
     def files(self) -> list[ConfigFile]:
@@ -102,6 +115,8 @@ class CommandBuilder:
     def passed_names(self) -> set[str]:
         """The values that reach the trainer."""
         names = self._placeholders & self._known - set(LATE_NAMES)
+        if self.framework:
+            names |= {*self.framework.axes, "global_batch_size", "gradient_accumulation_steps"}
         for name, entry in self.run_cmd.entries.items():
             if not (is_file_entry(entry) and entry[0] in self._unmentioned):
                 names.update(self.job.refined_recompute if name == "refined_recompute" else [name])
@@ -114,8 +129,10 @@ class CommandBuilder:
         def fill(text: str) -> str:
             return _PLACEHOLDER.sub(lambda match: texts.get(match[1], match[0]), text)
 
-        argv = [fill(word) for word in self.job.command or ()]
-        env = {name: fill(value) for name, value in self.job.env.items()}
+        words = [fill(word) for word in self.job.command or ()]
+        adapted = self._adaptation.adapt(words, candidate, is_final) if self._adaptation else Adapted(words)
+        argv = adapted.argv
+        env = {name: fill(value) for name, value in self.job.env.items()} | adapted.env
         if candidate.role in ("replica", "twin") or (self.job.search_algo.name == "customize" and not is_final):
             # Makes Paddle skip the optimizer update, which a replica would otherwise do unsharded.
             env["FLAGS_shard_bypass_dygraph_optimizer"] = str(int(candidate.role == "replica"))
@@ -124,12 +141,30 @@ class CommandBuilder:
         settings = [edit for edit in edits if isinstance(edit, SetKey) and edit.file in self._files]
         files: dict[str, str] = {}
         for index, file in enumerate(self.files):
-            name = file.path.name if file.path.name not in files else f"{index}/{file.path.name}"
-            files[name] = file.edited((e.key, e.value) for e in settings if self._files[e.file].path == file.path)
+            own_settings = [(e.key, e.value) for e in settings if self._files[e.file].path == file.path]
+            if name := adapted.copies.get(file.path):
+                # run_cmd has the last word, in a file as on the command line.
+                files[name] = ConfigFile(file.path, adapted.files[name]).edited(own_settings)
+            else:
+                is_taken = file.path.name in files or file.path.name in adapted.files
+                name = f"{index}/{file.path.name}" if is_taken else file.path.name
+                files[name] = file.edited(own_settings)
             copy_path = f"{late('trial_dir')}/{name}"
             argv = [file.repoint(word, self.cwd, copy_path) for word in argv]
             env = {variable: file.repoint(value, self.cwd, copy_path) for variable, value in env.items()}
-        return Command(argv, env, files)
+        files |= {name: text for name, text in adapted.files.items() if name not in files}
+        return Command(argv, env, {name: unescape_late(text) for name, text in files.items()}, tuple(adapted.env))
+
+    def _try_framework(self, adaptation: Adaptation, for_launch: bool) -> None:
+        """Renders once, so that a bad command or file shows now and not in the middle of a search."""
+        self.warnings += adaptation.warnings()
+        self.render(Candidate())
+        self.framework_files = [file for file in adaptation.sources.files.values() if file]
+        for spelling in [spelling for spelling, file in adaptation.sources.files.items() if file is None]:
+            message = f"{job_label(self.job)}: the file {spelling!r} in the command does not exist in {self.cwd}"
+            if for_launch:
+                raise InputError(message)
+            self.warnings.append(message)
 
     def _load(self, spelling: str, for_launch: bool) -> None:
         choices = [*path_choices(self.job, spelling), self.cwd / spelling]

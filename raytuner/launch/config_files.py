@@ -32,15 +32,10 @@ class ConfigFile:
             for key, value in settings:
                 self._set(document, key, value, add_parents)
             return json.dumps(document, indent=2) + "\n"
-        from ruamel.yaml import YAML
-
         document = parse_yaml(self.text, str(self.path), keep_style=True)
         for key, value in settings:
-            self._set(document, key, _quoted_where_needed(value), add_parents)
-        writer, text = YAML(), io.StringIO()
-        writer.width = 4096
-        writer.dump(document, text)
-        return text.getvalue()
+            self._set(document, key, quoted_where_needed(value), add_parents)
+        return yaml_text(document)
 
     def _set(self, node: Any, dotted_key: str, value: Any, add_parents: bool) -> None:
         *parents, last = dotted_key.split(".")
@@ -73,14 +68,23 @@ class ConfigFile:
             return False
 
 
-def _quoted_where_needed(value: Any) -> Any:
+def yaml_text(document: Any) -> str:
+    from ruamel.yaml import YAML
+
+    writer, text = YAML(), io.StringIO()
+    writer.width = 4096
+    writer.dump(document, text)
+    return text.getvalue()
+
+
+def quoted_where_needed(value: Any) -> Any:
     """YAML 1.1 readers, which most trainers use, take a bare `no` or `1:30` for something else than text."""
     from ruamel.yaml.scalarstring import SingleQuotedScalarString
 
     if isinstance(value, dict):
-        return {key: _quoted_where_needed(item) for key, item in value.items()}
+        return {key: quoted_where_needed(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_quoted_where_needed(item) for item in value]
+        return [quoted_where_needed(item) for item in value]
     if isinstance(value, str) and re.fullmatch(r"y|n|yes|no|on|off|[-+\d:._]+", value, re.IGNORECASE):
         return SingleQuotedScalarString(value)
     return value

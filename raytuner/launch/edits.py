@@ -1,7 +1,18 @@
 """The changes that turn the user's command into one layout's command."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
+
+
+def late(name: str) -> str:
+    """Stands for a value that only the node knows, between NULs, which no value of the user's can hold."""
+    return f"\0{name}\0"
+
+
+def unescape_late(text: str) -> str:
+    """JSON and YAML writers escape the NULs round the trial's folder."""
+    return re.sub(r"\\(?:u000)?0trial_dir\\(?:u000)?0", late("trial_dir"), text)
 
 
 @dataclass(frozen=True)

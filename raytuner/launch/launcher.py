@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from raytuner.config.schema import Job
 from raytuner.config.settings import job_label
 from raytuner.errors import InputError
+from raytuner.frameworks.registry import job_framework
 from raytuner.launch.command import CommandBuilder, starts_own_ranks
 from raytuner.launch.logs import LogFormat
 from raytuner.launch.node import Launch
@@ -34,14 +36,15 @@ def check_program_exists(builder: CommandBuilder) -> None:
 
 
 def log_format(job: Job) -> LogFormat:
-    metric = job.metric_cfg
-    return LogFormat(
+    metric, framework = job.metric_cfg, job_framework(job)
+    own = LogFormat(
         metric.name or "",
         metric.pattern,
         job.oom_patterns,
         job.builtin_oom_patterns,
         job.search_algo.conversion.step_time,
     )
+    return own.in_style(framework.log_style if framework else None)
 
 
 class Launcher:
@@ -49,13 +52,16 @@ class Launcher:
         check_launchable(job)
         self.job = job
         self._builder = CommandBuilder(job, for_launch=True)
+        self._log_format = log_format(job)
         self._logical_gpus = logical_gpus
         self._user_env = user_env
 
     def launch(self, candidate: Candidate, folder: Path, is_final: bool = False) -> Launch:
+        command = self._builder.render(candidate, is_final)
         return Launch(
-            self._builder.render(candidate, is_final),
-            log_format(self.job),
+            # The files are written before the nodes fill in the rest.
+            replace(command, files=command.resolve(trial_dir=folder).files),
+            self._log_format,
             trial_dir=str(folder),
             cwd=str(self._builder.cwd),
             per_node=starts_own_ranks(self.job),

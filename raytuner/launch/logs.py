@@ -3,10 +3,11 @@
 import codecs
 import re
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from raytuner.frameworks.base import LogStyle
 from raytuner.launch import trouble
-from raytuner.launch.metric import FigureReader
+from raytuner.launch.metric import FigureReader, RateReader, parse_figure
 from raytuner.launch.trouble import Sign
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\n]{0,200}\x07)?")
@@ -24,6 +25,19 @@ class LogFormat:
     builtin_oom_patterns: bool = True
     step_time: str | None = None
     """The label of the seconds per step."""
+    style: LogStyle | None = None
+
+    def in_style(self, style: LogStyle | None) -> "LogFormat":
+        """Read as a framework's log. The metric's name may be left to the style."""
+        return replace(self, metric=self.metric or style.metric, style=style) if style else self
+
+    def metric_reader(self) -> FigureReader | RateReader:
+        style = self.style
+        if style is None or self.metric_pattern or self.metric not in (style.metric, style.steps_metric):
+            return FigureReader(self.metric, self.metric_pattern)
+        if style.totals:
+            return RateReader(*style.totals, counts_lines=self.metric == style.steps_metric)
+        return FigureReader(self.metric, style.metric_pattern)
 
 
 @dataclass(frozen=True)
@@ -49,11 +63,15 @@ class Findings:
     has_fresh_traceback: bool
     """A traceback began, and no reading has come since."""
     last_line: str
+    peak_memory_mib: float | None = None
+    """The most that the trainer reported."""
 
 
 class _Recorder:
-    def __init__(self, reader: FigureReader) -> None:
+    def __init__(self, reader: FigureReader | RateReader, step_pattern: str | None = None) -> None:
         self.reader = reader
+        self._step_pattern = re.compile(step_pattern) if step_pattern else None
+        self._steps: deque[str] = deque(maxlen=_READINGS_KEPT)
         self.count = 0
         self._recent: deque[float] = deque(maxlen=_READINGS_KEPT)
 
@@ -63,6 +81,10 @@ class _Recorder:
             return False
         if (value := self.reader.read(line)) is None:
             return False
+        if self._step_pattern and (step := self._step_pattern.search(line)):
+            if step[1] in self._steps:
+                return False
+            self._steps.append(step[1])
         self.count += 1
         self._recent.append(value)
         return True
@@ -75,7 +97,9 @@ class LogFollower:
     def __init__(self, log_format: LogFormat, encoding: str = "utf-8") -> None:
         self._format = log_format
         self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
-        self._metric = _Recorder(FigureReader(log_format.metric, log_format.metric_pattern))
+        self._style = log_format.style or LogStyle(log_format.metric)
+        self._metric = _Recorder(log_format.metric_reader(), self._style.step_pattern)
+        self._peak_memory_mib = 0.0
         self._step_time = _Recorder(FigureReader(log_format.step_time)) if log_format.step_time else None
         self._recorders = [recorder for recorder in (self._metric, self._step_time) if recorder]
         self._oom_patterns = [re.compile(pattern) for pattern in log_format.oom_patterns]
@@ -118,6 +142,7 @@ class LogFollower:
             self._launcher_failed,
             self._has_fresh_traceback,
             self._last_line,
+            self._peak_memory_mib or None,
         )
 
     def _scan(self, text: str) -> None:
@@ -125,6 +150,10 @@ class LogFollower:
             text = _ESCAPES.sub("", text)
         if last_line := text.rstrip().rpartition("\n")[2]:
             self._last_line = printable(last_line)
+        if self._style.memory_pattern:
+            for match in re.finditer(self._style.memory_pattern, text):
+                used_mib = (parse_figure(match[1] or "") or 0) * self._style.memory_unit_mib
+                self._peak_memory_mib = max(self._peak_memory_mib, round(used_mib))
         # Most output holds nothing of interest, and whole blocks can be passed over.
         lowered = text.lower()
         needles = tuple(needle for needle in trouble.NEEDLES if needle in lowered)

@@ -3,6 +3,7 @@
 import math
 import re
 import statistics
+from collections import deque
 from collections.abc import Sequence
 
 _NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3}(?!\d))+(?:\.\d+)?|\d{1,30}(?:\.\d{1,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?"
@@ -18,6 +19,8 @@ _VALUE_BEFORE = re.compile(rf"(?<![\w.])(?<!\d[,/]){_FIGURE}\s{{0,3}}$", re.ASCI
 _QUALIFIER_BEFORE = re.compile(r"(?:(?<![\w.%/)])[A-Za-z]+ |\w[/.])$")
 _EVALUATION = re.compile(r"\b(?:validat|eval)[a-z]* (?:step|iter)|^\s*(?:validat|evaluat)\w*.{0,20}%\|", re.I)
 _RECIPROCALS = {"it/s": "s/it", "s/it": "it/s"}
+_POINTS_KEPT = 10
+"""So that the warm-up drops out of a rate, however coarse the seconds are."""
 
 
 def parse_figure(text: str) -> float | None:
@@ -86,6 +89,36 @@ class FigureReader:
             elif preceding and not re.match(r"\s+[-+]?(nan|inf)\b", line[end : end + 50], re.IGNORECASE):
                 found.append((2, start, _to_float(preceding)))
         return min(found)[2] if found else None
+
+
+class RateReader:
+    """Reads the rate between lines that hold a running count and the seconds so far."""
+
+    def __init__(self, count_label: str, seconds_label: str, counts_lines: bool = False) -> None:
+        self.needles: tuple[str, ...] | None = (seconds_label,)
+        self._count, self._seconds = FigureReader(count_label), FigureReader(seconds_label)
+        self._counts_lines = counts_lines
+        self._earlier: deque[tuple[float, float]] = deque(maxlen=_POINTS_KEPT)
+
+    def read(self, line: str) -> float | None:
+        count, seconds = self._count.read(line), self._seconds.read(line)
+        if count is None or not seconds or seconds < 0:
+            return None
+        if self._earlier and count == self._earlier[-1][0]:
+            # The closing summary, or the same step from another process.
+            return None
+        if self._earlier and (count < self._earlier[-1][0] or seconds < self._earlier[-1][1]):
+            self._earlier.clear()
+        # The seconds may have only four digits. Over a hundred units of the last one, that costs at most 1%.
+        enough_s = 10 ** (math.floor(math.log10(seconds)) - 1)
+        rate = None
+        for lines, (count_then, seconds_then) in enumerate(reversed(self._earlier), start=1):
+            if (span_s := seconds - seconds_then) > 0:
+                rate = (lines if self._counts_lines else count - count_then) / span_s
+            if span_s >= enough_s:
+                break
+        self._earlier.append((count, seconds))
+        return rate
 
 
 def _is_regex(label: str) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from raytuner.config.text import sniff_encoding
 from raytuner.errors import InputError
+from raytuner.frameworks.registry import find_framework
 from raytuner.launch import trouble
 from raytuner.launch.logs import Clue, Findings, LogFollower, LogFormat
 from raytuner.launch.metric import average, relative_noise
@@ -29,31 +30,36 @@ class LogReading:
     """The line that best explains a failure."""
     readings: int
     """How many lines held the metric."""
+    peak_memory_mib: float | None = None
+    """The most that the trainer reported, if a framework was given."""
 
 
 def read_log(
     path: str | os.PathLike[str],
-    metric: str,
+    metric: str | None = None,
     exit_code: int = 0,
     *,
     pattern: str | None = None,
     oom_patterns: Iterable[str] = (),
+    framework: str | None = None,
 ) -> LogReading:
     """Judges a finished log as a trial would be judged.
 
     `metric` is the label of the figure. `pattern` replaces the search for the label by a regular
     expression with one group, and `oom_patterns` adds lines that mean out of memory.
+    With `framework`, the log is read as that trainer's, and `metric` may be left out.
     """
     extra = (oom_patterns,) if isinstance(oom_patterns, str) else tuple(oom_patterns)
-    outcome = judge_file(Path(path), LogFormat(metric, pattern, extra), exit_code)
-    return LogReading(outcome.status, outcome.metric, outcome.cause, outcome.readings)
+    style = find_framework(framework).log_style if framework else None
+    outcome = judge_file(Path(path), LogFormat(metric or "", pattern, extra).in_style(style), exit_code)
+    return LogReading(outcome.status, outcome.metric, outcome.cause, outcome.readings, outcome.peak_memory_mib)
 
 
 def judge_file(path: Path, log_format: LogFormat, exit_code: int | None) -> Outcome:
     """Without an exit code, a log that ends in a traceback counts as a crash."""
     try:
         if not log_format.metric.strip():
-            raise InputError("the metric needs a name: the label of the figure in the log")
+            raise InputError("the metric needs a name: the label of the figure in the log, or a framework")
         if log_format.metric_pattern and not re.compile(log_format.metric_pattern).groups:
             raise InputError("the metric pattern needs a (group) round the number")
         with path.open("rb") as file:
@@ -87,6 +93,8 @@ def judge(
     rank = metric_rank(findings)
     found = findings[rank]
     base = Outcome("ok", log=f"workerlog.{rank}", readings=found.metric.count, stopped=stopped)
+    if peak_mib := max(each.peak_memory_mib or 0 for each in findings.values()):
+        base = replace(base, peak_memory_mib=peak_mib, memory_source="trainer")
     failed = {rank: code for rank, code in exit_codes.items() if code != 0}
     crashed = bool(failed) or any(each.launcher_failed for each in findings.values())
     ended_well = not crashed and len(exit_codes) == len(findings)

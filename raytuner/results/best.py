@@ -43,17 +43,25 @@ def export_command(
 ) -> dict[str, Any]:
     """The command for the real training. Its edited config files are written to `files_dir`."""
     command = builder.render(candidate, is_final=True)
-    for name, text in command.files.items():
-        replace_file(files_dir / name, text)
     resolved = command.resolve(trial_dir=files_dir, **(_ALONE if candidate.nodes == 1 else {}))
+    for name, text in resolved.files.items():
+        replace_file(files_dir / name, text)
     per_node = starts_own_ranks(builder.job)
+    is_paddle = is_paddle or bool(builder.framework and builder.framework.uses_paddle_launcher)
+    words = _with_launcher(resolved.argv, candidate, per_node, is_paddle)
+    if builder.framework and candidate.nodes == 1 and Path(words[0]).name == "deepspeed":
+        # In a trial, the visible devices gave it the count.
+        words.insert(1, f"--num_gpus={candidate.num_gpus}")
+    needed_env = {name: resolved.env[name] for name in command.framework_env}
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in needed_env.items()]
     return {
         "command": resolved.argv,
         "launcher": "per_node" if per_node else "per_rank",
-        "shell_command": " ".join(map(_quote, _with_launcher(resolved.argv, candidate, per_node, is_paddle))),
+        "shell_command": " ".join([*assignments, *map(_quote, words)]),
         "nodes": candidate.nodes,
         "cwd": str(builder.cwd),
         "env_names": sorted(command.env),
+        **({"framework_env": needed_env} if needed_env else {}),
     }
 
 

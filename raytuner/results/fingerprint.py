@@ -4,6 +4,8 @@ import hashlib
 import json
 from typing import Any
 
+from raytuner.config.schema import Job
+from raytuner.frameworks.registry import source_file
 from raytuner.launch.command import CommandBuilder, starts_own_ranks
 
 
@@ -16,6 +18,13 @@ def _given(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value}
 
 
+def _framework_identity(job: Job) -> Any:
+    """An adapter in a file of the user's counts by its text, wherever the file lies."""
+    if job.framework and (file := source_file(job.framework, job)):
+        return [job.framework.rpartition(":")[2], file.read_bytes()]
+    return job.framework
+
+
 def job_fingerprint(builder: CommandBuilder) -> dict[str, str]:
     job = builder.job
     # The final run's settings play no part in a trial.
@@ -25,11 +34,13 @@ def job_fingerprint(builder: CommandBuilder) -> dict[str, str]:
         run_cmd=run_cmd,
         overlap=job.search_algo.sharding_overlap,
         per_node=starts_own_ranks(job),
+        framework=_framework_identity(job),
+        uneven_pipeline=job.uneven_pipeline,
     )
     return {
         "model": digest(job.model_cfg.model_dump(exclude_defaults=True)),
         "command": digest(command),
-        "trainer config files": digest([file.text for file in builder.files]),
+        "trainer config files": digest([file.text for file in (*builder.files, *builder.framework_files)]),
         "env": digest(job.env),
         "metric": digest(
             _given(name=job.metric_cfg.name, maximize=job.metric_cfg.maximize, pattern=job.metric_cfg.pattern)

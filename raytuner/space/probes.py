@@ -7,7 +7,7 @@ from raytuner.config.settings import cluster_shape, job_label
 from raytuner.errors import InputError
 from raytuner.space.axes import divisors
 from raytuner.space.candidate import Candidate
-from raytuner.space.rules import WHOLE_CANDIDATE, job_rules
+from raytuner.space.rules import WHOLE_CANDIDATE, framework_rules, job_rules
 
 _MICRO_BATCHES = [2**power for power in range(10)]
 
@@ -26,8 +26,15 @@ def probe_candidates(job: Job) -> list[Candidate]:
     gpus = nodes * gpus_per_node
     splits = [(a, b, gpus // a // b) for a in divisors(gpus) for b in divisors(gpus // a)]
     # The model may not be divisible as Paddle would split it; then the next most even split serves.
-    for sharding, mp, pp in [_paddle_split(gpus), *sorted(splits, key=max)]:
+    layouts = [(*split, 1) for split in (_paddle_split(gpus), *sorted(splits, key=max))]
+    if job.framework:
+        # It may lack stage 1, or sharding altogether.
+        layouts += [(*split, stage) for stage in (2, 3) for split in sorted(splits, key=max)] + [(1, 1, 1, 1)]
+    for sharding, mp, pp, stage in layouts:
+        replicas = gpus // (mp * pp)
         first = Candidate(
+            dp_degree=replicas // sharding,
+            sharding_stage=stage,
             mp_degree=mp,
             sharding_degree=sharding,
             pp_degree=pp,
@@ -35,13 +42,14 @@ def probe_candidates(job: Job) -> list[Candidate]:
             recompute_granularity="full" if job.recompute_granularity else None,
             custom=tuple((name, axis.value[0]) for name, axis in job.custom_search_dim.items()),
             refined=tuple((op, 0) for op in job.refined_recompute),
-            global_batch_size=pp * sharding,
+            global_batch_size=pp * replicas,
             nodes=nodes,
             role="probe",
         )
-        rules = job_rules(with_batch(job, first.global_batch_size))
-        if all(rule.holds(first) for rule in rules if rule.level != WHOLE_CANDIDATE and rule.name != "pp_cap"):
-            return [replace(first, micro_batch_size=m, global_batch_size=pp * sharding * m) for m in _MICRO_BATCHES]
+        sized = with_batch(job, first.global_batch_size)
+        rules = [rule for rule in job_rules(sized) if rule.level != WHOLE_CANDIDATE and rule.name != "pp_cap"]
+        if all(rule.holds(first) for rule in (*rules, *framework_rules(sized))):
+            return [replace(first, micro_batch_size=m, global_batch_size=pp * replicas * m) for m in _MICRO_BATCHES]
     raise InputError(f"{job_label(job)}: no layout can probe for a batch size; set model_cfg.global_batch_size")
 
 

@@ -7,11 +7,14 @@ from typing import Any
 
 from raytuner.config.schema import AXES, OPTIONAL_AXES, Job
 from raytuner.config.settings import cluster_shape
+from raytuner.frameworks.limits import framework_constraints
+from raytuner.frameworks.registry import job_framework
 from raytuner.space.axes import SHORT_NAMES
 from raytuner.space.expressions import Evaluator, compile_condition
 from raytuner.space.patterns import compile_pattern
 
 WHOLE_CANDIDATE = "candidate"
+_LEVELS = {*AXES, *OPTIONAL_AXES} - {"use_recompute", "recompute_granularity"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,25 @@ class Rule:
 
 
 def job_rules(job: Job) -> list[Rule]:
-    return [*_cluster_rules(job), *_shape_rules(job), *_schedule_rules(job), *user_rules(job)]
+    general = [*_cluster_rules(job), *_shape_rules(job), *_schedule_rules(job)]
+    if (framework := job_framework(job)) is None:
+        return [*general, *user_rules(job)]
+    kept = [rule for rule in general if rule.name not in framework.waived_rules]
+    return [*kept, *framework_rules(job), *user_rules(job)]
+
+
+def framework_rules(job: Job) -> list[Rule]:
+    framework = job_framework(job)
+    return [
+        # A listed row may break a rule of thumb, but a rule on the whole candidate bars it.
+        Rule(
+            each.name,
+            each.reason,
+            each.level if each.level in _LEVELS and not job.configs_csv else WHOLE_CANDIDATE,
+            each.holds,
+        )
+        for each in (framework_constraints(job, framework) if framework else ())
+    ]
 
 
 def broken_rules(rules: list[Rule], candidate: Any) -> list[Rule]:
@@ -64,6 +85,19 @@ def _mp_divides(name: str, key: str, size: int) -> Rule:
     return Rule(name, f"mp must divide {key} = {size}", "mp_degree", lambda c: size % c.mp_degree == 0)
 
 
+def _layer_rules(layers: int, may_be_uneven: bool) -> list[Rule]:
+    def chunks_are_even(c: Any) -> bool:
+        return (may_be_uneven and c.vpp_degree == 1) or layers % (c.pp_degree * c.vpp_degree) == 0
+
+    if may_be_uneven:
+        reason = f"pp is at most num_layers = {layers}, and with vpp above 1, pp x vpp must divide it"
+        stages = Rule("layers", reason, "pp_degree", lambda c: c.pp_degree <= layers)
+    else:
+        reason = f"pp x vpp must divide num_layers = {layers}"
+        stages = Rule("layers", reason, "pp_degree", lambda c: layers % c.pp_degree == 0)
+    return [stages, Rule("layers", reason, "vpp_degree", chunks_are_even)]
+
+
 def _shape_rules(job: Job) -> list[Rule]:
     model = job.model_cfg
     layers, tokens, experts = model.num_layers, model.seq_length, model.num_experts
@@ -74,10 +108,8 @@ def _shape_rules(job: Job) -> list[Rule]:
         "vocab_size": "vocab_size",
     }
     rules = [_mp_divides(name, key, getattr(model, key)) for name, key in sizes.items() if getattr(model, key)]
-    even_stages = f"pp x vpp must divide num_layers = {layers}"
     rules += [
-        Rule("layers", even_stages, "pp_degree", lambda c: layers % c.pp_degree == 0),
-        Rule("layers", even_stages, "vpp_degree", lambda c: layers % (c.pp_degree * c.vpp_degree) == 0),
+        *_layer_rules(layers, job.uneven_pipeline),
         Rule(
             "expert_ranks",
             "ep must divide dp x sharding x cp, whose ranks it reuses",

@@ -7,6 +7,8 @@ from typing import Any
 from raytuner.config.schema import Job
 from raytuner.config.settings import job_label, max_memory_mib, strategy_name
 from raytuner.errors import InputError
+from raytuner.frameworks.limits import lacking_axes
+from raytuner.frameworks.registry import job_framework
 from raytuner.space.axes import axis_values
 from raytuner.space.candidate import Candidate, identity
 from raytuner.space.grid import Grid, Tally
@@ -15,7 +17,7 @@ from raytuner.space.patterns import baseline_key, is_pattern, prior_key
 from raytuner.space.probes import probe_candidates
 from raytuner.space.replicas import replicas_and_twins, target_job
 from raytuner.space.rows import read_candidates
-from raytuner.space.rules import job_rules
+from raytuner.space.rules import framework_rules, job_rules
 
 logger = logging.getLogger("raytuner")
 
@@ -91,8 +93,18 @@ def _has_effect(candidate: Candidate, axis: str) -> bool:
 
 def _warn_of_dropped_values(job: Job, candidates: list[Candidate]) -> None:
     values = axis_values(job)
+    framework = job_framework(job)
+    lacking = set(lacking_axes(job, framework).values()) if framework else set()
+    reasons = {rule.name: rule.reason for rule in framework_rules(job)}
     for axis in values:
         listed = getattr(job, axis)
+        if listed == "auto" and f"no_{axis}" in lacking and len(values[axis]) > 1:
+            # `pin` writes auto for every axis that the job leaves out.
+            if not job.pin:
+                logger.warning("%s is not searched: rule no_%s: %s", axis, axis, reasons[f"no_{axis}"])
+            continue
+        if axis == "sharding_degree" and framework and listed == "auto" and len(values[axis]) > 1:
+            _warn_of_barred_sharding(job, values, candidates, set(reasons))
         if listed is None or (listed == "auto" and axis != "recompute_granularity"):
             continue
         present = {getattr(c, axis) for c in candidates if _has_effect(c, axis)}
@@ -113,6 +125,18 @@ def _warn_of_dropped_values(job: Job, candidates: list[Candidate]) -> None:
             logger.warning("%s: your constraints leave no candidate with %s", name, dropped)
     if job.refined_recompute and not any(count for c in candidates for _, count in c.refined):
         logger.warning("refined_recompute has no effect, as no candidate has pp above 1 and full recompute")
+
+
+def _warn_of_barred_sharding(
+    job: Job, values: dict[str, tuple[Any, ...]], candidates: list[Candidate], rule_names: set[str]
+) -> None:
+    """A framework that lacks the stages asked for would otherwise leave a search without sharding, unremarked."""
+    if all(c.sharding_degree == 1 for c in candidates):
+        grid = Grid(
+            job, values | {"sharding_degree": tuple(d for d in values["sharding_degree"] if d > 1)}, job_rules(job)
+        )
+        if not grid.candidates() and (rule := grid.tally.last_rule) in rule_names:
+            logger.warning("no candidate is sharded: rule %s: %s", rule, grid.tally.reasons[str(rule)])
 
 
 def _why_absent(job: Job, values: dict[str, tuple[Any, ...]], axis: str, value: Any) -> str:

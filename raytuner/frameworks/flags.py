@@ -1,0 +1,58 @@
+"""Reads and edits the flags in a list of words."""
+
+import re
+from collections.abc import Iterable
+
+_FLAG = re.compile(r"--|-[A-Za-z]")
+
+
+def flag_name(word: str) -> str:
+    """`--a_b=1` and `--a-b` name the same flag."""
+    return word.partition("=")[0].replace("_", "-")
+
+
+class Flags:
+    """Each method finds `--a-b v`, `--a-b=v` and `--a_b v` alike, however often they occur."""
+
+    def __init__(self, words: Iterable[str]) -> None:
+        self.words = list(words)
+
+    def has(self, *flags: str) -> bool:
+        return bool(self._positions(flags))
+
+    def get(self, *flags: str) -> str | None:
+        """The last value given to any of these flags."""
+        for index in reversed(self._positions(flags)):
+            if "=" in self.words[index]:
+                return self.words[index].partition("=")[2]
+            if self._is_value(index + 1):
+                return self.words[index + 1]
+        return None
+
+    def set(self, flag: str, value: object) -> None:
+        """Gives a flag that takes one value this value."""
+        self._cut([flag], most_values=1)
+        self.words += [flag, str(value)]
+
+    def switch(self, flag: str, on: bool) -> None:
+        """Adds or removes a flag that takes no value."""
+        self._cut([flag], most_values=0)
+        self.words += [flag] * on
+
+    def remove(self, *flags: str) -> None:
+        """Removes the flags, each with all words up to the next flag."""
+        self._cut(flags, most_values=len(self.words))
+
+    def _positions(self, flags: Iterable[str]) -> list[int]:
+        names = {flag_name(flag) for flag in flags}
+        return [index for index, word in enumerate(self.words) if flag_name(word) in names]
+
+    def _is_value(self, index: int) -> bool:
+        return index < len(self.words) and not _FLAG.match(self.words[index])
+
+    def _cut(self, flags: Iterable[str], most_values: int) -> None:
+        for index in reversed(self._positions(flags)):
+            end = index + 1
+            while "=" not in self.words[index] and end - index <= most_values and self._is_value(end):
+                end += 1
+            del self.words[index:end]

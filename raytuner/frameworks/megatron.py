@@ -1,0 +1,163 @@
+"""Megatron-LM."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from raytuner.frameworks.base import TRIAL_STEPS, Constraint, Framework, LogStyle
+from raytuner.frameworks.invocation import Invocation
+from raytuner.frameworks.limits import is_sharded
+from raytuner.space.candidate import Candidate
+
+_STEP_TIME = "elapsed time per iteration (ms)"
+_BATCH_SCHEDULES = ("--rampup-batch-size", "--step-batch-size-schedule")
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+
+
+class Megatron(Framework):
+    axes: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(("dp_degree", "mp_degree", "pp_degree", "vpp_degree", "cp_degree", "ep_degree"), "auto"),
+        "sharding_degree": "auto",
+        "sharding_stage": [1, 2, 3],
+        "sequence_parallel": "auto",
+        "micro_batch_size": "auto",
+        "use_recompute": "auto",
+        "recompute_granularity": ["full", "core_attn"],
+    }
+    example_command = (
+        "python pretrain_gpt.py --num-layers 32 --hidden-size 4096 --num-attention-heads 32 --seq-length 4096 "
+        "--max-position-embeddings 4096 --bf16 --lr 3e-4 --train-iters 1000 --eval-interval 1000 "
+        "--mock-data --tokenizer-type NullTokenizer --vocab-size 32000"
+    )
+    log_style = LogStyle(
+        _STEP_TIME, maximize=False, memory_pattern=r"iterations\) memory \(MB\).*max reserved: *([\d.]+)"
+    )
+    defaults: ClassVar[dict[str, Any]] = {"use_sequence_parallel": True}
+    waived_rules = ("vocab_size", "kv_heads", "interleaving_depth")
+    has_uneven_pipeline = True
+
+    def constraints(self, call: Invocation) -> Iterator[Constraint]:
+        job, model = call.job, call.job.model_cfg
+        if groups := model.num_key_value_heads:
+            reason = f"mp must divide num_key_value_heads = {groups}, or be a multiple of it"
+            yield Constraint(
+                "kv_heads", reason, lambda c: not (groups % c.mp_degree and c.mp_degree % groups), "mp_degree"
+            )
+        least = 3 if call.has("--no-overlap-p2p-communication") else 2
+        reason = f"vpp above 1 needs pp of {least} or more"
+        yield Constraint(
+            "interleaving_depth", reason, lambda c: c.vpp_degree == 1 or c.pp_degree >= least, "vpp_degree"
+        )
+        yield Constraint(
+            "expert_shards",
+            "with sharding, ep must divide sharding x cp",
+            lambda c: not is_sharded(c) or c.sharding_degree * (c.cp_degree or 1) % (c.ep_degree or 1) == 0,
+            "sharding_stage",
+        )
+        if model.num_experts:
+            always = job.use_sequence_parallel and not job.sequence_parallel
+            yield Constraint(
+                "expert_sequence_parallel",
+                "a mixture of experts with mp above 1 needs sequence parallelism",
+                lambda c: c.mp_degree == 1 or always or bool(c.sequence_parallel),
+                "sequence_parallel",
+            )
+
+    def configure(self, call: Invocation, layout: Candidate) -> None:
+        if call.job.model_cfg.global_batch_size is None and call.job.metric_cfg.name == _STEP_TIME:
+            raise call.error("a step time cannot compare batch sizes; set metric_cfg.name to 'throughput per GPU'")
+        call.set("--tensor-model-parallel-size", layout.mp_degree)
+        call.set("--context-parallel-size", layout.cp_degree)
+        call.set("--expert-model-parallel-size", layout.ep_degree)
+        if call.job.model_cfg.num_experts:
+            call.set("--num-experts", call.job.model_cfg.num_experts)
+        # 1 fits every layout, and the default follows mp.
+        if call.get("--expert-tensor-parallel-size") != "1":
+            call.remove("--expert-tensor-parallel-size")
+        call.switch("--sequence-parallel", bool(layout.sequence_parallel))
+        if not layout.sequence_parallel:
+            call.remove("--tp-comm-overlap")
+        call.set("--micro-batch-size", layout.micro_batch_size)
+        if not call.has(*_BATCH_SCHEDULES):
+            call.set("--global-batch-size", layout.global_batch_size)
+        _set_pipeline(call, layout)
+        _set_sharding(call, layout)
+        _set_recompute(call, layout)
+
+    def shorten(self, call: Invocation, layout: Candidate) -> None:
+        call.remove(*_BATCH_SCHEDULES)
+        call.set("--global-batch-size", layout.global_batch_size)
+        # Unlike --train-iters, this leaves the learning rate's schedule and the data's index as they are.
+        call.set("--exit-interval", TRIAL_STEPS)
+        call.set("--log-interval", 1)
+        call.set("--eval-iters", 0)
+        call.switch("--log-throughput", True)
+        call.remove("--save", "--save-interval", "--persistent-save-interval", "--save-retain-interval", "--async-save")
+        call.remove("--non-persistent-save-interval", "--non-persistent-ckpt-type", "--log-progress")
+        call.remove("--tensorboard-dir", "--wandb-project", "--profile")
+        if call.has("--use-checkpoint-args"):
+            # The model's shape is in the checkpoint. This takes its weights, and starts at step 0.
+            call.switch("--finetune", True)
+        else:
+            call.remove("--load", "--pretrained-checkpoint", "--ckpt-step", "--exit-on-missing-checkpoint")
+
+
+def _set_pipeline(call: Invocation, layout: Candidate) -> None:
+    call.remove(
+        *("--num-virtual-stages-per-pipeline-rank", "--num-layers-per-virtual-pipeline-stage"),
+        *("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"),
+        *("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split"),
+        *("--pipeline-model-parallel-layout", "--microbatch-group-size-per-virtual-pipeline-stage"),
+    )
+    stages = layout.pp_degree
+    call.set("--pipeline-model-parallel-size", stages)
+    if layout.vpp_degree > 1:
+        call.set("--num-virtual-stages-per-pipeline-rank", layout.vpp_degree)
+    else:
+        call.remove("--overlap-param-gather-with-optimizer-step")
+    fewest, extra = divmod(call.job.model_cfg.num_layers, stages)
+    if extra:
+        # The last stage, which has the loss, and then the first, which has the embedding, are spared.
+        first_long = 1 if extra < stages - 1 else 0
+        parts = [f"t*{fewest + (first_long <= stage < first_long + extra)}" for stage in range(stages)]
+        heads = "m" * int(call.get("--mtp-num-layers") or 0)
+        call.set("--pipeline-model-parallel-layout", f"E{'|'.join(parts)}{heads}L")
+
+
+def _set_sharding(call: Invocation, layout: Candidate) -> None:
+    stage = layout.sharding_stage
+    call.remove("--use-torch-fsdp2", "--use-custom-fsdp", "--data-parallel-sharding-strategy")
+    call.remove("--num-distributed-optimizer-instances", "--outer-dp-sharding-strategy")
+    call.switch("--use-distributed-optimizer", stage == 1)
+    call.switch("--use-megatron-fsdp", stage > 1)
+    if stage and layout.dp_degree > 1:
+        call.set("--num-distributed-optimizer-instances", layout.dp_degree)
+    if not stage:
+        call.remove("--overlap-param-gather", "--overlap-param-gather-with-optimizer-step")
+        call.remove("--fp8-param-gather", "--fp4-param-gather", "--use-precision-aware-optimizer")
+    connections = call.job.env.get(_CONNECTIONS)
+    if stage > 1:
+        call.set("--data-parallel-sharding-strategy", "optim_grads" if stage == 2 else "optim_grads_params")
+        call.set("--ckpt-format", "fsdp_dtensor")
+        # FSDP rejects 1, which many shells export. 8 is CUDA's default.
+        call.env[_CONNECTIONS] = "8" if connections in (None, "1") else str(connections)
+        return
+    if call.get("--ckpt-format") in ("fsdp_dtensor", "torch_dcp"):
+        call.remove("--ckpt-format")
+    if layout.mp_degree > 1 or layout.cp_degree != 1:
+        call.env[_CONNECTIONS] = connections or "1"
+
+
+def _set_recompute(call: Invocation, layout: Candidate) -> None:
+    granularity = layout.recompute_granularity
+    if layout.mp_degree == 1 or (layout.use_recompute is not None and granularity != "full"):
+        call.remove("--distribute-saved-activations")
+    if layout.use_recompute is None:
+        return
+    call.remove("--recompute-activations", "--recompute-granularity", "--recompute-modules", "--moe-layer-recompute")
+    call.remove("--recompute-method", "--recompute-num-layers")
+    if granularity == "full":
+        call.set("--recompute-granularity", "full")
+        call.set("--recompute-method", "uniform")
+        call.set("--recompute-num-layers", 1)
+    elif granularity:
+        call.set("--recompute-granularity", "selective")

@@ -1,0 +1,92 @@
+"""PaddleNLP's Trainer."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from raytuner.frameworks.base import TRIAL_STEPS, Constraint, Framework, LogStyle
+from raytuner.frameworks.invocation import Invocation
+from raytuner.frameworks.limits import is_sharded
+from raytuner.frameworks.trainer_arguments import TrainerArguments
+from raytuner.space.candidate import Candidate
+
+
+class PaddleNLP(Framework):
+    axes: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(("dp_degree", "mp_degree", "pp_degree", "vpp_degree", "cp_degree", "ep_degree"), "auto"),
+        "sharding_degree": "auto",
+        "sharding_stage": [1, 2, 3],
+        "sequence_parallel": "auto",
+        "micro_batch_size": "auto",
+        "use_recompute": "auto",
+        "recompute_granularity": ["full", "full_attn", "core_attn"],
+    }
+    example_command = "python run_pretrain.py pretrain_argument.json"
+    # With the prefix gpu_, the same label is in MiB.
+    log_style = LogStyle(
+        "interval_samples_per_second", memory_pattern=r"\bmax_memory_reserved: ([\d.]+)", memory_unit_mib=1024
+    )
+    waived_rules = ("kv_heads",)
+    has_uneven_pipeline = True
+    uses_paddle_launcher = True
+
+    def constraints(self, call: Invocation) -> Iterator[Constraint]:
+        if heads := call.job.model_cfg.num_key_value_heads:
+            reason = f"with fuse_attention_qkv, mp must divide num_key_value_heads = {heads}"
+            if TrainerArguments(call).is_on("fuse_attention_qkv"):
+                yield Constraint("kv_heads", reason, lambda c: heads % c.mp_degree == 0, "mp_degree")
+        yield Constraint(
+            "expert_shards",
+            "ep above 1 needs dp 1, and must divide the sharding degree",
+            lambda c: (
+                (c.ep_degree or 1) == 1
+                or (c.dp_degree == 1 and is_sharded(c) and c.sharding_degree % (c.ep_degree or 1) == 0)
+            ),
+            "sharding_stage",
+        )
+
+    def configure(self, call: Invocation, layout: Candidate) -> None:
+        arguments = TrainerArguments(call)
+        arguments.remove("sharding", "sharding_degree", "sep_parallel_degree")
+        arguments.set(
+            tensor_parallel_degree=layout.mp_degree,
+            pipeline_parallel_degree=layout.pp_degree,
+            sharding_parallel_degree=layout.sharding_degree,
+            per_device_train_batch_size=layout.micro_batch_size,
+            gradient_accumulation_steps=layout.gradient_accumulation_steps,
+        )
+        if layout.sharding_stage:
+            arguments.set(sharding=f"stage{layout.sharding_stage}")
+        if layout.dp_degree < layout.num_gpus:
+            # Its hybrid mode asserts that this is empty.
+            arguments.remove("data_parallel_config")
+        # Not every script's parser has these, so one that is off is left out.
+        optional = {
+            "virtual_pp_degree": layout.vpp_degree,
+            "context_parallel_degree": layout.cp_degree,
+            "expert_parallel_degree": layout.ep_degree,
+        }
+        arguments.set(**{name: n for name, n in optional.items() if n != 1 or arguments.get(name) is not None})
+        if layout.ep_degree != 1 or arguments.get("use_expert_parallel") is not None:
+            arguments.set(use_expert_parallel=layout.ep_degree != 1)
+        if layout.sequence_parallel or (layout.sequence_parallel is False and arguments.is_on("sequence_parallel")):
+            arguments.set(sequence_parallel=layout.sequence_parallel)
+        if layout.use_recompute is not None:
+            arguments.set(recompute=layout.use_recompute)
+        granularity = layout.recompute_granularity
+        if granularity and (granularity != "full" or arguments.get("recompute_granularity")):
+            arguments.set(recompute_granularity=granularity)
+
+    def shorten(self, call: Invocation, layout: Candidate) -> None:
+        arguments = TrainerArguments(call)
+        arguments.remove("resume_from_checkpoint", "load_best_model_at_end", "logging_dir", "output_signal_dir")
+        arguments.remove("do_eval", "do_predict", "do_export", "autotuner_benchmark")
+        arguments.set(
+            max_steps=TRIAL_STEPS,
+            logging_strategy="steps",
+            logging_steps=1,
+            disable_tqdm=True,
+            save_strategy="no",
+            evaluation_strategy="no",
+            report_to="none",
+            output_dir=f"{call.trial_dir}/output",
+        )
