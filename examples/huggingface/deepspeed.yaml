@@ -1,8 +1,10 @@
 # Tunes the Trainer with DeepSpeed's ZeRO stages on two CPU processes:
 #   python -m raytuner.run examples/huggingface/deepspeed.yaml --cpu
-# On GPUs, leave out --cpu and env. DeepSpeed's first start on CPU compiles an extension for some minutes.
+# On GPUs, leave out --cpu, env and --accelerator_config. On CPU, the first start compiles for some minutes.
 framework: huggingface
-command: torchrun train.py --output_dir output --max_steps 100 --deepspeed ds_config.json
+command: >-
+  torchrun train.py --output_dir output --max_steps 100 --deepspeed ds_config.json
+  --accelerator_config '{"use_configured_state": true}'
 env: {DS_ACCELERATOR: cpu}
 cwd: .
 gpus_per_node: 2

@@ -1,6 +1,9 @@
 """Trains a tiny Llama on random tokens with the Hugging Face Trainer. It downloads nothing."""
 
+import os
+
 import torch
+from accelerate import PartialState
 from transformers import HfArgumentParser, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 SEQ_LENGTH = 64
@@ -15,6 +18,10 @@ MODEL = LlamaConfig(
 
 
 def main() -> None:
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        # Without a GPU, accelerate picks no backend for DeepSpeed, and each process would count as the only one.
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        PartialState(backend="gloo")
     (arguments,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
     torch.manual_seed(arguments.seed)
     samples = [{"input_ids": row, "labels": row} for row in torch.randint(MODEL.vocab_size, (1024, SEQ_LENGTH))]

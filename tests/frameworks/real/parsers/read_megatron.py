@@ -1,0 +1,34 @@
+"""Gives each command on stdin to Megatron's parser, its checks and its model config. Prints what they made of it."""
+
+import json
+import os
+import sys
+import typing
+from unittest.mock import patch
+
+import typing_extensions
+
+# All that it needs of Python 3.12.
+typing.override = typing_extensions.override
+
+from megatron.core.transformer.transformer_block import get_num_layers_to_build  # noqa: E402
+from megatron.training import arguments  # noqa: E402
+from megatron.training.argument_utils import core_transformer_config_from_args  # noqa: E402
+
+
+def read(case):
+    argv = case["argv"][1:]
+    with patch.dict(os.environ, case["env"] | {"WORLD_SIZE": str(case["gpus"])}), patch.object(sys, "argv", argv):
+        args = arguments.validate_args(arguments.parse_args())
+    config = core_transformer_config_from_args(args)
+    chunks = range(args.virtual_pipeline_model_parallel_size) if args.virtual_pipeline_model_parallel_size else [None]
+    stages = [
+        [get_num_layers_to_build(config, chunk, rank) for chunk in chunks]
+        for rank in range(args.pipeline_model_parallel_size)
+    ]
+    return vars(args) | {"stages": stages}
+
+
+# It asks the GPU for its generation; 9 is Hopper.
+with patch.object(arguments, "get_device_arch_version", lambda: 9):
+    print(json.dumps([read(case) for case in json.load(sys.stdin)], default=str))

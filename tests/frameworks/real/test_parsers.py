@@ -1,0 +1,125 @@
+"""The commands of many layouts, as each framework's own parser and checks see them."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import raytuner
+from raytuner.frameworks import find_framework
+from raytuner.launch.command import CommandBuilder
+
+PARSERS = Path(__file__).parent / "parsers"
+
+
+def parsed(framework, folder, command, model, count=40, **keys):
+    """For a sample of the job's layouts: the layout, whether the command is the final one, and the parser's view."""
+    axes = find_framework(framework).axes | ({} if "num_experts" in model else {"ep_degree": None})
+    job = {"framework": framework, "command": command, "cwd": str(folder), "model_cfg": model, "gpus_per_node": 8}
+    job = raytuner.load_job(job | axes | keys)
+    candidates = raytuner.Search(job).candidates
+    sample = random.Random(0).sample(candidates, min(count, len(candidates)))
+    builder, cases = CommandBuilder(job, for_launch=True), []
+    for index, candidate in enumerate(sample):
+        (trial := folder / str(index)).mkdir()
+        rendered = builder.render(candidate, is_final=index % 2 == 1).resolve(trial_dir=trial)
+        for name, text in rendered.files.items():
+            (trial / name).write_text(text)
+        cases.append({"argv": rendered.argv, "env": rendered.env, "gpus": candidate.num_gpus})
+    python = sys.executable if framework == "huggingface" else os.environ["RAYTUNER_PARSERS_PYTHON"]
+    words = [python, PARSERS / f"read_{framework}.py"]
+    result = subprocess.run(words, input=json.dumps(cases), capture_output=True, text=True, cwd=folder, check=False)
+    assert result.returncode == 0, result.stderr[-4000:]
+    views = json.loads(result.stdout.splitlines()[-1])
+    assert len(views) == len(sample) > 1
+    return [(c, index % 2 == 1, view) for index, (c, view) in enumerate(zip(sample, views))]
+
+
+def stage_of(c):
+    return c.sharding_stage if c.sharding_degree > 1 else 0
+
+
+@pytest.mark.parametrize("extra", [{"num_layers": 8}, {"num_layers": 8, "num_experts": 4}, {"num_layers": 11}])
+def test_megatron(tmp_path, extra):
+    command = (
+        f"python pretrain_gpt.py --num-layers {extra['num_layers']} --hidden-size 512 --num-attention-heads 8 "
+        "--group-query-attention --num-query-groups 2 --seq-length 256 --max-position-embeddings 256 --bf16 "
+        "--lr 3e-4 --train-iters 1000 --mock-data --tokenizer-type NullTokenizer --vocab-size 1001 "
+        "--disable-bias-linear --save out --save-interval 100 --load out --eval-interval 50 "
+        "--tensor-model-parallel-size=2 --num-layers-per-virtual-pipeline-stage 2 --sequence-parallel "
+        "--recompute-activations --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+    )
+    model = {"num_attention_heads": 8, "num_key_value_heads": 2, "seq_length": 256, "global_batch_size": 32} | extra
+    for c, is_final, args in parsed("megatron", tmp_path, command, model, count=120, uneven_pipeline=True):
+        sizes = [args[f"{name}_parallel_size"] for name in ("tensor_model", "context", "expert_model", "data")]
+        assert sizes == [c.mp_degree, c.cp_degree, c.ep_degree or 1, c.dp_degree * c.sharding_degree]
+        assert (args["micro_batch_size"], args["global_batch_size"]) == (c.micro_batch_size, 32)
+        assert (args["sequence_parallel"], args["num_experts"]) == (c.sequence_parallel, extra.get("num_experts"))
+        assert [len(chunks) for chunks in args["stages"]] == [c.vpp_degree] * c.pp_degree
+        layers = [sum(chunks) for chunks in args["stages"]]
+        assert sum(layers) == extra["num_layers"] and max(layers) - min(layers) <= 1
+        assert (args["use_distributed_optimizer"], args["use_megatron_fsdp"]) == (stage_of(c) > 0, stage_of(c) > 1)
+        assert args["num_distributed_optimizer_instances"] == (c.dp_degree if stage_of(c) else 1)
+        granularity = {"full": "full", "core_attn": "selective"}[c.recompute_granularity] if c.use_recompute else None
+        assert args["recompute_granularity"] == granularity
+        run = (args["save"], args["load"], args["exit_interval"])
+        assert run == (("out", "out", None) if is_final else (None, None, 20))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "model"),
+    [
+        ("llama3 --config llama3_8b", {"num_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}),
+        ("qwen3 --config qwen3_30b_a3b", {"num_layers": 48, "num_key_value_heads": 4, "num_experts": 128}),
+    ],
+)
+def test_torchtitan(tmp_path, recipe, model):
+    command = f"python -m torchtitan.train --module torchtitan_recipes.models.{recipe} --output-dir real"
+    for c, is_final, config in parsed("torchtitan", tmp_path, command, model | {"global_batch_size": 32}, count=16):
+        names = ("data_parallel_replicate", "data_parallel_shard", "tensor_parallel", "context_parallel")
+        assert [config[f"{n}_degree"] for n in names] == [c.dp_degree, c.sharding_degree, c.mp_degree, c.cp_degree]
+        assert config["expert_parallel_degree"] == (c.ep_degree or 1)
+        assert config["enable_sequence_parallel"] == c.sequence_parallel
+        assert config["stages"] == c.pp_degree * c.vpp_degree
+        assert config["num_tokens_per_microbatch_per_dp_rank"] == c.micro_batch_size * config["max_context_length"]
+        assert config["num_tokens_per_train_step"] == 32 * config["max_context_length"]
+        assert config["remat"] == ("FullActivationRematConfig" if c.use_recompute else "NoneType")
+        assert config["attention"].startswith(("Ulysses", "AllGather")) == (c.cp_degree > 1)
+        assert (config["steps"] != 20, config["log_freq"] > 1, config["dump_folder"] == "real") == (is_final,) * 3
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_paddlenlp(tmp_path, in_file):
+    own = {"output_dir": "real", "max_steps": 999, "sharding": "stage2", "tensor_parallel_degree": 2, "device": "cpu"}
+    own |= {"do_eval": True, "sequence_parallel": 1, "recompute_granularity": "core_attn"}
+    (tmp_path / "args.json").write_text(json.dumps(own))
+    arguments = "args.json" if in_file else " ".join(f"--{key} {value}" for key, value in own.items())
+    command = f"python -m paddle.distributed.launch --gpus 0,1 run_pretrain.py {arguments}"
+    model = {"num_layers": 8, "num_experts": 4, "global_batch_size": 32}
+    for c, is_final, args in parsed("paddlenlp", tmp_path, command, model, count=120):
+        names = ("data", "sharding", "tensor", "pipeline", "context", "expert")
+        degrees = [c.dp_degree, c.sharding_degree, c.mp_degree, c.pp_degree, c.cp_degree, c.ep_degree]
+        assert [max(args[f"{name}_parallel_degree"], 1) for name in names] == degrees
+        assert args["sharding"] == [f"stage{stage_of(c)}"] * (stage_of(c) > 0)
+        assert (args["virtual_pp_degree"], args["sequence_parallel"]) == (c.vpp_degree, c.sequence_parallel)
+        assert args["recompute"] == c.use_recompute
+        assert not c.use_recompute or args["recompute_granularity"] == c.recompute_granularity
+        assert args["per_device_train_batch_size"] == c.micro_batch_size
+        assert args["gradient_accumulation_steps"] == c.gradient_accumulation_steps
+        assert (args["max_steps"] == 999, args["output_dir"] == "real", args["do_eval"]) == (is_final,) * 3
+
+
+@pytest.mark.parametrize("arguments", ["--output_dir real --fsdp full_shard --save_steps 5", "args.yaml"])
+def test_huggingface_with_fsdp(tmp_path, arguments):
+    (tmp_path / "args.yaml").write_text("output_dir: real\nlearning_rate: 1.0e-5\nfsdp_config: {fsdp_version: 2}\n")
+    model = {"num_layers": 2, "global_batch_size": 16}
+    for c, is_final, args in parsed("huggingface", tmp_path, f"python train.py {arguments}", model):
+        plugin = args["fsdp_plugin_args"] or {}
+        assert plugin.get("reshard_after_forward") == {0: None, 2: False, 3: True}[stage_of(c)]
+        assert args["activation_checkpointing"] + plugin.get("activation_checkpointing", 0) == c.use_recompute
+        assert args["per_device_train_batch_size"] == c.micro_batch_size
+        assert (args["output_dir"] == "real", "steps" in args["save_strategy"].lower()) == (is_final,) * 2
