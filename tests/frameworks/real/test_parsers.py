@@ -73,20 +73,22 @@ def test_megatron(tmp_path, extra):
 @pytest.mark.parametrize(
     ("recipe", "model"),
     [
-        ("llama3 --config llama3_8b", {"num_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}),
-        ("qwen3 --config qwen3_30b_a3b", {"num_layers": 48, "num_key_value_heads": 4, "num_experts": 128}),
+        ("models.llama3 --config llama3_8b", {"num_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}),
+        ("tests.models.qwen3 --config qwen3_30b_a3b", {"num_layers": 48, "num_key_value_heads": 4, "num_experts": 128}),
     ],
 )
 def test_torchtitan(tmp_path, recipe, model):
-    command = f"python -m torchtitan.train --module torchtitan_recipes.models.{recipe} --output-dir real"
-    for c, is_final, config in parsed("torchtitan", tmp_path, command, model | {"global_batch_size": 32}, count=16):
+    command = f"python -m torchtitan.train --module torchtitan_recipes.{recipe} --output-dir real"
+    keys = {"gpus_per_node": 12, "uneven_pipeline": True}
+    for c, is_final, config in parsed("torchtitan", tmp_path, command, model | {"global_batch_size": 48}, 12, **keys):
         names = ("data_parallel_replicate", "data_parallel_shard", "tensor_parallel", "context_parallel")
         assert [config[f"{n}_degree"] for n in names] == [c.dp_degree, c.sharding_degree, c.mp_degree, c.cp_degree]
         assert config["expert_parallel_degree"] == (c.ep_degree or 1)
         assert config["enable_sequence_parallel"] == c.sequence_parallel
-        assert config["stages"] == c.pp_degree * c.vpp_degree
+        assert len(config["stages"]) == c.pp_degree * c.vpp_degree
+        assert max(config["stages"]) - min(config["stages"]) <= 1
         assert config["num_tokens_per_microbatch_per_dp_rank"] == c.micro_batch_size * config["max_context_length"]
-        assert config["num_tokens_per_train_step"] == 32 * config["max_context_length"]
+        assert config["num_tokens_per_train_step"] == 48 * config["max_context_length"]
         assert config["remat"] == ("FullActivationRematConfig" if c.use_recompute else "NoneType")
         assert config["attention"].startswith(("Ulysses", "AllGather")) == (c.cp_degree > 1)
         assert (config["steps"] != 20, config["log_freq"] > 1, config["dump_folder"] == "real") == (is_final,) * 3

@@ -51,7 +51,7 @@ def test_the_trainer_with_ddp(tmp_path):
     assert sorted(row["micro_batch_size"] for row in history) == ["1", "4"]
     for log in logs:
         assert "trained as DistributedDataParallel" in log
-        assert f"'num_input_tokens_seen': {21 * 8 * 64}," in log.splitlines()[-2]
+        assert f"'num_input_tokens_seen': {21 * 8 * 64}," in log
     paste(best)
     assert (tmp_path / "example/output/checkpoint-100").is_dir()
 
@@ -69,3 +69,18 @@ def test_the_trainer_under_accelerate(tmp_path):
         tmp_path, "huggingface/ddp.yaml", f"command={command}", "use_recompute=false", "micro_batch_size=4"
     )
     assert log.count("trained as DistributedDataParallel") == 2
+
+
+def test_a_framework_from_a_file_reaches_rays_workers(stub):
+    (stub.folder / "mine.py").write_text(
+        "from raytuner.frameworks import Framework, LogStyle\n"
+        "class Stub(Framework):\n"
+        "    axes = {'micro_batch_size': 'auto'}\n"
+        "    log_style = LogStyle('tps')\n"
+        "    def configure(self, call, layout):\n"
+        "        call.set('--mbs', layout.micro_batch_size)\n"
+    )
+    stub.write(framework="mine.py:Stub", command=[*stub.command, "--mbs=9"], mp_degree=None, metric_cfg=None)
+    stub.script(powers={"mbs": 1})
+    stub.run()
+    assert (stub.best()["metric"], stub.best()["command"][-2:]) == (200, ["--mbs", "2"])

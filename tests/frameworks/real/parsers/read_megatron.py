@@ -11,6 +11,7 @@ import typing_extensions
 # All that it needs of Python 3.12.
 typing.override = typing_extensions.override
 
+from megatron.core import parallel_state  # noqa: E402
 from megatron.core.transformer.transformer_block import get_num_layers_to_build  # noqa: E402
 from megatron.training import arguments  # noqa: E402
 from megatron.training.argument_utils import core_transformer_config_from_args  # noqa: E402
@@ -22,13 +23,16 @@ def read(case):
         args = arguments.validate_args(arguments.parse_args())
     config = core_transformer_config_from_args(args)
     chunks = range(args.virtual_pipeline_model_parallel_size) if args.virtual_pipeline_model_parallel_size else [None]
-    stages = [
-        [get_num_layers_to_build(config, chunk, rank) for chunk in chunks]
-        for rank in range(args.pipeline_model_parallel_size)
-    ]
+    stages = []
+    for rank in range(args.pipeline_model_parallel_size):
+        parallel_state.set_pipeline_model_parallel_rank(rank)
+        stages.append([get_num_layers_to_build(config, chunk) for chunk in chunks])
     return vars(args) | {"stages": stages}
 
 
 # It asks the GPU for its generation; 9 is Hopper.
-with patch.object(arguments, "get_device_arch_version", lambda: 9):
+with (
+    patch.object(arguments, "get_device_arch_version", lambda: 9),
+    patch("torch.cuda.get_device_capability", lambda: (9, 0)),
+):
     print(json.dumps([read(case) for case in json.load(sys.stdin)], default=str))

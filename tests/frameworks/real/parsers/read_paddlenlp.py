@@ -1,6 +1,7 @@
 """Gives each command on stdin to PaddleNLP's parser and TrainingArguments. Prints what they made of it."""
 
 import json
+import os
 import sys
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -23,6 +24,7 @@ def read(case):
     # One process stands for all, so no group is set up.
     with (
         patch.object(sys, "argv", argv),
+        patch.dict(os.environ, {"PADDLE_RANK_IN_NODE": "0"}),
         patch.object(paddle.distributed, "get_world_size", lambda: case["gpus"]),
         patch.object(paddle.distributed.parallel.parallel_helper, "_is_parallel_ctx_initialized", lambda: True),
     ):

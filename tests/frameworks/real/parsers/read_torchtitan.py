@@ -13,7 +13,7 @@ for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
     vars(pipelining).setdefault(name, object)
 
 from torchtitan.config.loader import ConfigLoader  # noqa: E402
-from torchtitan.distributed.pipeline_parallel import _get_pipeline_metadata  # noqa: E402
+from torchtitan.distributed.pipeline_parallel import _generate_llm_fqn_per_model_part, _get_pipeline_metadata  # noqa: E402
 
 
 def read(case):
@@ -21,10 +21,11 @@ def read(case):
     with patch.object(sys, "path", [*case["env"]["PYTHONPATH"].split(":"), *sys.path]):
         config = ConfigLoader().load(case["argv"][3:])
     context = SimpleNamespace(pp=config.parallelism.pipeline_parallel_degree)
+    parts = _generate_llm_fqn_per_model_part(*_get_pipeline_metadata(context, config.parallelism, config.model))
     return {
         **asdict(config.parallelism),
         **asdict(config.training),
-        "stages": _get_pipeline_metadata(context, config.parallelism, config.model)[0],
+        "stages": [sum(name.startswith("layers.") for name in part) for part in parts],
         "remat": type(config.activation_remat).__name__,
         "attention": type(config.model.first_full_attention.inner_attention).__qualname__,
         "dump_folder": config.dump_folder,
