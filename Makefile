@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 
-.PHONY: demo test
+.PHONY: demo test test-install
 
 demo: .venv/demo-installed
 	rm -rf raytuner-results/demo
@@ -14,6 +14,9 @@ test: .venv/dev-installed
 	mypy
 	pytest -n 2 --dist loadgroup
 
+test-install: .venv/dev-installed
+	bash tests/check_install.sh
+
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 
@@ -24,3 +27,5 @@ test: .venv/dev-installed
 .venv/dev-installed: requirements-dev.txt .venv/demo-installed
 	.venv/bin/pip install --quiet -r requirements-dev.txt
 	touch $@
+
+include frameworks.mk

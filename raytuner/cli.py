@@ -114,7 +114,9 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     init.add_argument("--framework", metavar="F", help="megatron, deepspeed, huggingface, torchtitan or paddlenlp")
     _add_cluster_flags(init)
     init.add_argument("--gpu-name", metavar="NAME", help="such as H100 or A100-40GB (default: detected)")
-    init.add_argument("--global-batch-size", metavar="B", type=_positive, help="sequences per step (default: 8 per GPU)")
+    init.add_argument(
+        "--global-batch-size", metavar="B", type=_positive, help="sequences per step (default: 8 per GPU)"
+    )
     init.add_argument("--seq-length", metavar="S", type=_positive, help="tokens (default: the model's, up to 4096)")
     init.add_argument("--out", metavar="FILE", default="job.yaml", help="default: job.yaml")
 
@@ -160,7 +162,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        is_cwd_gone = isinstance(error, FileNotFoundError) and error.filename is None
+        print(f"error: {'the working directory no longer exists' if is_cwd_gone else error}", file=sys.stderr)
         return 1
     finally:
         for number in endings:

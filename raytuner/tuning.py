@@ -11,16 +11,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from raytuner.config.ready_made import ready_made_jobs
 from raytuner.config.schema import Job
 from raytuner.config.settings import output_path, strategy_name
 from raytuner.errors import InputError, RunError
-from raytuner.report.margins import margins
-from raytuner.report.page import write_report
 from raytuner.launch.command import CommandBuilder
 from raytuner.launch.launcher import Launcher, check_launchable, check_program_exists
 from raytuner.launch.visibility import warn_of_unseen_axes
 from raytuner.progress import Progress
 from raytuner.report import labels
+from raytuner.report.margins import margins
+from raytuner.report.page import write_report
 from raytuner.report.terminal import Terminal, short_path
 from raytuner.results.best import export_command, measurements, rank_mesh
 from raytuner.results.files import replace_file, write_failure
@@ -96,7 +97,9 @@ def _output_folder(job: Job, options: Options) -> OutputFolder:
     # `ray job submit` unpacks the working directory there, and removes it some time after the job.
     is_temporary = "working_dir_files" in Path.cwd().parts
     if options.like_paddle and job.source:
-        folder = OutputFolder.beside(job.source, options.out or (Path.home() / name if is_temporary else None))
+        # A ready-made job lies in the package, which is no place for results.
+        job_file = Path(job.source.name) if job.source in ready_made_jobs().values() else job.source
+        folder = OutputFolder.beside(job_file, options.out or (Path.home() / name if is_temporary else None))
     else:
         folder = OutputFolder.at(options.out or (Path.home() / name if is_temporary else name))
     if is_temporary and folder.root.is_relative_to(Path.cwd()):

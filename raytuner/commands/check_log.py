@@ -9,8 +9,7 @@ from raytuner.launch.verdict import judge_file
 
 
 def main(arguments: argparse.Namespace) -> int:
-    name = getattr(arguments, "framework", None)
-    style = find_framework(name).log_style if name else None
+    style = find_framework(arguments.framework).log_style if arguments.framework else None
     log_format = LogFormat(arguments.metric or "", arguments.pattern, tuple(arguments.oom_pattern)).in_style(style)
     outcome = judge_file(Path(arguments.file), log_format, arguments.exit_code)
     print(f"status: {outcome.status}")

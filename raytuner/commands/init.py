@@ -36,10 +36,15 @@ def main(arguments: argparse.Namespace) -> int:
     text = _job_text(arguments)
     keys = parse_yaml(text, str(out))
     search = Search(load_job(keys))
-    replace_file(out, json.dumps({"$schema": SHIPPED_SCHEMA.as_uri(), **keys}, indent=2) + "\n" if out.suffix == ".json" else text)
+    replace_file(
+        out,
+        json.dumps({"$schema": SHIPPED_SCHEMA.as_uri(), **keys}, indent=2) + "\n" if out.suffix == ".json" else text,
+    )
     model, name = search.job.model_cfg, shlex.quote(str(out))
     print(f"Wrote {out}: {labels.count(len(search.candidates), 'valid layout')}.")
-    print(f"Check that global_batch_size {model.global_batch_size} and seq_length {model.seq_length} are your training's.")
+    print(
+        f"Check that global_batch_size {model.global_batch_size} and seq_length {model.seq_length} are your training's."
+    )
     if not arguments.command:
         print("The command in it is only an example; put yours there.")
     if not arguments.framework:
@@ -59,7 +64,12 @@ def _cluster(arguments: argparse.Namespace) -> dict[str, Any]:
     job = with_local_gpus(load_job({"model_cfg": {"num_layers": 1}, "gpu_name": arguments.gpu_name, **keys}))
     if job.gpus_per_node is None:
         raise InputError("no GPU was found here to count; pass --gpus-per-node")
-    return {"nodes": job.nodes or 1, "gpus_per_node": job.gpus_per_node, "gpu_name": job.gpu_name, "gpu_memory_gib": job.gpu_memory_gib}
+    return {
+        "nodes": job.nodes or 1,
+        "gpus_per_node": job.gpus_per_node,
+        "gpu_name": job.gpu_name,
+        "gpu_memory_gib": job.gpu_memory_gib,
+    }
 
 
 def _job_text(arguments: argparse.Namespace) -> str:
@@ -81,7 +91,10 @@ def _job_text(arguments: argparse.Namespace) -> str:
         trainer += entries({"framework": arguments.framework, "command": command})
     else:
         trainer = ["# Each {axis} is filled in. Try the metric with `raytuner check-log LOG --metric NAME`."]
-        trainer += [*entries({"command": command}), "metric_cfg: {name: tokens_per_second, OptimizationDirection: Maximize}"]
+        trainer += [
+            *entries({"command": command}),
+            "metric_cfg: {name: tokens_per_second, OptimizationDirection: Maximize}",
+        ]
     lines = [
         f"# yaml-language-server: $schema={SHIPPED_SCHEMA}",
         *trainer,

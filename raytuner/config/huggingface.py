@@ -12,7 +12,14 @@ _SPELLINGS = {
     "num_attention_heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
     "num_key_value_heads": ("num_key_value_heads", "num_kv_heads", "multi_query_group_num"),
     "head_dim": ("head_dim", "d_kv"),
-    "intermediate_size": ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff"),
+    "intermediate_size": (
+        "moe_intermediate_size",
+        "intermediate_size",
+        "n_inner",
+        "ffn_dim",
+        "ffn_hidden_size",
+        "d_ff",
+    ),
     "vocab_size": ("vocab_size", "padded_vocab_size"),
     "seq_length": ("max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", "seq_length"),
     "num_experts": ("num_local_experts", "num_experts", "n_routed_experts"),
@@ -39,7 +46,9 @@ def model_shape(model: str) -> dict[str, Any]:
     if shape.get("head_dim") == shape["hidden_size"] / shape["num_attention_heads"]:
         del shape["head_dim"]
     activation = str(config.get("hidden_act") or config.get("activation_function") or config.get("feed_forward_proj"))
-    is_gated = any(word in activation for word in ("silu", "swish", "glu", "gated")) or "gemma" in str(config.get("model_type"))
+    is_gated = any(word in activation for word in ("silu", "swish", "glu", "gated")) or "gemma" in str(
+        config.get("model_type")
+    )
     shape.setdefault("intermediate_size", 4 * shape["hidden_size"])
     # A config leaves the key out where it is true, which is Transformers' default; Llama and its kin default to false.
     is_tied = config.get("tie_word_embeddings", not is_gated or "gemma" in str(config.get("model_type")))

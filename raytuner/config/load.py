@@ -10,6 +10,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from raytuner.config.documents import read_document
+from raytuner.config.ready_made import ready_made_jobs
 from raytuner.config.schema import AXES, OPTIONAL_AXES, CustomAxis, Job, Section
 from raytuner.config.settings import limit_is_in_gib
 from raytuner.errors import InputError, did_you_mean
@@ -21,12 +22,12 @@ _MOST_PROBLEMS_SHOWN = 10
 
 
 def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Job:
-    """Reads a job from a JSON or YAML file, or from a mapping with the same keys.
+    """Reads a job from a JSON or YAML file, a ready-made job's name, or a mapping with the same keys.
 
     `overrides` replaces keys, as `--set` does: `{"nodes": 2, "model_cfg.num_layers": 8}`.
     Raises InputError for a bad job; warnings go to the `raytuner` logger.
     """
-    path = None if isinstance(source, Mapping) else Path(source)
+    path = None if isinstance(source, Mapping) else _job_file(source)
     label = str(path or "job")
     data = read_document(path) if path else copy.deepcopy(source)
     if not isinstance(data, Mapping):
@@ -49,6 +50,18 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapp
     if job.num_gpus and not job.gpus_per_node and job.num_gpus % (job.nodes or 1) == 0:
         job = job.model_copy(update={"gpus_per_node": job.num_gpus // (job.nodes or 1)})
     return job
+
+
+def _job_file(source: str | os.PathLike[str]) -> Path:
+    path = Path(source)
+    if os.path.lexists(path) and not path.is_dir():
+        return path
+    jobs = ready_made_jobs()
+    if str(source) not in jobs and str(source) == path.name and path.suffix not in (".json", ".yaml", ".yml"):
+        raise InputError(
+            f"{source}: no such file{did_you_mean(source, jobs)}. The ready-made jobs are {', '.join(jobs)}"
+        )
+    return jobs.get(str(source), path)
 
 
 def _validate(data: Mapping[str, Any], path: Path | None, label: str) -> Job:

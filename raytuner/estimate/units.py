@@ -9,6 +9,8 @@ from raytuner.config.settings import cluster_shape
 def metric_at_one_second(job: Job, batch: int) -> float | None:
     """The metric if a step of `batch` sequences took one second, or None if the name does not tell."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", job.metric_cfg.name or "").lower()
+    if (job.framework, name) == ("torchtitan", "tps"):
+        name = "tokens/s/device"
     words = set(re.findall(r"[a-z]+", name))
     if not job.metric_cfg.maximize:
         if words & {"token", "tokens", "sample", "samples", "epoch", "loss"}:

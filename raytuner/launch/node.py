@@ -7,6 +7,7 @@ import socket
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -91,8 +92,17 @@ class _Output:
 
 
 class NodeRun:
-    def __init__(self, launch: Launch, devices: list[str], meeting: Rendezvous, node_rank: int) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        devices: list[str],
+        meeting: Rendezvous,
+        node_rank: int,
+        is_orphaned: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """The run ends by itself once `is_orphaned` says that nobody is left to end it."""
         self._launch = launch
+        self._is_orphaned = is_orphaned
         self._gpus: list[Gpu] = [] if launch.logical_gpus else find_gpus(devices)
         self._peak_mib = 0.0
         self._last_output_at = time.monotonic()
@@ -192,6 +202,9 @@ class NodeRun:
                 if tree.guardian_gone:
                     self._fault = "the process that guards the trial was killed"
                     return
+                if self._is_orphaned():
+                    self._fault = "the node lost touch with the search"
+                    return
                 if self._needs_attention():
                     self._eventful.set()
         with self._lock:
@@ -240,5 +253,5 @@ def _place_files(launch: Launch) -> tuple[str, str | None]:
         # On a shared file system the driver has written it, and another node may be reading it.
         if not (folder / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8")
+            (folder / name).write_text(text.replace(launch.trial_dir, str(folder)), encoding="utf-8")
     return str(folder), scratch

@@ -20,13 +20,18 @@ def _plain(value: object) -> str:
 
 
 def _figure(title: str, x: str, y: str, traces: list[dict[str, Any]], **layout: Any) -> Figure:
-    axes = {"xaxis": {"title": {"text": _plain(x)}, "zeroline": False}, "yaxis": {"title": {"text": _plain(y)}, "zeroline": False}}
+    axes = {
+        "xaxis": {"title": {"text": _plain(x)}, "zeroline": False},
+        "yaxis": {"title": {"text": _plain(y)}, "zeroline": False},
+    }
     for name in axes:
         axes[name] |= {"automargin": True} | layout.pop(name, {})
     return {"title": title, "data": traces, "layout": axes | layout}
 
 
-def _points(name: str, points: list[tuple[Any, Any, TrialResult]], color: str, symbol: str = "circle", size: int = 9) -> dict[str, Any]:
+def _points(
+    name: str, points: list[tuple[Any, Any, TrialResult]], color: str, symbol: str = "circle", size: int = 9
+) -> dict[str, Any]:
     return {
         "type": "scatter",
         "mode": "markers",
@@ -40,7 +45,15 @@ def _points(name: str, points: list[tuple[Any, Any, TrialResult]], color: str, s
 
 
 def _line(name: str, x: list[Any], y: list[Any], color: str, **style: Any) -> dict[str, Any]:
-    return {"type": "scatter", "mode": "lines", "name": name, "x": x, "y": y, "line": {"color": color, **style}, "hoverinfo": "skip"}
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "name": name,
+        "x": x,
+        "y": y,
+        "line": {"color": color, **style},
+        "hoverinfo": "skip",
+    }
 
 
 def _floor(run: RunInfo, ran: list[Standing]) -> float:
@@ -82,7 +95,11 @@ def speed_and_memory(record: Record, run: RunInfo, ran: list[Standing], winner: 
     failed = [standing.trial for standing in rank_layouts(record) if standing.status != "ok"]
     # What a failed trial would have needed is unknown; it is drawn at the most that it was seen to hold.
     out_of_memory, other = (
-        [(round((t.outcome.peak_memory_mib or most_mib) / unit_mib, 2), floor, t) for t in failed if (t.outcome.status == "oom") == is_oom]
+        [
+            (round((t.outcome.peak_memory_mib or most_mib) / unit_mib, 2), floor, t)
+            for t in failed
+            if (t.outcome.status == "oom") == is_oom
+        ]
         for is_oom in (True, False)
     )
     traces = [
@@ -107,7 +124,14 @@ def predicted_and_measured(run: RunInfo, ran: list[Standing]) -> list[Figure]:
         if values := [value or 0 for x, y, _ in points for value in (x, y)]:
             ends = [min(values), max(values)]
             traces = [_line("exact", ends, ends, _GREY, dash="dot"), _points("trial", points, _BLUE)]
-            figures.append(_figure(f"{what}: predicted before each trial, against measured", f"predicted {unit}", f"measured {unit}", traces))
+            figures.append(
+                _figure(
+                    f"{what}: predicted before each trial, against measured",
+                    f"predicted {unit}",
+                    f"measured {unit}",
+                    traces,
+                )
+            )
     return figures
 
 

@@ -27,6 +27,10 @@ def margins(record: Record) -> list[tuple[str, str, str]]:
         if standing.trial.candidate == record.run.current_layout:
             others["your current layout"] = standing
     return [
-        (who, "it is the winner" if other == ranked[0] else _lead(record, ranked[0], other), labels.layout_label(other.trial.candidate))
+        (
+            who,
+            "it is the winner" if other == ranked[0] else _lead(record, ranked[0], other),
+            labels.layout_label(other.trial.candidate),
+        )
         for who, other in others.items()
     ]

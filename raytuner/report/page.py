@@ -62,17 +62,23 @@ def _winner(record: Record, run: RunInfo, winner: Standing | None) -> str:
         facts.append((f"peak {source} memory", labels.memory(winner.peak_memory_mib), ""))
     facts += [(f"over {who}", lead, layout) for who, lead, layout in margins(record)]
     tiles = "".join(
-        f"<div><dt>{escape(name)}</dt><dd>{escape(value)}<small>{escape(note)}</small></dd></div>" for name, value, note in facts
+        f"<div><dt>{escape(name)}</dt><dd>{escape(value)}<small>{escape(note)}</small></dd></div>"
+        for name, value, note in facts
     )
     best = record.ending.get("best") or {}
     command = f'<pre id="command">{escape(best["shell_command"])}</pre>' if "shell_command" in best else ""
     warning = '<p class="oom">No layout kept within the memory limit.</p>' * ("over_memory_limit" in best)
-    return f'<h1 id="winner">{escape(labels.layout_label(winner.trial.candidate))}</h1>{warning}<dl>{tiles}</dl>{command}'
+    return (
+        f'<h1 id="winner">{escape(labels.layout_label(winner.trial.candidate))}</h1>{warning}<dl>{tiles}</dl>{command}'
+    )
 
 
 def _table_order(record: Record, run: RunInfo) -> list[TrialResult]:
     sign = -1 if run.maximize else 1
-    return sorted(record.current_trials(), key=lambda t: (t.outcome.metric is None, t.role == "probe", sign * (t.outcome.metric or 0)))
+    return sorted(
+        record.current_trials(),
+        key=lambda t: (t.outcome.metric is None, t.role == "probe", sign * (t.outcome.metric or 0)),
+    )
 
 
 def _row(trial: TrialResult) -> str:

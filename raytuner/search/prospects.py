@@ -37,7 +37,9 @@ def rank_by_estimate(ledger: Ledger, estimator: Estimator, count: int) -> list[i
     is_sized = estimator.hardware.memory_mib is not None
     penalty = -np.log(chance.chance_to_fit + 1e-12) + 1e-6 * np.log(chance.memory_mib) if is_sized else 0
     cost = estimator.typical_log_time(estimator.layouts) + penalty
-    return np.lexsort((cost, ~ledger.is_distinct))[: min(count, ledger.is_distinct.sum())].tolist()
+    # Overlap twins only serve to measure; they cannot win.
+    eligible = np.flatnonzero(ledger.is_distinct & (ledger.columns.overlap < 0))
+    return eligible[np.argsort(cost[eligible], kind="stable")[:count]].tolist()
 
 
 def weigh(ledger: Ledger, estimator: Estimator, eligible: np.ndarray) -> Prospects:

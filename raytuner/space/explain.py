@@ -39,10 +39,14 @@ def parse_layout(job: Job, text: str) -> dict[str, Any]:
 def matches(candidate: Candidate, wanted: dict[str, Any]) -> bool:
     """Inert and unused axes match as what they amount to."""
     axes = candidate.as_dict()
-    inert = {"sharding_stage": wanted.get("sharding_degree") == 1, "recompute_granularity": wanted.get("use_recompute") is False}
+    inert = {
+        "sharding_stage": wanted.get("sharding_degree") == 1,
+        "recompute_granularity": wanted.get("use_recompute") is False,
+    }
     neutral = {"cp_degree": 1, "ep_degree": 1, "sequence_parallel": False, "use_recompute": False}
     return all(
-        inert.get(name) or value == (neutral.get(name) if axes.get(name) is None else axes[name]) for name, value in wanted.items()
+        inert.get(name) or value == (neutral.get(name) if axes.get(name) is None else axes[name])
+        for name, value in wanted.items()
     )
 
 
@@ -61,6 +65,8 @@ def reasons_for_absence(job: Job, wanted: dict[str, Any]) -> list[str]:
         return [f"the job searches {name} only over {[*values[name]]}" for name in unsearched]
     if any(matches(candidate, wanted) for candidate in survivors):
         return ["the job's strategy or its memory_estimation_tool leaves it out"]
-    return [f"rule {name}: {reason}" for name, reason in grid.tally.reasons.items() if name not in {r.name for r in job_rules(job)}] or [
-        "your constraints leave no candidate with these values"
-    ]
+    return [
+        f"rule {name}: {reason}"
+        for name, reason in grid.tally.reasons.items()
+        if name not in {r.name for r in job_rules(job)}
+    ] or ["your constraints leave no candidate with these values"]

@@ -35,6 +35,11 @@ class Space:
     def _indices(self) -> dict[tuple[Any, ...], int]:
         return {identity(candidate): index for index, candidate in enumerate(self.candidates)}
 
+    def including(self, extra: Candidate) -> "Space":
+        larger = Space([*self.candidates, extra], self.tally)
+        larger.tool_memory_mib = self.tool_memory_mib
+        return larger
+
     def index_of(self, candidate: Candidate) -> int | None:
         return self._indices.get(identity(candidate))
 

@@ -1,9 +1,11 @@
 """One actor on each GPU bundle of a placement group, running one trial after another."""
 
+import math
 import time
 from dataclasses import replace
 from typing import Any
 
+import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -17,6 +19,8 @@ from raytuner.results.outcome import Outcome
 
 _ANSWER_LIMIT_S = 120
 """A node that is silent for this long is taken for lost."""
+_LEASE_S = 180
+"""A trial that nobody has asked about for this long is ended."""
 
 
 def describe_fault(error: RayError) -> str:
@@ -28,6 +32,8 @@ def describe_fault(error: RayError) -> str:
 class NodeAgent:
     def __init__(self) -> None:
         self._run: NodeRun | None = None
+        self._raylet = psutil.Process().parent()
+        self._lease_ends_at = math.inf
         # Ray hands the devices over in no particular order.
         self._devices = sorted(map(str, ray.get_gpu_ids()), key=lambda device: (len(device), device))
 
@@ -38,9 +44,19 @@ class NodeAgent:
 
     def start(self, launch: Launch, meeting: Rendezvous, node_rank: int) -> None:
         self.stop()
-        self._run = NodeRun(launch, self._devices, meeting, node_rank)
+        self._lease_ends_at = math.inf if launch.is_final else time.monotonic() + _LEASE_S
+        self._run = NodeRun(launch, self._devices, meeting, node_rank, self._is_orphaned)
+
+    def _is_orphaned(self) -> bool:
+        """A worker outlives a raylet that is dead but not yet reaped, and a driver that is cut off."""
+        try:
+            is_node_dead = self._raylet is not None and self._raylet.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            is_node_dead = True
+        return is_node_dead or time.monotonic() > self._lease_ends_at
 
     def report(self, wait_s: float) -> NodeReport | None:
+        self._lease_ends_at = max(self._lease_ends_at, time.monotonic() + _LEASE_S)
         return self._run.report(wait_s) if self._run else None
 
     def stop(self) -> NodeReport | None:
@@ -118,12 +134,15 @@ class Gang:
         """The verdict if the trial ended now."""
         if fault := next((report.fault for report in self._reports if report.fault), None):
             return Outcome("error", cause=fault, fault=True, duration_s=self.elapsed_s)
-        return replace(
-            judge(self._findings, self._exit_codes, self._metric_name, stopped),
-            peak_memory_mib=max(report.peak_memory_mib or 0 for report in self._reports) or None,
-            memory_source=self._reports[0].memory_source,
-            duration_s=round(self.elapsed_s, 3),
+        outcome = replace(
+            judge(self._findings, self._exit_codes, self._metric_name, stopped), duration_s=round(self.elapsed_s, 3)
         )
+        source = self._reports[0].memory_source
+        # The device's own figure is the best, and the trainer's report beats resident memory.
+        if source == "nvml" or outcome.peak_memory_mib is None:
+            peak_mib = max(report.peak_memory_mib or 0 for report in self._reports) or None
+            return replace(outcome, peak_memory_mib=peak_mib, memory_source=source)
+        return outcome
 
     def _absorb(self, calls: list[Any]) -> dict[int, bytes]:
         reports = [report for report in self._gather(calls) if report]

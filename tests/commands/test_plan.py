@@ -48,3 +48,23 @@ def test_plan_does_not_import_ray(job):
 def test_bad_input_exits_with_2(job, capsys, words, message):
     assert main([job if word == "JOB" else word for word in words]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("layout", "answer"),
+    [
+        ("mp3", "rule attention_heads"),
+        ("mp_degree=4,pp_degree=4", "rule gpu_count"),
+        ("pp4 mbs8", "rule pipeline_fill"),
+        ("mp8 mbs1", "the job searches mp_degree only over [4, 2, 1]"),
+        ("mp2 pp2 mbs1 recompute=full", "valid candidates with mp2 pp2"),
+    ],
+)
+def test_why(job, capsys, layout, answer):
+    assert main(["plan", job, "--set", "mp_degree=[1,2,4]", "--why", layout]) == 0
+    assert answer in capsys.readouterr().out
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, raytuner.cli; raytuner.cli.build_parser(); sys.exit(bool({'numpy', 'pydantic'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,14 +1,16 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pynvml
 import pytest
 
 from raytuner.errors import RunError
 from raytuner.launch import gpus
-from raytuner.launch.command import Command
+from raytuner.launch.command import Command, late
 from raytuner.launch.environment import Rendezvous
 from raytuner.launch.logs import LogFormat
 from raytuner.launch.node import Launch, NodeRun
@@ -118,3 +120,20 @@ def test_the_cluster_is_detected_from_gpus_of_one_model(fake_nvml):
 def test_an_unknown_device_is_named(fake_nvml, device):
     with pytest.raises(RunError, match=f"'{device}' is not one of"):
         gpus.find_gpus([device])
+
+
+def test_a_node_without_the_drivers_folder_gets_its_own_copy_of_the_files(stub):
+    command = Command([*stub.command, f"{late('trial_dir')}/a.json"], {}, {"a.json": '{"out": "/no/such/trial/x"}'})
+    launch = Launch(command, LogFormat("tps"), "/no/such/trial", "/no/such/cwd", logical_gpus=True)
+    finish(NodeRun(launch, ["0"], Rendezvous(["127.0.0.1"], 1, [[1]]), 0))
+    ((path, text),) = stub.launches()[0]["files"].items()
+    assert text == f'{{"out": "{Path(path).parent}/x"}}' and not Path(path).parent.exists()
+
+
+def test_the_ranks_die_even_if_their_guardian_is_killed(stub):
+    stub.script(hang=True)
+    run = start(stub)
+    wait_until(lambda: len(stub.launches(rank=None)) == 2)
+    psutil.Process(stub.launches()[0]["pid"]).parent().kill()
+    assert "guards the trial was killed" in finish(run)[0].fault
+    wait_until(lambda: not stub.leftovers(), limit_s=5)

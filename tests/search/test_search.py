@@ -129,3 +129,14 @@ def test_only_finite_successes_are_ranked(direction, best):
 def test_tell_rejects_nonsense(layout, status, message):
     with pytest.raises(InputError, match=message):
         make_search().tell(layout, status, 1.0)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("searched_mp", [[1, 2], [1]])
+def test_the_current_layout_comes_first_even_from_outside_the_space(name, searched_mp):
+    search = make_search(
+        name, mp_degree=searched_mp, current_layout={"mp_degree": 2, "micro_batch_size": 2}, task_limit=4
+    )
+    first, *others = drain(search)
+    assert (first.mp_degree, first.dp_degree, first.micro_batch_size, first.use_recompute) == (2, 4, 2, False)
+    assert len(others) == 3 and first not in others

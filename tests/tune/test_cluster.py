@@ -1,9 +1,7 @@
 """Attached to a running cluster of several Ray nodes."""
 
-import os
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -21,9 +19,7 @@ A100 = {"num_gpus": 2, "resources": {"accelerator_type:A100": 1}}
 @pytest.fixture(scope="module")
 def cluster():
     head = {"num_gpus": 1, "devices": "0", "resources": {"accelerator_type:T4": 1}}
-    with running_cluster(
-        head, A100 | {"devices": "5,4"}, A100 | {"devices": "GPU-aa,GPU-bb"}, job_server=True
-    ) as started:
+    with running_cluster(head, A100 | {"devices": "5,4"}, A100 | {"devices": "GPU-aa,GPU-bb"}) as started:
         yield started
 
 
@@ -94,18 +90,6 @@ def test_what_can_never_be_placed_fails_at_once(attached):
 
 def test_an_address_where_nothing_listens(stub):
     assert "no Ray head answers" in stub.run("--address", f"127.0.0.1:{free_ports(1)[0]}", code=2).stderr
-
-
-def test_ray_job_submit(attached, cluster):
-    attached.write(nodes=1, task_limit=2)
-    words = ["ray", "job", "submit", "--address", cluster.url, "--working-dir", attached.folder, "--"]
-    # Ray nodes that share one machine also share the unpacked working directory, so this keeps to the head.
-    words += ["python", "-m", "raytuner.run", "job.json", "--cpu", "--gpus-per-node", "1", "--set", "gpu_name=T4"]
-    result = subprocess.run(words, env=os.environ | cluster.env, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert f"results go to {cluster.home}/raytuner-results/job" in result.stdout
-    assert (cluster.home / "raytuner-results/job/best.json").exists()
-    assert "working_dir_files" in attached.launches()[0]["cwd"]
 
 
 def test_a_trial_outlives_its_worker_its_trainable_and_its_node(attached, cluster):

@@ -1,0 +1,71 @@
+"""report.html in a real Chromium."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from raytuner import Search
+from raytuner.cli import main
+from raytuner.results.journal import Journal
+from raytuner.results.outcome import Outcome
+from raytuner.session import Session
+from tests.support import make_job
+
+HOSTILE = '</script><img src=x onerror="window.hacked=1"><b>$rows</b>'
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+QUIET += ["--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
+
+
+def answer(c):
+    if c.micro_batch_size == 4:
+        return Outcome("oom", cause="CUDA out of memory", exhausted="gpu", duration_s=5)
+    if c.custom[0][1] == HOSTILE and c.micro_batch_size == 1:
+        return Outcome("error", cause=HOSTILE, log="workerlog.0", duration_s=5)
+    speed = 500.0 * c.micro_batch_size + 100 * (c.custom[0][1] == HOSTILE)
+    return Outcome("ok", speed, peak_memory_mib=speed * 50, memory_source="nvml", duration_s=20)
+
+
+@pytest.fixture
+def report(tmp_path):
+    keys = {"mp_degree": 8, "use_recompute": False, "custom_search_dim": {"kernel": ["plain", HOSTILE]}}
+    job = make_job(search_algo="grid", current_layout={"mp_degree": 8}, **keys)
+    session = Session(Search(job), Journal(tmp_path / "journal.jsonl"))
+    session.resume({"nodes": 1, "gpus_per_node": 8, "gpu_name": "H100", "gpu_memory_gib": 80})
+    while trial := session.next_trial():
+        session.complete(trial, answer(trial.candidate))
+    session.journal.end_run("done", False, {"shell_command": f"train {HOSTILE}"})
+    assert main(["report", str(tmp_path)]) == 0
+    return tmp_path / "report.html"
+
+
+@pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs chromium on PATH")
+def test_the_page_draws_sorts_and_keeps_text_as_text(report):
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET) as browser:
+        page, problems, requests = browser.new_page(), [], []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(report.as_uri())
+        assert page.inner_text("#winner") == f"mp8 mbs2 kernel={HOSTILE}"
+        assert page.inner_text("#command") == f"train {HOSTILE}"
+        assert "+10.0%" in page.inner_text("dl") and "+120.0%" in page.inner_text("dl")
+        assert page.locator("figure h3").all_inner_texts()[-2:] == ["micro_batch_size", "kernel"]
+        page.wait_for_function("document.querySelectorAll('figure .scatterlayer .point').length > 20")
+        assert page.locator("#overview figure").count() == 4
+        assert HOSTILE in page.inner_text("#trials") and HOSTILE in page.inner_text("#axes")
+
+        def column():
+            return page.locator("#trials tbody td:nth-child(4)").all_inner_texts()
+
+        assert column()[:3] == ["1,100", "1,000", "500"]
+        page.click("#trials th:nth-child(4)")
+        assert column()[:4] == ["500", "1,000", "1,100", ""]
+        assert page.evaluate("window.hacked") is None and not page.locator("img").count()
+        assert not problems and requests == [report.as_uri()]
+
+
+def test_a_folder_without_a_search(tmp_path, capsys):
+    assert main(["report", str(tmp_path)]) == 2
+    assert "holds no search" in capsys.readouterr().err

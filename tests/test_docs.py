@@ -1,0 +1,85 @@
+"""The manual's commands, snippets and links."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import raytuner
+from raytuner.cli import main, parse_arguments
+from raytuner.config.documents import parse_yaml
+from raytuner.config.schema import Job, Model
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+EXAMPLE_JOB = parse_yaml(blocks("yaml", [ROOT / "docs/job.md"])[0], "job.md")
+SHELL_LINES = [line for block in blocks("sh") for line in block.replace("\\\n", " ").splitlines() if line.strip()]
+
+
+@pytest.fixture
+def workplace(stub, monkeypatch):
+    """The job of docs/job.md, with a stub as its train.py."""
+    monkeypatch.chdir(stub.folder)
+    (stub.folder / "job.yaml").write_text(blocks("yaml", [ROOT / "docs/job.md"])[0])
+    (stub.folder / "train.py").write_text("print('tokens/s: 5')")
+    (stub.folder / "train.log").write_text("tokens/s: 5\n")
+    return stub
+
+
+@pytest.mark.parametrize("line", SHELL_LINES)
+def test_commands(line, workplace):
+    """Those that launch nothing are run. The others' flags and files are checked."""
+    words = shlex.split(re.sub(r".*python -m raytuner\.run", "raytuner run", line), comments=True)
+    if words[0] == "make":
+        subprocess.run(["make", "--dry-run", "-C", ROOT, *words[1:]], check=True, capture_output=True)
+    elif words[0] == "python":
+        assert (ROOT / words[1]).is_file()
+    elif words[0] != "raytuner":
+        assert words[0] == "source" or shutil.which(words[0])
+    elif words[1] in ("run", "report"):
+        assert parse_arguments(words[1:]).subcommand == words[1]
+    else:
+        if words[1] == "init":
+            (workplace.folder / "job.yaml").unlink()
+        assert main(words[1:]) == 0
+
+
+@pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block[:30])
+def test_job_snippets(block, caplog):
+    keys = parse_yaml(block, "snippet")
+    if ":" not in keys.get("framework", ""):
+        assert raytuner.Search(raytuner.load_job(EXAMPLE_JOB | keys)).candidates
+    assert keys.keys() <= Job.model_fields.keys() and "is unknown" not in caplog.text
+
+
+@pytest.mark.parametrize("block", blocks("python"), ids=lambda block: block[-40:])
+def test_python_snippets(block, workplace):
+    done = subprocess.run(
+        [sys.executable, "-c", block], env=os.environ | workplace.env, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    if "TBXLoggerCallback" in block:
+        assert len([*workplace.folder.glob("results/tune/*/events.out.tfevents*")]) == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, _, anchor in (target.partition("#") for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), anchor
+
+
+def test_every_key_is_in_the_reference():
+    reference = (ROOT / "docs/job.md").read_text()
+    assert [key for key in (*Job.model_fields, *Model.model_fields) if f"`{key}`" not in reference] == ["source"]
