@@ -3,7 +3,7 @@
 # The memory cap stands in for the size of a GPU: the largest layouts really fail to allocate.
 command: >-
   python train.py --layers 4 --hidden-size 192 --heads 8 --kv-heads 4 --intermediate-size 512
-  --vocab-size 512 --seq-length 128 --steps 6 --memory-cap-mib 56
+  --vocab-size 512 --seq-length 128 --steps 6 --memory-cap-mib 42
   --dp {dp_degree} --mp {mp_degree} --pp {pp_degree} --vpp {vpp_degree}
   --sharding-degree {sharding_degree} --sharding-stage {sharding_stage}
   --micro-batch-size {micro_batch_size} --global-batch-size {global_batch_size}
@@ -33,5 +33,6 @@ micro_batch_size: auto
 use_recompute: auto
 recompute_granularity: [full, full_attn]
 
-task_limit: 16
+current_layout: {dp_degree: 4, micro_batch_size: 1, use_recompute: true}
+task_limit: 18
 max_time_per_task: 60

@@ -31,6 +31,9 @@ class Gpu:
         except pynvml.NVMLError:
             return None
 
+    def is_busy(self) -> bool:
+        return (self.used_mib() or 0) > _BUSY_SHARE * self.memory_mib > 0
+
 
 def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value
@@ -80,10 +83,10 @@ def find_gpus(devices: list[str]) -> list[Gpu]:
 def await_free_memory(gpus: list[Gpu]) -> None:
     """Ray cannot see work that it did not place. Beside it, a layout would be blamed for running out of memory."""
     deadline = time.monotonic() + BUSY_WAIT_S
-    while busy := [(gpu, used) for gpu in gpus if (used := gpu.used_mib() or 0) > _BUSY_SHARE * gpu.memory_mib > 0]:
+    while busy := next((gpu for gpu in gpus if gpu.is_busy()), None):
         if time.monotonic() > deadline:
-            gpu, used = busy[0]
-            raise RunError(f"{gpu.uuid} on {socket.gethostname()} already holds {used:,.0f} MiB of someone else's work")
+            held = f"{busy.used_mib() or 0:,.0f} MiB"
+            raise RunError(f"{busy.uuid} on {socket.gethostname()} already holds {held} of someone else's work")
         time.sleep(0.1)
 
 

@@ -126,7 +126,7 @@ def predicted_and_measured(run: RunInfo, ran: list[Standing]) -> list[Figure]:
             traces = [_line("exact", ends, ends, _GREY, dash="dot"), _points("trial", points, _BLUE)]
             figures.append(
                 _figure(
-                    f"{what}: predicted before each trial, against measured",
+                    f"{what}: predicted against measured",
                     f"predicted {unit}",
                     f"measured {unit}",
                     traces,

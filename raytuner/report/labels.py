@@ -32,11 +32,14 @@ def figure(value: float | None) -> str:
     return f"{value:,.1f}".removesuffix(".0") if abs(value) >= 1000 else f"{value:.5g}"
 
 
+def spread(measurements: list[float]) -> str:
+    if len(measurements) < 2:
+        return ""
+    return f"spread {figure(min(measurements))} to {figure(max(measurements))} in {len(measurements)} runs"
+
+
 def with_spread(mean: float | None, measurements: list[float]) -> str:
-    if mean is None or len(measurements) < 2:
-        return figure(mean)
-    low, high = figure(min(measurements)), figure(max(measurements))
-    return f"{figure(mean)} (spread {low} to {high} in {len(measurements)} runs)"
+    return f"{figure(mean)} ({spread(measurements)})" if mean is not None and len(measurements) > 1 else figure(mean)
 
 
 def memory(mib: float | None) -> str:

@@ -56,7 +56,7 @@ def _summary(record: Record, run: RunInfo) -> str:
 def _winner(record: Record, run: RunInfo, winner: Standing | None) -> str:
     if winner is None:
         return "<h1>No layout has run</h1>"
-    facts = [(run.metric, labels.with_spread(winner.metric, winner.measurements), "")]
+    facts = [(run.metric, labels.figure(winner.metric), labels.spread(winner.measurements))]
     if winner.peak_memory_mib:
         source = labels.MEMORY_SOURCES.get(winner.trial.outcome.memory_source or "", "")
         facts.append((f"peak {source} memory", labels.memory(winner.peak_memory_mib), ""))

@@ -152,6 +152,8 @@ def _connection(address: str) -> Iterator[None]:
     import ray
 
     on_terminate = signal.getsignal(signal.SIGTERM)
+    # Even without log_to_driver, Ray prints pages about each lost worker. We report the loss ourselves.
+    ray._private.worker._worker_logs_enabled = False
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
         # Ray installs a handler of its own.
@@ -160,3 +162,4 @@ def _connection(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+        ray._private.worker._worker_logs_enabled = True

@@ -23,6 +23,7 @@ class LayoutSearcher(Searcher):
     def __init__(self, search: Search | Session) -> None:
         self._session = search if isinstance(search, Session) else Session(search)
         self._trials: dict[str, Trial] = {}
+        self._faults = 0
         self._stop_reasons: Mapping[str, str] = {}
         super().__init__(metric="metric", mode="max" if self._session.search.job.metric_cfg.maximize else "min")
 
@@ -50,7 +51,7 @@ class LayoutSearcher(Searcher):
         self._trials[trial_id] = trial
         c = trial.candidate
         orders = {"name": trial.name, "time_limit_s": trial.time_limit_s, "global_batch_size": c.global_batch_size}
-        return c.as_dict() | {"trial": orders}
+        return c.as_dict() | {"trial": orders | {"faults_so_far": self._faults}}
 
     def on_trial_complete(self, trial_id: str, result: Mapping[str, Any] | None = None, error: bool = False) -> None:
         if (trial := self._trials.pop(trial_id, None)) is None:
@@ -59,6 +60,7 @@ class LayoutSearcher(Searcher):
             outcome = Outcome("error", cause="the trial's Ray worker or its node died", fault=True)
         else:
             outcome = outcome_of({**result, "stopped": self._stop_reasons.get(trial_id, result["stopped"])})
+        self._faults += outcome.fault
         try:
             self._session.complete(trial, outcome)
         except Exception as failure:

@@ -146,7 +146,9 @@ class Site(contextlib.ExitStack):
             wanted = nodes * gpus_per_node * (self.job.max_concurrent_trials or 1)
             return devices[:wanted] if len(devices) >= wanted else [str(index) for index in range(wanted)]
         gpus = find_gpus(devices)
-        return [device for device, gpu in zip(devices, gpus) if gpu.name == gpus[0].name]
+        alike = {device: gpu for device, gpu in zip(devices, gpus) if gpu.name == gpus[0].name}
+        free = [device for device, gpu in alike.items() if not gpu.is_busy()]
+        return free if len(free) >= (self.job.gpus_per_node or len(alike)) else [*alike]
 
     def _usable_nodes(self) -> list[Any]:
         from raytuner.tune import inventory

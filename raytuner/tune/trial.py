@@ -152,7 +152,11 @@ def placed_trainable(job: Job, trials_dir: Path, cpu: bool, placement: Placement
         candidate = candidate_from_values(job, config)
         if "trial" not in config:
             candidate = Candidate(dp_degree=(job.nodes or 1) * (job.gpus_per_node or 1), nodes=job.nodes or 1)
+        bundles = placement.bundles(candidate)
+        # Tune keeps an actor only for an equal request. Asking for a few bytes more gets a fresh place after a fault.
+        if faults := config.get("trial", {}).get("faults_so_far"):
+            bundles[0]["memory"] = faults
         # An empty first bundle puts the Trainable on the first GPU node, instead of on a node of its own.
-        return tune.PlacementGroupFactory([{}, *placement.bundles(candidate)], **placement.options(candidate))
+        return tune.PlacementGroupFactory([{}, *bundles], **placement.options(candidate))
 
     return tune.with_resources(tune.with_parameters(LayoutTrial, setting=setting), resources)

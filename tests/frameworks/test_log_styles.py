@@ -1,11 +1,10 @@
 """Each trainer's log."""
 
-from argparse import Namespace
 
 import pytest
 
-from raytuner import InputError, read_log
-from raytuner.commands import check_log
+from raytuner import read_log
+from raytuner.cli import main
 from tests.support import DATA
 
 
@@ -75,10 +74,7 @@ def test_paddlenlps_two_memory_labels_have_different_units(tmp_path):
 
 
 def test_check_log_takes_a_framework_in_place_of_a_metric(capsys):
-    arguments = Namespace(file=DATA / "logs/ok_megatron_elapsed_ms.log", metric=None, pattern=None, oom_pattern=[])
-    arguments.exit_code = None
-    with pytest.raises(InputError, match="needs a name"):
-        check_log.main(arguments)
-    arguments.framework = "megatron"
-    assert check_log.main(arguments) == 0
+    words = ["check-log", str(DATA / "logs/ok_megatron_elapsed_ms.log")]
+    assert main(words) == 2 and "needs a name" in capsys.readouterr().err
+    assert main([*words, "--framework", "megatron"]) == 0
     assert "metric: 1875.0\nreadings: 24\npeak memory: 53120 MiB" in capsys.readouterr().out

@@ -38,7 +38,18 @@ def places(launches):
 
 
 def test_a_real_training_spans_two_nodes_of_one_gpu_type(attached):
-    flags = ["--nodes", 2, "--gpus-per-node", 1, "--set", "pin.pp_degree=2", "--set", "task_limit=1"]
+    flags = [
+        "--nodes",
+        2,
+        "--gpus-per-node",
+        1,
+        "--set",
+        "pin.pp_degree=2",
+        "--set",
+        "task_limit=1",
+        "--set",
+        "current_layout=null",
+    ]
     result = attached.run(
         *flags, words=[ROOT / "examples/llama/cpu.yaml", "--cpu", "--out", attached.out, "--search", "grid"]
     )

@@ -69,7 +69,7 @@ def test_busy_gpus_and_host_memory_are_not_held_against_a_layout(stub):
     stub.env["PYTHONPATH"] = str(stub.folder / "fake")
     stub.write(gpus_per_node=None, mp_degree=2)
     stub.script({"when": {"mbs": 1}, "fail": "host_oom"})
-    search = stub.start(words=[stub.path, "--out", stub.out, "--devices", "2,3"])
+    search = stub.start(words=[stub.path, "--out", stub.out, "--devices", "3,2"])
     assert any("already holds 70,000 MiB of someone else's work" in line for line in search.stdout)
     assert not stub.launches()
     busy.unlink()
