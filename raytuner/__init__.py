@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from raytuner.launch.verdict import read_log
     from raytuner.search.search import Search
     from raytuner.space.candidate import Candidate
-    from raytuner.tuning import tune_job
+    from raytuner.tuning.flow import tune_job
 
 __version__ = "0.1.0"
 __all__ = ["Candidate", "InputError", "Job", "Search", "load_job", "read_log", "tune_job"]
@@ -23,7 +23,7 @@ _HOMES = {
     "Search": "search.search",
     "load_job": "config.load",
     "read_log": "launch.verdict",
-    "tune_job": "tuning",
+    "tune_job": "tuning.flow",
 }
 
 

@@ -9,7 +9,8 @@ from raytuner.cli import IDLE_PADDLE_FLAGS
 from raytuner.commands.job_flags import job_from_flags, whole_flag
 from raytuner.errors import InputError
 from raytuner.launch.gpus import installed_uuids
-from raytuner.tuning import Options, run_tuning
+from raytuner.tuning.flow import run_tuning
+from raytuner.tuning.options import Options
 
 logger = logging.getLogger("raytuner")
 

@@ -5,7 +5,7 @@ from rich.console import Console
 from raytuner.estimate.estimator import Estimate
 from raytuner.report import labels
 from raytuner.report.terminal import print_table
-from raytuner.search.search import Search
+from raytuner.search.state import SearchState
 from raytuner.space.candidate import Candidate
 
 _MEMORY_HEADERS = {
@@ -18,9 +18,9 @@ _MEMORY_HEADERS = {
 }
 
 
-def show_estimates(console: Console, search: Search, ranked: list[Candidate]) -> None:
-    estimator = search._estimator
-    estimates = [search.estimate(candidate) for candidate in ranked]
+def show_estimates(console: Console, search: SearchState, ranked: list[Candidate]) -> None:
+    estimator = search.estimator
+    estimates = [search.estimator.estimate(candidate) for candidate in ranked]
     hardware, name = estimator.hardware, search.job.gpu_name
     gpu = name if hardware.is_known else f"{name or 'an unnamed GPU'} (taken to be as fast as an A100; set gpu_name)"
     size = labels.memory(hardware.memory_mib) or "unknown memory (set gpu_memory_gib)"

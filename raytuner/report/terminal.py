@@ -16,7 +16,7 @@ from raytuner.report import labels
 from raytuner.results.journal import Record
 from raytuner.results.outcome import TrialResult
 from raytuner.results.ranking import rank_layouts, successes
-from raytuner.session import Listener, Trial
+from raytuner.tuning.session import Listener, Trial
 
 _STYLES = {"ok": "green", "oom": "yellow"}
 _EXHAUSTED = {

@@ -26,3 +26,14 @@ def chance_to_run(ledger: Ledger) -> np.ndarray:
                 odds = _PRIOR_ODDS_OF_A_BROKEN_VALUE / _CHANCE_OF_ANOTHER_CAUSE ** min(count, 5)
                 chance[matches] /= 1 + odds
     return chance
+
+
+def most_unlike(ledger: Ledger) -> int:
+    """The available candidate that differs from all that were tried on the most axes."""
+    mine = ledger.columns
+    tried = mine.take([seen.index for seen in ledger.observations if seen.index is not None] or [0])
+    axes = ("mp", "sharding", "pp", "dp", "stage", "vpp", "recompute_level", "cp", "ep", "sequence_parallel")
+    novelty = sum(~np.isin(getattr(mine, axis), getattr(tried, axis)) for axis in axes)
+    novelty = novelty + (mine.custom[:, None] != tried.custom).all(axis=1).sum(axis=1)
+    # Among equals, the smallest micro batch is the least likely to fail for want of memory instead.
+    return int(np.argmax(np.where(ledger.available, novelty + 0.5 / mine.mbs, -1)))

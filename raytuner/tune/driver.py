@@ -10,13 +10,13 @@ from typing import Any
 from ray import tune
 
 from raytuner.results.folder import OutputFolder
-from raytuner.session import Session
 from raytuner.tune.cluster import environment
 from raytuner.tune.schedulers import OutOfMemoryScheduler, ShortTrialScheduler
 from raytuner.tune.searcher import LayoutSearcher
 from raytuner.tune.site import Site
 from raytuner.tune.trial import placed_trainable
 from raytuner.tune.watchdog import Watchdog
+from raytuner.tuning.session import Session
 
 _TUNE_SETTINGS = {
     # The default loggers import torch, and the journal is our record.

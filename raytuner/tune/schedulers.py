@@ -50,7 +50,7 @@ class ShortTrialScheduler(OutOfMemoryScheduler):
         measured_s = time.monotonic() - self._first_reading_at.setdefault(trial_id, time.monotonic())
         if not recent or measured_s < _SHORTEST_MEASUREMENT_S:
             return None
-        best = self._search._ledger.best()
+        best = self._search._state.ledger.best()
         # Probes and replicas differ in size, so their metrics cannot be compared as they are.
         if best and best.metric is not None and best.candidate.role == "layout":  # noqa: SIM102
             if is_clearly_worse(count, recent, best.metric, self._search.job.metric_cfg.maximize):

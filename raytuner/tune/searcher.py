@@ -9,8 +9,8 @@ from ray.tune.search.sample import Categorical, Domain
 from raytuner.errors import InputError
 from raytuner.results.outcome import Outcome
 from raytuner.search.search import Search
-from raytuner.session import Session, Trial
 from raytuner.tune.trial import outcome_of
+from raytuner.tuning.session import Session, Trial
 
 
 class LayoutSearcher(Searcher):

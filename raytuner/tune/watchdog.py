@@ -11,8 +11,8 @@ import ray
 from ray import tune
 
 from raytuner.errors import RunError
-from raytuner.session import Session
 from raytuner.tune.site import Site
+from raytuner.tuning.session import Session
 
 _QUIET_WAIT_S = 3
 _LOST_NODE_GRACE_S = 20

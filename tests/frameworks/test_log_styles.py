@@ -1,6 +1,5 @@
 """Each trainer's log."""
 
-
 import pytest
 
 from raytuner import read_log

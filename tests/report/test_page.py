@@ -10,7 +10,7 @@ from raytuner import Search
 from raytuner.cli import main
 from raytuner.results.journal import Journal
 from raytuner.results.outcome import Outcome
-from raytuner.session import Session
+from raytuner.tuning.session import Session
 from tests.support import make_job
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><b>$rows</b>'

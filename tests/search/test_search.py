@@ -57,8 +57,8 @@ def test_the_seed_changes_a_random_order():
 def test_optuna_keeps_a_real_study():
     search = make_search("optuna", task_limit=4)
     asked = drain(search)
-    search._strategy.catch_up()
-    trials = search._strategy.study.trials
+    search._state.strategy.catch_up()
+    trials = search._state.strategy.study.trials
     assert [trial.params for trial in trials] == [candidate.as_dict() for candidate in asked]
     assert [trial.value for trial in trials] == [100.0 + candidate.micro_batch_size for candidate in asked]
 

@@ -4,7 +4,7 @@ from raytuner import Search
 from raytuner.results.journal import Journal
 from raytuner.results.outcome import Outcome
 from raytuner.results.ranking import contenders
-from raytuner.session import Session
+from raytuner.tuning.session import Session
 from tests.support import make_job
 
 CRASH = Outcome("error", cause="ImportError: no module named x")

@@ -8,7 +8,7 @@ from raytuner.results.folder import OutputFolder
 from raytuner.results.history import write_histories
 from raytuner.results.journal import Record
 from raytuner.results.outcome import TrialResult
-from raytuner.session import Listener, Trial
+from raytuner.tuning.session import Listener, Trial
 
 
 class Progress(Listener):

@@ -4,41 +4,39 @@ import contextlib
 import json
 import logging
 import os
-import shutil
-import socket
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from raytuner.config.ready_made import ready_made_jobs
 from raytuner.config.schema import Job
 from raytuner.config.settings import output_path, strategy_name
 from raytuner.errors import InputError, RunError
 from raytuner.launch.command import CommandBuilder
 from raytuner.launch.launcher import Launcher, check_launchable, check_program_exists
 from raytuner.launch.visibility import warn_of_unseen_axes
-from raytuner.progress import Progress
 from raytuner.report import labels
 from raytuner.report.margins import margins
 from raytuner.report.page import write_report
 from raytuner.report.terminal import Terminal, short_path
 from raytuner.results.best import export_command, measurements, rank_mesh
-from raytuner.results.files import replace_file, write_failure
-from raytuner.results.fingerprint import cluster_fingerprint, digest, job_fingerprint
+from raytuner.results.files import replace_file
+from raytuner.results.fingerprint import cluster_fingerprint, job_fingerprint
 from raytuner.results.folder import OutputFolder
 from raytuner.results.history import write_histories
-from raytuner.results.journal import Record
-from raytuner.results.paddle_history import read_history
 from raytuner.results.plan import load_plan, save_plan, space_fingerprint
 from raytuner.results.ranking import contenders
 from raytuner.search.search import Search
-from raytuner.session import Session
+from raytuner.search.state import SearchState
 from raytuner.space.candidate import Candidate
 from raytuner.space.probes import with_batch
 from raytuner.space.replicas import scaled_up
 from raytuner.tune.cluster import user_environment
 from raytuner.tune.site import Site, is_ray_running
+from raytuner.tuning.options import Options, output_folder
+from raytuner.tuning.progress import Progress
+from raytuner.tuning.session import Session
+from raytuner.tuning.takeover import history_to_take_over
 
 logger = logging.getLogger("raytuner")
 
@@ -46,22 +44,6 @@ _MEASURED_KEYS = ("metric", "measurements", "peak_memory_mib", "over_memory_limi
 
 Winner = tuple[Candidate, dict[str, Any]]
 """A candidate, and its entry for best.json."""
-
-
-@dataclass
-class Options:
-    out: Path | None = None
-    cpu: bool = False
-    address: str | None = None
-    devices: list[str] | None = None
-    like_paddle: bool = False
-    retry_failed: bool = False
-    callbacks: Sequence[Any] = ()
-
-    @property
-    def cluster_address(self) -> str | None:
-        address = self.address or os.environ.get("RAY_ADDRESS")
-        return None if address == "local" else address or None
 
 
 def tune_job(
@@ -84,33 +66,12 @@ def run_tuning(job: Job, options: Options) -> dict[str, Any] | None:
     builder = CommandBuilder(job, for_launch=True)
     if not (options.cluster_address or is_ray_running()):
         check_program_exists(builder)
-    folder = _output_folder(job, options)
+    folder = output_folder(job, options)
     with Site(job, options.cpu, options.cluster_address, options.devices) as site:
         site.survey()
         tuning = _Tuning(site, folder, options)
         with folder.locked(), tuning.terminal:
             return tuning.run()
-
-
-def _output_folder(job: Job, options: Options) -> OutputFolder:
-    name = Path("raytuner-results", job.source.stem if job.source else "job")
-    # `ray job submit` unpacks the working directory there, and removes it some time after the job.
-    is_temporary = "working_dir_files" in Path.cwd().parts
-    if options.like_paddle and job.source:
-        # A ready-made job lies in the package, which is no place for results.
-        job_file = Path(job.source.name) if job.source in ready_made_jobs().values() else job.source
-        folder = OutputFolder.beside(job_file, options.out or (Path.home() / name if is_temporary else None))
-    else:
-        folder = OutputFolder.at(options.out or (Path.home() / name if is_temporary else name))
-    if is_temporary and folder.root.is_relative_to(Path.cwd()):
-        logger.warning(
-            "%s lies in the job's temporary working directory; pass an absolute --out to keep it", folder.root
-        )
-    elif is_temporary:
-        logger.warning(
-            "the job's working directory is temporary; results go to %s on %s", folder.root, socket.gethostname()
-        )
-    return folder
 
 
 class _Tuning:
@@ -153,9 +114,8 @@ class _Tuning:
         if plan["metric"] is None and strategy_name(self._job) != "rule_based":
             logger.warning("the saved plan %s is not used: it is only an unmeasured estimate", path)
             return None
-        is_probed = self._job.model_cfg.global_batch_size is None
-        search = Search(with_batch(self._job, plan["global_batch_size"])) if is_probed else self._search
-        if (candidate := Session(search).find(plan["candidate"], plan["global_batch_size"])) is None:
+        state = SearchState(with_batch(self._job, plan["global_batch_size"]))
+        if (candidate := state.find(plan["candidate"], plan["global_batch_size"])) is None:
             logger.warning("the saved plan %s is not used: its layout is not valid for this job", path)
             return None
         self.terminal.say(f"Reusing the saved plan {short_path(path)}; no trial is needed")
@@ -174,14 +134,14 @@ class _Tuning:
         journal = folder.open_journal(self._fingerprint)
         record = journal.record
         session = Session(self._search, journal, Progress(terminal, record, folder, self._builder))
-        history, history_digest = self._history_to_take_over(record)
-        session.resume(self._cluster, history_digest, self._options.retry_failed)
-        noun = "batch-size probe" if self._search._is_probing else "valid layout"
+        history = history_to_take_over(self._job, folder, record)
+        session.resume(self._cluster, history.digest if history else None, self._options.retry_failed)
+        noun = "batch-size probe" if session.state.is_probing else "valid layout"
         terminal.say(f"{labels.count(len(self._search.candidates), noun)}; strategy {strategy_name(self._job)}")
         if resumed := len(record.current_trials()):
             terminal.say(f"Resuming after {labels.count(resumed, 'finished trial')}")
         if history:
-            self._take_over(history, session)
+            history.hand_to(session, folder)
         if session.has_work():
             folder.best.unlink(missing_ok=True)
             self._site.connect()
@@ -198,7 +158,7 @@ class _Tuning:
         terminal.say(f"The search ended: {session.stop_reason}")
         winner = None
         if leaders := contenders(record):
-            candidate = session.find(leaders[0].trial.candidate, leaders[0].trial.global_batch_size)
+            candidate = session.state.find(leaders[0].trial.candidate, leaders[0].trial.global_batch_size)
             assert candidate is not None
             measured = measurements(record, leaders[0]) | {"measurements": leaders[0].measurements}
             winner = self._winner(candidate, measured)
@@ -220,35 +180,6 @@ class _Tuning:
             "cluster": self._cluster,
             "mesh": rank_mesh(to_train),
         }
-
-    def _history_to_take_over(self, record: Record) -> tuple[Path | None, str | None]:
-        name, path = self._job.resume_csv_file_path, self._folder.paddle_history
-        if name:
-            path = output_path(self._job, name)
-            if not path.exists():
-                logger.warning("resume_csv_file_path: %s does not exist, so nothing is taken from it", path)
-        # Once there is a journal, the history is only a view of it.
-        if path is None or not path.is_file() or (record.trials and path in self._folder.histories):
-            return None, None
-        history_digest = digest(path.read_bytes())
-        if self._folder.was_imported_earlier(history_digest):
-            logger.warning("%s belongs to the results that were set apart, and is not used", path)
-            return None, None
-        return path, history_digest
-
-    def _take_over(self, history: Path, session: Session) -> None:
-        results = list(read_history(history, self._search.job))
-        if self._options.like_paddle or history in self._folder.histories:
-            copy = history.with_stem(f"{history.stem}_copy")
-            try:
-                shutil.copyfile(history, copy)
-            except OSError as error:
-                raise write_failure(copy, error) from None
-        if count := session.take_over(results):
-            self.terminal.say(
-                f"Took {labels.count(count, 'result')} over from {short_path(history)}. It does not record the "
-                f"model or the command; if they have changed since, remove it and {short_path(self._folder.root)}"
-            )
 
     def _goes_on_to_train(self) -> bool:
         if os.environ.get("PADDLE_AUTO_PARALLEL_STAGE", "run") != "run":

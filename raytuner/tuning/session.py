@@ -1,13 +1,11 @@
 """A search as it is carried out: numbered trials, limits, and the journal. Knows nothing of Ray."""
 
-import re
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from raytuner.config.settings import strategy_name
-from raytuner.errors import InputError
 from raytuner.estimate.estimator import Estimate
 from raytuner.estimate.shape import shape_of
 from raytuner.results.folder import trial_name
@@ -15,15 +13,10 @@ from raytuner.results.journal import Journal, describe_run
 from raytuner.results.leaders import next_to_remeasure
 from raytuner.results.outcome import Outcome, TrialResult
 from raytuner.results.ranking import contenders
+from raytuner.search.crashes import most_unlike
 from raytuner.search.search import Search
 from raytuner.space.candidate import Candidate
-
-_SUSPICIOUS_FAILURES = 3
-"""After this many alike, and no success, a very different layout is tried. If it fails alike, we give up."""
-_HOPELESS_FAILURES = 8
-"""The same where some trial ran out of memory, which shows that the command gets somewhere."""
-_HOPELESS_FAULTS = 2
-"""Layouts in a row that used up their retries."""
+from raytuner.tuning.failures import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
 
 
 @dataclass(frozen=True)
@@ -49,6 +42,7 @@ class Listener:
 class Session:
     def __init__(self, search: Search, journal: Journal | None = None, listener: Listener | None = None) -> None:
         self.search = search
+        self.state = search._state
         self.journal = journal or Journal()
         self.running: dict[int, Trial] = {}
         self.stop_reason: str | None = None
@@ -75,34 +69,28 @@ class Session:
             status, gave_up = trial.outcome.status, record.ending.get("gave_up")
             if trial.outcome.fault or (status != "ok" and retry_failed) or (status not in ("ok", "oom") and gave_up):
                 forgotten.append(trial.job_id)
-            elif (candidate := self.find(trial.candidate, trial.global_batch_size)) is None:
+            elif (candidate := self.state.find(trial.candidate, trial.global_batch_size)) is None:
                 outside.append(trial.job_id)
             elif not trial.repeat_of:
                 self._tell(candidate, trial.outcome)
         run = describe_run(self.search.job, cluster, len(self.search.candidates))
-        if (current := self.search._current_index()) is not None:
+        if (current := self.state.current_index) is not None:
             run = replace(run, current_layout=self.search.candidates[current].as_dict())
         self.journal.begin_run(replace(run, imported=imported, outside_space=outside, forgotten=forgotten))
 
     def take_over(self, results: Iterable[tuple[Candidate, Outcome]]) -> int:
         """Adds results from elsewhere, for the layouts of this space that have none. Returns how many."""
-        known = {self.find(trial.candidate, trial.global_batch_size) for trial in self.journal.record.current_trials()}
+        known = {
+            self.state.find(trial.candidate, trial.global_batch_size) for trial in self.journal.record.current_trials()
+        }
         count = 0
         for layout, outcome in results:
-            candidate = self.find(layout.as_dict(), layout.global_batch_size)
+            candidate = self.state.find(layout.as_dict(), layout.global_batch_size)
             if candidate is not None and candidate not in known:
                 known.add(candidate)
                 self._record(Trial(self._take_id(), "", candidate), outcome)
                 count += 1
         return count
-
-    def find(self, axes: dict[str, Any], global_batch_size: int) -> Candidate | None:
-        """The candidate with these values, if the space has it."""
-        try:
-            candidate, index = self.search._locate(axes | {"global_batch_size": global_batch_size})
-        except InputError:
-            return None
-        return None if index is None else candidate
 
     def has_work(self) -> bool:
         """Whether Ray is needed at all."""
@@ -159,7 +147,7 @@ class Session:
             outcome,
             c.role,
             repeat_of=trial.repeat_of,
-            tool_memory_mib=self.search._space.tool_memory_mib.get(c),
+            tool_memory_mib=self.state.space.tool_memory_mib.get(c),
             predicted_metric=trial.estimate.metric if trial.estimate else None,
             predicted_memory_mib=round(trial.estimate.memory_mib, 1) if trial.estimate else None,
         )
@@ -172,36 +160,27 @@ class Session:
     def _next_candidate(self) -> Candidate | None:
         if self.stop_reason:
             return None
-        job, alike = self.search.job, self._alike_failures()
-        any_oom = len(alike) < len(self._results)
-        if len(alike) > (_HOPELESS_FAILURES if any_oom else _SUSPICIOUS_FAILURES):
-            self.gave_up = True
-            self.stop_reason = f"the first {len(alike)} trials all failed in the same way: {alike[0].outcome.cause}"
-            return None
-        if len(self._results) >= _HOPELESS_FAULTS and all(r.outcome.fault for r in self._results[-_HOPELESS_FAULTS:]):
-            self.stop_reason = (
-                f"trials keep failing through no fault of their layouts: {self._results[-1].outcome.cause}"
-            )
-            return None
-        if self._trials_left() <= 0 and not self.search._is_probing:
-            self.stop_reason = f"the task_limit of {job.task_limit} trials is reached"
-            return None
-        if self._is_out_of_time():
-            self.stop_reason = f"the max_search_time of {job.max_search_time:g} s is over"
-            return None
-        if len(alike) == _SUSPICIOUS_FAILURES and strategy_name(job) not in ("customize", "dp_estimation"):
-            if self.running:
-                return None
-            if unlike := self.search._ask_unlike([self.search._locate(result.candidate)[0] for result in alike]):
-                return unlike
-        candidate = self.search.ask()
-        self.stop_reason = self.search.stop_reason
-        self.gave_up = bool(self.stop_reason and len(alike) == len(self._results) > 0)
+        job, ledger = self.search.job, self.state.ledger
+        has_run_before = any(trial.outcome.status == "ok" for trial in self.journal.record.trials)
+        alike = [] if has_run_before else alike_failures(self._results)
+        self.stop_reason = reason_to_give_up(self._results, alike) or self._limit_reached()
+        is_suspicious = len(alike) == SUSPICIOUS_FAILURES and strategy_name(job) not in ("customize", "dp_estimation")
+        candidate = None
+        if not self.stop_reason and is_suspicious and ledger.available.any():
+            candidate = None if self.running else ledger.hand_out(most_unlike(ledger))
+        elif not self.stop_reason:
+            candidate, self.stop_reason = self.search.ask(), self.search.stop_reason
+        is_broken = len(alike) > SUSPICIOUS_FAILURES or len(alike) == len(self._results) > 0
+        self.gave_up = bool(self.stop_reason) and is_broken
         return candidate
 
-    def _is_out_of_time(self) -> bool:
-        limit_s = self.search.job.max_search_time
-        return bool(self._results and limit_s and time.monotonic() - self._started_at > limit_s)
+    def _limit_reached(self) -> str | None:
+        job = self.search.job
+        if self._trials_left() <= 0 and not self.state.is_probing:
+            return f"the task_limit of {job.task_limit} trials is reached"
+        if self._results and job.max_search_time and time.monotonic() - self._started_at > job.max_search_time:
+            return f"the max_search_time of {job.max_search_time:g} s is over"
+        return None
 
     def _trials_left(self) -> int:
         used = sum(trial.role != "probe" for trial in self.journal.record.current_trials())
@@ -209,9 +188,11 @@ class Session:
 
     def _may_remeasure(self) -> bool:
         """Repeats run last and alone, where no neighbour can disturb them."""
-        is_idle = self.stop_reason is not None and not (self.running or self._retries) and not self._is_out_of_time()
-        is_idle = is_idle and not any(result.outcome.fault for result in self._results[-1:])
-        return is_idle and self._trials_left() > 0 and strategy_name(self.search.job) != "dp_estimation"
+        is_idle = self.stop_reason is not None and not (self.running or self._retries)
+        is_healthy = not any(result.outcome.fault for result in self._results[-1:])
+        return (
+            is_idle and is_healthy and not self._limit_reached() and strategy_name(self.search.job) != "dp_estimation"
+        )
 
     def _queue_repeat(self) -> None:
         job = self.search.job
@@ -219,23 +200,13 @@ class Session:
         unknown_noise = 0.01 if strategy_name(job) == "optuna" else 0
         if leader := next_to_remeasure(contenders(self.journal.record), job.remeasure, unknown_noise):
             first = leader.trials[0]
-            if candidate := self.find(first.candidate, first.global_batch_size):
+            if candidate := self.state.find(first.candidate, first.global_batch_size):
                 self._queued.append((candidate, first.job_id))
-
-    def _alike_failures(self) -> list[TrialResult]:
-        """This run's failures, if nothing has ever succeeded and they differ only in numbers."""
-        if any(trial.outcome.status == "ok" for trial in self.journal.record.trials):
-            return []
-        failures = [
-            result for result in self._results if result.outcome.status != "oom" or result.outcome.exhausted == "killed"
-        ]
-        causes = {re.sub(r"\d+|; last line.*", "", result.outcome.cause or "") for result in failures}
-        return failures if len(causes) == 1 else []
 
     def _tell(self, candidate: Candidate, outcome: Outcome) -> None:
         # The host's memory says nothing of the GPU's, unless the GPUs are logical and the host is all there is.
         is_host_oom = outcome.exhausted == "killed" or (outcome.exhausted == "host" and outcome.memory_source == "nvml")
-        if outcome.fault or is_host_oom:
+        if outcome.fault or (is_host_oom and candidate.role != "probe"):
             self.search.abandon(candidate)
             return
         # Resident memory is not what an estimate of GPU memory describes.
