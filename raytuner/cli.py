@@ -115,9 +115,14 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     _add_cluster_flags(init)
     init.add_argument("--gpu-name", metavar="NAME", help="such as H100 or A100-40GB (default: detected)")
     init.add_argument(
-        "--global-batch-size", metavar="B", type=_positive, help="sequences per step (default: 8 per GPU)"
+        "--global-batch-size",
+        metavar="B",
+        type=_positive,
+        help="sequences per step (default: the command's, or 8 per GPU)",
     )
-    init.add_argument("--seq-length", metavar="S", type=_positive, help="tokens (default: the model's, up to 4096)")
+    init.add_argument(
+        "--seq-length", metavar="S", type=_positive, help="tokens (default: the command's, or the model's up to 4096)"
+    )
     init.add_argument("--out", metavar="FILE", default="job.yaml", help="default: job.yaml")
 
     command("schema", "Print the JSON Schema of job files.", "")

@@ -72,11 +72,27 @@ def _cluster(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _sizes_in(command: list[str], gpus: int) -> tuple[int | None, int | None]:
+    """The global batch and the sequence length that the command trains with, which tuning must not change."""
+    pairs = re.findall(r"--([\w-]+)[ =](\d+)(?!\S)", " ".join(command))
+    flags = {name.replace("-", "_"): int(number) for name, number in pairs}
+    micro_batch = flags.get("per_device_train_batch_size", 0)
+    batch = flags.get("global_batch_size") or micro_batch * flags.get("gradient_accumulation_steps", 1) * gpus
+    # These ranks share their samples.
+    if "global_batch_size" not in flags:
+        batch //= max(flags.get("tensor_parallel_degree", 1) * flags.get("pipeline_parallel_degree", 1), 1)
+    lengths = ("seq_length", "max_seq_length", "seq_len", "block_size", "max_length")
+    return batch or None, next((flags[name] for name in lengths if flags.get(name)), None)
+
+
 def _job_text(arguments: argparse.Namespace) -> str:
     framework = find_framework(arguments.framework) if arguments.framework else None
     cluster, shape = _cluster(arguments), model_shape(arguments.model)
-    tokens = arguments.seq_length or min(shape.get("seq_length", _USUAL_TOKENS), _USUAL_TOKENS)
-    batch = arguments.global_batch_size or _SEQUENCES_PER_GPU * cluster["nodes"] * cluster["gpus_per_node"]
+    given_batch, given_tokens = _sizes_in(arguments.command, cluster["nodes"] * cluster["gpus_per_node"])
+    tokens = arguments.seq_length or given_tokens or min(shape.get("seq_length", _USUAL_TOKENS), _USUAL_TOKENS)
+    batch = (
+        arguments.global_batch_size or given_batch or _SEQUENCES_PER_GPU * cluster["nodes"] * cluster["gpus_per_node"]
+    )
     shape.pop("seq_length", None)
     axes = dict(framework.axes) if framework else dict.fromkeys(AXES, "auto")
     if "num_experts" not in shape:

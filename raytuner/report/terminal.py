@@ -41,7 +41,11 @@ def print_table(console: Console, headers: list[str], rows: list[list[Any]], num
         table.add_column(Text(header), justify="right" if index in numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
-    console.print(table)
+    if console.is_terminal:
+        console.print(table)
+        return
+    for line in console.render_lines(table, pad=False):
+        console.print("".join(segment.text for segment in line).rstrip(), soft_wrap=True)
 
 
 def short_path(path: Path) -> str:

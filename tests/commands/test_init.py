@@ -50,6 +50,18 @@ def test_a_llama_config_gives_its_shape_and_no_pipeline_cap():
     assert max(c.pp_degree for c in raytuner.Search(job).candidates) == 16
 
 
+@pytest.mark.parametrize(
+    ("framework", "flags", "sizes"),
+    [
+        ("megatron", "--global-batch-size=512 --seq-length 2048", (512, 2048)),
+        ("huggingface", "--per_device_train_batch_size 2 --gradient_accumulation_steps 3", (96, 4096)),
+    ],
+)
+def test_the_commands_own_batch_size_is_kept(framework, flags, sizes):
+    model = init("llama", "--framework", framework, "--", "python", "train.py", *flags.split()).model_cfg
+    assert (model.global_batch_size, model.seq_length) == sizes
+
+
 def test_gpt2_from_the_hub():
     model = init("openai-community/gpt2").model_cfg
     assert (model.num_layers, model.hidden_size, model.intermediate_size, model.seq_length) == (12, 768, 3072, 1024)
