@@ -37,7 +37,8 @@ def main(kills: int) -> None:
             search = stub.start(start_new_session=True)
             # One kill in five comes during start-up; the others fall among the trials.
             if kill % 5:
-                wait_until(lambda launched=launched: len(stub.launches()) > launched)
+                wait_until(lambda n=launched, run=search: len(stub.launches()) > n or run.poll() is not None)
+                assert search.poll() is None, f"the search ended before kill {kill}: {search.communicate()}"
             time.sleep(chance.uniform(0, 1.2 if kill % 5 else 8))
             os.killpg(search.pid, chance.choice([signal.SIGINT, signal.SIGTERM, signal.SIGKILL]))
             stdout, _ = search.communicate(timeout=60)

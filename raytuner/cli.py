@@ -150,10 +150,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A log may hold characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Under nohup, SIGHUP stays ignored.
-    endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
-    for number in endings:
-        signal.signal(number, signal.default_int_handler)
+    # A script's background job starts with SIGINT ignored, but must still be stoppable. Under nohup, SIGHUP stays so.
+    endings = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is signal.SIG_DFL)
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in endings}
     try:
         arguments = parse_arguments(list(sys.argv[1:] if argv is None else argv))
         return int(import_module(f"raytuner.commands.{arguments.subcommand.replace('-', '_')}").main(arguments))
@@ -171,6 +170,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {'the working directory no longer exists' if is_cwd_gone else error}", file=sys.stderr)
         return 1
     finally:
-        for number in endings:
-            signal.signal(number, signal.SIG_DFL)
+        for number, earlier in handlers.items():
+            signal.signal(number, earlier)
         logger.removeHandler(handler)

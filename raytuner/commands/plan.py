@@ -42,7 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     elif not search.estimator.shape.missing:
         samples = search.best_estimates(arguments.top)
         show_estimates(console, search, samples)
-    if has_command:
+    if search.job.command or builder.run_cmd.entries:
         console.print("\nSample commands:")
         for candidate in samples[:2]:
             console.print(f"  {shlex.join(builder.render(candidate).resolve().argv)}", soft_wrap=True)

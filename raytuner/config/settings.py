@@ -10,6 +10,12 @@ from raytuner.errors import InputError
 _MAX_GPUS = 1_000_000
 
 
+def require_job(job: object) -> Job:
+    if not isinstance(job, Job):
+        raise InputError(f"expected a Job, got a {type(job).__name__}; make one with raytuner.load_job(...)")
+    return job
+
+
 def job_label(job: Job) -> str:
     return str(job.source or "job")
 

@@ -2,9 +2,10 @@
 
 import json
 import math
+import numbers
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 GRANULARITIES = ("full", "full_attn", "core_attn")
 MAX_WHOLE_NUMBER = 10**9
@@ -39,7 +40,12 @@ def is_auto(value: Any) -> bool:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null", "n/a"))
+    # pandas reads an empty cell as NaN, the one value that differs from itself.
+    return (
+        value is None
+        or value != value
+        or (isinstance(value, str) and value.strip().lower() in ("", "none", "null", "n/a"))
+    )
 
 
 def parse_number(value: Any) -> float:
@@ -49,9 +55,9 @@ def parse_number(value: Any) -> float:
         if _GROUPED.fullmatch(text):
             text = re.sub(r"[^\d.]", "", text)
         number = float(text) if _DECIMAL.fullmatch(text) else None
-    if isinstance(number, bool) or not isinstance(number, int | float):
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise ValueError(f"expected a number, got {brief(value)}")
-    if not abs(number) < 1e300:
+    if not -1e300 < cast(float, number) < 1e300:
         raise ValueError(f"expected a finite number, got {brief(value)}")
     return float(number)
 

@@ -2,19 +2,18 @@
 
 import codecs
 import re
-from collections import deque
 from dataclasses import dataclass, replace
 
 from raytuner.frameworks.base import LogStyle
 from raytuner.launch import trouble
 from raytuner.launch.metric import FigureReader, RateReader, parse_figure
+from raytuner.launch.series import Recorder, Series
 from raytuner.launch.trouble import Sign
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\n]{0,200}\x07)?")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 _LONGEST_LINE_CHARS = 16_384
 _LONGEST_CAUSE_CHARS = 500
-_READINGS_KEPT = 20
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,8 @@ class LogFormat:
     step_time: str | None = None
     """The label of the seconds per step."""
     style: LogStyle | None = None
+    time_unit: str | None = None
+    """What to convert readings such as `950ms` and `1.05s` to. Default: the first one's unit."""
 
     def in_style(self, style: LogStyle | None) -> "LogFormat":
         """Read as a framework's log. The metric's name may be left to the style."""
@@ -34,7 +35,7 @@ class LogFormat:
     def metric_reader(self) -> FigureReader | RateReader:
         style = self.style
         if style is None or self.metric_pattern or self.metric not in (style.metric, style.steps_metric):
-            return FigureReader(self.metric, self.metric_pattern)
+            return FigureReader(self.metric, self.metric_pattern, self.time_unit)
         if style.totals:
             return RateReader(*style.totals, counts_lines=self.metric == style.steps_metric)
         return FigureReader(self.metric, style.metric_pattern)
@@ -45,12 +46,6 @@ class Clue:
     sign: Sign
     line: str
     readings_before: int
-
-
-@dataclass(frozen=True)
-class Series:
-    count: int = 0
-    recent: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,40 +62,14 @@ class Findings:
     """The most that the trainer reported."""
 
 
-class _Recorder:
-    def __init__(self, reader: FigureReader | RateReader, step_pattern: str | None = None) -> None:
-        self.reader = reader
-        self._step_pattern = re.compile(step_pattern) if step_pattern else None
-        self._steps: deque[str] = deque(maxlen=_READINGS_KEPT)
-        self.count = 0
-        self._recent: deque[float] = deque(maxlen=_READINGS_KEPT)
-
-    def read(self, line: str) -> bool:
-        needles = self.reader.needles
-        if needles is not None and not any(needle in line for needle in needles):
-            return False
-        if (value := self.reader.read(line)) is None:
-            return False
-        if self._step_pattern and (step := self._step_pattern.search(line)):
-            if step[1] in self._steps:
-                return False
-            self._steps.append(step[1])
-        self.count += 1
-        self._recent.append(value)
-        return True
-
-    def series(self) -> Series:
-        return Series(self.count, tuple(self._recent))
-
-
 class LogFollower:
-    def __init__(self, log_format: LogFormat, encoding: str = "utf-8") -> None:
+    def __init__(self, log_format: LogFormat, encoding: str = "utf-8", ranks: int = 1) -> None:
         self._format = log_format
         self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
         self._style = log_format.style or LogStyle(log_format.metric)
-        self._metric = _Recorder(log_format.metric_reader(), self._style.step_pattern)
+        self._metric = Recorder(log_format.metric_reader(), self._style.step_pattern, ranks)
         self._peak_memory_mib = 0.0
-        self._step_time = _Recorder(FigureReader(log_format.step_time)) if log_format.step_time else None
+        self._step_time = Recorder(FigureReader(log_format.step_time)) if log_format.step_time else None
         self._recorders = [recorder for recorder in (self._metric, self._step_time) if recorder]
         self._oom_patterns = [re.compile(pattern) for pattern in log_format.oom_patterns]
         self._unfinished = ""
@@ -177,6 +146,9 @@ class LogFollower:
             sign: Sign | None = Sign.GPU_OOM
         elif any(needle in lowered for needle in needles):
             sign = trouble.classify(line, self._format.builtin_oom_patterns)
+            if sign is Sign.EXCEPTION and not (self._has_fresh_traceback or trouble.starts_with_exception(line)):
+                # Only mentioned, as when an optional import fails.
+                sign = Sign.ERROR_TEXT
             self._launcher_failed |= trouble.is_launcher_failure(line)
             self._has_fresh_traceback |= "traceback (most recent call last)" in lowered
         else:
@@ -184,7 +156,7 @@ class LogFollower:
         if sign is None:
             return
         earlier = self._clues.get(sign)
-        if earlier is None or earlier.readings_before < self._metric.count:
+        if earlier is None or earlier.readings_before != self._metric.count:
             self._clues[sign] = Clue(sign, printable(line), self._metric.count)
         elif earlier.line.endswith(":") and printable(line) != earlier.line:
             # Paddle puts an error's name on one line and its message on the next.

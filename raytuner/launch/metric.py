@@ -14,10 +14,22 @@ _SCALES = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
 _LABEL_END = r"""(?:[)\]]|\s?\([^()]{0,30}\)|\s?\[[^\[\]]{0,30}\])?\\?["']?"""
 _SEPARATOR = re.compile(_LABEL_END + r"\s{0,40}(?::+|=+>?|\uff1a)\s{0,40}")
 _VALUE = re.compile(r"""\\?["']?(?:(?:np\.\w+|tensor|Array)\()?""" + _FIGURE + r"(?![\d:]|\.\d)", re.ASCII)
-_BARE_VALUE_AFTER = re.compile(rf"[)\]]?\s{{1,40}}{_FIGURE}(?![\d:/]|\.\d)(?P<unit>\s?\w+/\w|\s?m?s\b)?", re.ASCII)
+_BARE_VALUE_AFTER = re.compile(rf"[)\]]?\s{{1,40}}{_FIGURE}(?![\d:/]|\.\d)", re.ASCII)
+_OWN_UNIT = re.compile(r"\s?(?:%|\w+/\w|m?s\b|[A-Za-z]+\s*(?:$|[|,;)]))")
+_ENDS_IN_A_LABEL = re.compile(r"[A-Za-z_][:=]?\s*$")
+_TIME_UNIT = re.compile(r"\s?(us|\u00b5s|ms|secs?|seconds|s|min|m(?=\d))(?![A-Za-z/])(?:(?<=[mn])([\d.]+\d|\d)s)?")
+SECONDS_PER_UNIT = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
 _VALUE_BEFORE = re.compile(rf"(?<![\w.])(?<!\d[,/]){_FIGURE}\s{{0,3}}$", re.ASCII)
 _QUALIFIER_BEFORE = re.compile(r"(?:(?<![\w.%/)])[A-Za-z]+ |\w[/.])$")
-_EVALUATION = re.compile(r"\b(?:validat|eval)[a-z]* (?:step|iter)|^\s*(?:validat|evaluat)\w*.{0,20}%\|", re.I)
+_NOT_TRAINING = re.compile(
+    r"(?<![\w/.-])(?:val|valid(?:at\w+)?|eval(?:uat\w+)?|test(?:ing)?)\b(?![.-]\w|[ /](?:loss|acc|ppl)|\W{1,3}\d+\.\d)",
+    re.IGNORECASE,
+)
+_OTHER_BAR = re.compile(
+    r"\b(?:(?:down)?load(?:ing)?|map|fetch|writing|saving|predict|sanity|tokeniz|filter|generating|extract|resolving"
+    r"|packing|applying|compil|processing)[^|]{0,80}\d%\|",
+    re.IGNORECASE,
+)
 _RECIPROCALS = {"it/s": "s/it", "s/it": "it/s"}
 _POINTS_KEPT = 10
 """So that the warm-up drops out of a rate, however coarse the seconds are."""
@@ -43,11 +55,13 @@ def _reciprocal_label(label: str) -> str | None:
 class FigureReader:
     """Reads at most one figure from a line: `tps: 12,345`, `'tps': '1.2e+04'`, `tps=1.35K`, `3.2 step/s`."""
 
-    def __init__(self, label: str, pattern: str | None = None) -> None:
+    def __init__(self, label: str, pattern: str | None = None, time_unit: str | None = None) -> None:
+        self.time_unit = time_unit
         label = label.strip().rstrip(":= ") or label
         self._pattern = re.compile(pattern) if pattern else None
         self._is_unit = "/" in label
         self._reciprocal = _reciprocal_label(label)
+        self.is_bar_rate = self._reciprocal is not None
         self._always_reciprocal = label in _RECIPROCALS
         expression = re.escape(label)
         self.needles: tuple[str, ...] | None = (label, self._reciprocal or label)
@@ -66,10 +80,10 @@ class FigureReader:
         if value is None and self._reciprocal_label and (self._always_reciprocal or "%|" in line):
             inverse = self._read_labelled(line, self._reciprocal_label)
             value = 1 / inverse if inverse else None
-        return None if value is None or _EVALUATION.search(line) else value
+        return None if value is None or ("%|" in line and _OTHER_BAR.search(line)) else value
 
     def _read_labelled(self, line: str, label: re.Pattern[str]) -> float | None:
-        found: list[tuple[int, int, float | None]] = []
+        found: list[tuple[int, int, re.Match[str] | None]] = []
         for match in label.finditer(line):
             start, end = match.span()
             before = line[max(0, start - 60) : start]
@@ -79,16 +93,29 @@ class FigureReader:
                 continue
             if separator := _SEPARATOR.match(line, end):
                 # `ips: nan` is no reading, and neither is a number beside it.
-                value = _VALUE.match(line, separator.end())
-                rank = 1 if _QUALIFIER_BEFORE.search(before) else 0
-                found.append((rank, start, _to_float(value) if value else None))
+                found.append((1 if _QUALIFIER_BEFORE.search(before) else 0, start, _VALUE.match(line, separator.end())))
                 continue
             following = _BARE_VALUE_AFTER.match(line, end)
-            if following and not (preceding and self._is_unit and following["unit"]):
-                found.append((2, start, _to_float(following)))
-            elif preceding and not re.match(r"\s+[-+]?(nan|inf)\b", line[end : end + 50], re.IGNORECASE):
-                found.append((2, start, _to_float(preceding)))
-        return min(found)[2] if found else None
+            if following and preceding and self._is_unit:
+                # `loss 2.5 tokens/s 1200`, but `52000 tokens/s 35.2% MFU`.
+                is_taken = _ENDS_IN_A_LABEL.search(before, 0, preceding.start())
+                following = following if is_taken and not _OWN_UNIT.match(line, following.end()) else None
+            if following or (preceding and not re.match(r"\s+[-+]?(nan|inf)\b", line[end : end + 50], re.IGNORECASE)):
+                found.append((2, start, following or preceding))
+        if not found:
+            return None
+        _, start, figure = min(found)
+        if figure is None or _NOT_TRAINING.search(line, max(0, start - 300), start):
+            return None
+        value = _to_float(figure)
+        unit = _TIME_UNIT.match(line, figure.end()) if figure.string is line else None
+        return self._in_one_time_unit(value, unit) if unit and value is not None else value
+
+    def _in_one_time_unit(self, value: float, unit: re.Match[str]) -> float:
+        name = {"\u00b5s": "us", "m": "min"}.get(unit[1], "s" if unit[1].startswith("sec") else unit[1])
+        self.time_unit = self.time_unit or name
+        seconds = value * SECONDS_PER_UNIT[name] + (parse_figure(unit[2] or "0") or 0)
+        return value if name == self.time_unit and not unit[2] else seconds / SECONDS_PER_UNIT[self.time_unit]
 
 
 class RateReader:
@@ -97,6 +124,8 @@ class RateReader:
     def __init__(self, count_label: str, seconds_label: str, counts_lines: bool = False) -> None:
         self.needles: tuple[str, ...] | None = (seconds_label,)
         self._count, self._seconds = FigureReader(count_label), FigureReader(seconds_label)
+        self.is_bar_rate = False
+        self.time_unit: str | None = None
         self._counts_lines = counts_lines
         self._earlier: deque[tuple[float, float]] = deque(maxlen=_POINTS_KEPT)
 

@@ -118,7 +118,9 @@ class NodeRun:
         cwd = launch.cwd if launch.cwd_is_required or Path(launch.cwd).is_dir() else str(Path.cwd())
         environments = process_environments(base, meeting, node_rank, launch.per_node, trial_dir)
         self._ranks = [node_rank * len(environments) + index for index in range(len(environments))]
-        self._followers = [LogFollower(launch.log_format) for _ in environments]
+        self._followers = [
+            LogFollower(launch.log_format, ranks=len(devices) // len(environments)) for _ in environments
+        ]
         self._outputs = [_Output(launch.is_final) for _ in environments]
         self._tree = ProcessTree([ProcessSpec(command.argv, env, cwd) for env in environments], scratch)
         self._watcher = threading.Thread(target=self._watch, daemon=True)

@@ -40,13 +40,21 @@ _KILLED = re.compile(
     r"|killed by signal: Killed|(?:^|\d )Killed(?:\s{2,}|\s*$)|signal 9 \(Killed\)",
     re.IGNORECASE,
 )
-_WARNING = re.compile(r"(?<!NCCL )\bWARN|Warning\b|\bwarning\b|\[W ?\d*\b|(?:^|: )W(?:\d{4})? |\b(?:INFO|DEBUG)\b")
+_WARNING = re.compile(
+    r"(?<!NCCL )\bWARN|Warning\b|\bwarning\b|\[W ?\d*\b|(?:^|: )[WI](?:\d{4})? (?!ran\b)|\b(?:INFO|DEBUG)\b"
+)
 _RECOVERY = re.compile(
-    r"not a failure|retrying|will retry|recovered|recovering|falling back|fall back|skipping|\bignor(?:ed|ing)\b",
+    r"not a failure|out.of.memory errors|failed to allocate .{0,60}(?:from device|CUDA_ERROR_OUT)"
+    r"|retrying|will retry|recovered|recovering|falling back|fall back|skipping|\bignor(?:ed|ing)\b",
     re.IGNORECASE,
 )
-_ADVICE = re.compile(r"\b(?:if|avoid|prevent|may|might|could|in case|except|catch|caught|no)\b", re.IGNORECASE)
+_ADVICE = re.compile(
+    r"\b(?:if|avoid|prevent|may|might|could|in case|except|catch|caught|no|reduces?|tip|hint)\b|['\"]$", re.IGNORECASE
+)
 _EXCEPTION = re.compile(r"[a-z]\w{0,40}(?:Error|Exception|Exit|Interrupt|OutOfResources)(?::|\s*$)|\bOSError:")
+_EXCEPTION_FIRST = re.compile(
+    r"\s*(?:\[\w+\]:? ?|\d+: |what\(\): +)*[\w.]{0,100}(?:Error|Exception|Exit|Interrupt|OutOfResources)\b"
+)
 _RAISED = re.compile(r"(?:Error|Exception): ")
 _ERROR_TEXT = re.compile(
     r"\b(?:error|fatal|critical|segmentation fault|aborted|core dumped|not found|no such file|timed out"
@@ -105,6 +113,10 @@ def _memory_sign(line: str) -> Sign | None:
     if _WARNING.search(lead) or _ADVICE.search(lead) or _RECOVERY.search(lead if is_raised else line):
         return Sign.MEMORY_WARNING
     return Sign.HOST_OOM if host else Sign.GPU_OOM
+
+
+def starts_with_exception(line: str) -> bool:
+    return bool(_EXCEPTION_FIRST.match(line))
 
 
 def is_launcher_failure(line: str) -> bool:

@@ -116,7 +116,8 @@ def judge(
     last_words = f"; last line: {found.last_line}" if found.last_line else "; it printed nothing"
     if stopped == "stall":
         return replace(base, status="timeout", cause=f"no output within max_stall_time{last_words}")
-    if not found.metric.count:
+    # Neither a speed nor a time of exactly 0 is a measurement.
+    if not average(found.metric.count, found.metric.recent):
         if stopped == "time_limit":
             return replace(base, status="timeout", cause=f"no {metric_name!r} within the time limit{last_words}")
         return replace(base, status="no_metric", cause=f"no finite {metric_name!r} in the log{last_words}")
@@ -124,6 +125,7 @@ def judge(
         base,
         metric=average(found.metric.count, found.metric.recent),
         noise=relative_noise(found.metric.count, found.metric.recent),
+        time_unit=found.metric.time_unit,
         step_time_s=average(found.step_time.count, found.step_time.recent),
     )
 
@@ -134,7 +136,7 @@ def _best_clue(
     clues = []
     for rank, found in findings.items():
         for clue in found.clues:
-            outlived = found.metric.count - clue.readings_before
+            outlived = max(found.metric.count - clue.readings_before, 0)
             is_fatal_oom = clue.sign >= Sign.HOST_OOM
             if outlived >= _READINGS_THAT_SHOW_RECOVERY and (ended_well or not is_fatal_oom):
                 continue

@@ -16,6 +16,7 @@ _MEMORY_HEADERS = {
     "logits": "logits",
     "workspace": "work",
 }
+_NUMBERS_WIDTH = 90
 
 
 def show_estimates(console: Console, search: SearchState, ranked: list[Candidate]) -> None:
@@ -38,7 +39,15 @@ def show_estimates(console: Console, search: SearchState, ranked: list[Candidate
         for candidate, estimate in zip(ranked, estimates)
     ]
     headers = ["layout", "s/step", "tok/s/GPU", "fits", unit, *_MEMORY_HEADERS.values()]
-    print_table(console, headers, rows, set(range(1, len(headers))))
+    if console.width >= max(len(row[0]) for row in rows) + _NUMBERS_WIDTH:
+        print_table(console, headers, rows, set(range(1, len(headers))))
+    else:
+        for label, seconds, tokens, fits, total, *parts in rows:
+            console.print(label, style="bold")
+            console.print(f"  {seconds} s/step, {tokens} tok/s/GPU, {total} {unit}, fits: {fits}")
+            console.print(
+                "  " + ", ".join(f"{name} {size}" for name, size in zip(_MEMORY_HEADERS.values(), parts)), style="dim"
+            )
     console.print(f"\nThe first one's step: {describe_time(estimates[0])}")
     if hardware.memory_mib and max(estimate.chance_to_fit for estimate in estimates) < 0.2:
         console.print("This is unlikely to fit. Allow recompute or more sharding, or use more GPUs.", style="yellow")

@@ -53,15 +53,19 @@ def export_command(
         # In a trial, the visible devices gave it the count.
         words.insert(1, f"--num_gpus={candidate.num_gpus}")
     needed_env = {name: resolved.env[name] for name in command.framework_env}
-    assignments = [f"{name}={shlex.quote(value)}" for name, value in needed_env.items()]
+    # A variable that is one placeholder holds part of the layout, and nothing of the user's.
+    needed_env |= {
+        name: resolved.env[name] for name, text in builder.job.env.items() if re.fullmatch(r"\{[\w.-]+\}", text)
+    }
+    assignments = [f"{name}={_quote(value)}" for name, value in needed_env.items()]
     return {
         "command": resolved.argv,
         "launcher": "per_node" if per_node else "per_rank",
         "shell_command": " ".join([*assignments, *map(_quote, words)]),
         "nodes": candidate.nodes,
         "cwd": str(builder.cwd),
-        "env_names": sorted(command.env),
-        **({"framework_env": needed_env} if needed_env else {}),
+        "env_names": sorted(command.env.keys() - needed_env.keys()),
+        **({"env": needed_env} if needed_env else {}),
     }
 
 

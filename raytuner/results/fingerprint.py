@@ -42,6 +42,7 @@ def job_fingerprint(builder: CommandBuilder) -> dict[str, str]:
         "command": digest(command),
         "trainer config files": digest([file.text for file in (*builder.files, *builder.framework_files)]),
         "env": digest(job.env),
+        "cwd": digest(job.cwd),
         "metric": digest(
             _given(name=job.metric_cfg.name, maximize=job.metric_cfg.maximize, pattern=job.metric_cfg.pattern)
         ),

@@ -72,7 +72,7 @@ class Record:
     trials: list[TrialResult] = field(default_factory=list)
     forgotten: set[int] = field(default_factory=set)
     ending: dict[str, Any] = field(default_factory=dict)
-    """Of the latest run, if it came to an end: `reason`, `gave_up` and `best`."""
+    """Of the latest run, if it came to an end: `reason` and `best`."""
 
     def current_trials(self) -> list[TrialResult]:
         hidden = self.forgotten.union(self.run.outside_space if self.run else ())
@@ -154,8 +154,8 @@ class Journal:
     def add(self, trial: TrialResult) -> None:
         self._append({"type": "trial", **asdict(trial)})
 
-    def end_run(self, reason: str, gave_up: bool, best: dict[str, Any] | None) -> None:
-        self._append({"type": "end", "reason": reason, "gave_up": gave_up, "best": best})
+    def end_run(self, reason: str, best: dict[str, Any] | None) -> None:
+        self._append({"type": "end", "reason": reason, "best": best})
 
     def _append(self, entry: dict[str, Any]) -> None:
         self.record.apply(entry)

@@ -18,6 +18,8 @@ class Outcome:
     readings: int = 0
     noise: float | None = None
     """Standard error of the metric, as a share of it. None with too few readings."""
+    time_unit: str | None = None
+    """Of the metric, where the log writes one after each reading."""
     step_time_s: float | None = None
     peak_memory_mib: float | None = None
     memory_source: str | None = None

@@ -1,5 +1,6 @@
 """Saved plans: a winner that later runs reuse without a trial. docs/results.md describes the format."""
 
+import contextlib
 import json
 import logging
 import math
@@ -8,6 +9,7 @@ from typing import Any
 
 from raytuner.config.documents import parse_json
 from raytuner.config.schema import AXES, OPTIONAL_AXES, Job
+from raytuner.config.settings import find_path
 from raytuner.config.text import read_text
 from raytuner.errors import InputError
 from raytuner.results.files import replace_file
@@ -28,12 +30,19 @@ def space_fingerprint(job: Job) -> dict[str, str]:
     keys = {key: getattr(job, key) for key in _SPACE_KEYS if getattr(job, key) != Job.model_fields[key].default}
     if job.custom_search_dim:
         keys["custom_search_dim"] = {name: axis.value for name, axis in job.custom_search_dim.items()}
+    for key in ("configs_csv", "memory_estimation_tool"):
+        if name := getattr(job, key):
+            keys[key] = find_path(job, key, name).read_bytes()
     if job.search_algo.name == "dp_estimation":
         keys["estimated_num_gpus"] = job.search_algo.estimated_num_gpus
     return {"search space": digest(keys)}
 
 
 def save_plan(path: Path, best: dict[str, Any], fingerprint: dict[str, str]) -> None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if not best["measured"] and json.loads(path.read_text())["measured"]:
+            logger.warning("%s holds a measured plan, so the estimate is not saved over it", path)
+            return
     replace_file(path, json.dumps({"format": FORMAT_VERSION, **best, "fingerprint": fingerprint}, indent=2) + "\n")
 
 

@@ -1,7 +1,7 @@
 """What a search knows: the candidates, which are taken, and what came of them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -60,11 +60,23 @@ class Ledger:
         return seen.status == "ok" and seen.index is not None and fits and seen.candidate.role in ("layout", "replica")
 
     def best(self) -> Observation | None:
+        """With the mean of its layout's results as the metric. A layout that failed even once is no winner."""
+        by_layout: dict[int | None, list[Observation]] = {}
+        for seen in self.observations:
+            by_layout.setdefault(seen.index, []).append(seen)
+        means = [
+            replace(group[0], metric=sum(seen.metric or 0 for seen in group) / len(group))
+            if len(group) > 1
+            else group[0]
+            for group in by_layout.values()
+            if all(map(self.may_win, group))
+        ]
+
         def merit(seen: Observation) -> float:
             # Replicas differ in size, so a rate counts per GPU.
             return (seen.metric or 0) / seen.candidate.num_gpus if self.job.metric_cfg.maximize else -(seen.metric or 0)
 
-        return max(filter(self.may_win, self.observations), key=merit, default=None)
+        return max(means, key=merit, default=None)
 
     def hand_out(self, index: int) -> Candidate:
         self._untried[index] = False

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from raytuner.config.schema import Job
-from raytuner.config.settings import strategy_name
+from raytuner.config.settings import require_job, strategy_name
 from raytuner.errors import InputError, did_you_mean
 from raytuner.estimate.estimator import MOST_RESULTS, Estimator
 from raytuner.launch.gpus import with_local_gpus
@@ -41,7 +41,7 @@ class SearchState:
     def __init__(self, job: Job) -> None:
         self.dead_end: str | None = None
         """Why the batch-size probes led to no search."""
-        self._open(job if job.gpus_per_node else with_local_gpus(job))
+        self._open(job if require_job(job).gpus_per_node else with_local_gpus(job))
 
     def _open(self, job: Job) -> None:
         space, current = build_space(job), None

@@ -73,7 +73,7 @@ def _cluster_rules(job: Job) -> list[Rule]:
         ),
     ]
     if job.mp_degree == "auto" and job.enable_mp_prune:
-        reason = f"an automatic mp stays inside a node of {gpus_per_node} (enable_mp_prune)"
+        reason = f"an automatic mp must divide a node's {gpus_per_node} GPUs (enable_mp_prune)"
         rules.append(Rule("mp_cap", reason, "mp_degree", lambda c: gpus_per_node % c.mp_degree == 0))
     if job.pp_degree == "auto" and job.enable_pp_prune and nodes > 1:
         reason = f"an automatic pp is at most nodes + 1 = {nodes + 1} (enable_pp_prune)"

@@ -51,7 +51,7 @@ class LayoutSearcher(Searcher):
         self._trials[trial_id] = trial
         c = trial.candidate
         orders = {"name": trial.name, "time_limit_s": trial.time_limit_s, "global_batch_size": c.global_batch_size}
-        return c.as_dict() | {"trial": orders | {"faults_so_far": self._faults}}
+        return c.as_dict() | {"trial": orders | {"faults_so_far": self._faults, "time_unit": self._session.time_unit}}
 
     def on_trial_complete(self, trial_id: str, result: Mapping[str, Any] | None = None, error: bool = False) -> None:
         if (trial := self._trials.pop(trial_id, None)) is None:

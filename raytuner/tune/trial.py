@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -120,6 +120,7 @@ class LayoutTrial(tune.Trainable):
 
     def _start(self, candidate: Candidate) -> None:
         launch = self._setting.launcher.launch(candidate, self._folder)
+        launch = replace(launch, log_format=replace(launch.log_format, time_unit=self._orders.get("time_unit")))
         files, folder = self._setting.files, str(self._folder)
         self._gang = self._gang or Gang(ray.util.get_current_placement_group())
         ray.get(files.begin.remote(folder, launch.command.files), timeout=_WRITE_LIMIT_S)

@@ -28,3 +28,15 @@ def reason_to_give_up(results: Sequence[TrialResult], alike: Sequence[TrialResul
     if len(results) >= _HOPELESS_FAULTS and all(result.outcome.fault for result in results[-_HOPELESS_FAULTS:]):
         return f"trials keep failing through no fault of their layouts: {results[-1].outcome.cause}"
     return None
+
+
+def deserves_another_try(trial: TrialResult, trials: Sequence[TrialResult], retry_failed: bool) -> bool:
+    """On resume. Where nothing has ever run, the cause was most likely not the layout, and may be mended by now."""
+    outcome, is_probe = trial.outcome, trial.role == "probe"
+    if outcome.status == "ok" or outcome.fault:
+        return outcome.fault
+    has_success = any(other.outcome.status == "ok" and (other.role == "probe") == is_probe for other in trials)
+    if is_probe:
+        # Its failure fixed the batch size, on which all later results rest.
+        return not has_success
+    return retry_failed or not (has_success or (outcome.status == "oom" and outcome.exhausted != "killed"))

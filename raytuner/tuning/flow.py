@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raytuner.config.schema import Job
-from raytuner.config.settings import output_path, strategy_name
+from raytuner.config.settings import output_path, require_job, strategy_name
 from raytuner.errors import InputError, RunError
 from raytuner.launch.command import CommandBuilder
 from raytuner.launch.launcher import Launcher, check_launchable, check_program_exists
@@ -62,11 +62,14 @@ def tune_job(
 
 
 def run_tuning(job: Job, options: Options) -> dict[str, Any] | None:
-    check_launchable(job)
+    check_launchable(require_job(job))
     builder = CommandBuilder(job, for_launch=True)
     if not (options.cluster_address or is_ray_running()):
         check_program_exists(builder)
     folder = output_folder(job, options)
+    if strategy_name(job) == "rule_based" and folder.journal.exists():
+        # An estimate must not replace a measured winner.
+        folder = OutputFolder.at(folder.root / "estimate")
     with Site(job, options.cpu, options.cluster_address, options.devices) as site:
         site.survey()
         tuning = _Tuning(site, folder, options)
@@ -139,7 +142,9 @@ class _Tuning:
         noun = "batch-size probe" if session.state.is_probing else "valid layout"
         terminal.say(f"{labels.count(len(self._search.candidates), noun)}; strategy {strategy_name(self._job)}")
         if resumed := len(record.current_trials()):
-            terminal.say(f"Resuming after {labels.count(resumed, 'finished trial')}")
+            crashed = sum(trial.outcome.status not in ("ok", "oom") for trial in record.current_trials())
+            hint = f"; --retry-failed would run the {crashed} that failed again" if crashed else ""
+            terminal.say(f"Resuming after {labels.count(resumed, 'finished trial')}{hint}")
         if history:
             history.hand_to(session, folder)
         if session.has_work():
@@ -162,7 +167,7 @@ class _Tuning:
             assert candidate is not None
             measured = measurements(record, leaders[0]) | {"measurements": leaders[0].measurements}
             winner = self._winner(candidate, measured)
-        journal.end_run(session.stop_reason or "", session.gave_up, winner[1] if winner else None)
+        journal.end_run(session.stop_reason or "", winner[1] if winner else None)
         write_report(record, folder.report)
         self._margins = margins(record)
         return winner

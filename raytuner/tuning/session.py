@@ -8,6 +8,7 @@ from typing import Any
 from raytuner.config.settings import strategy_name
 from raytuner.estimate.estimator import Estimate
 from raytuner.estimate.shape import shape_of
+from raytuner.launch.metric import SECONDS_PER_UNIT
 from raytuner.results.folder import trial_name
 from raytuner.results.journal import Journal, describe_run
 from raytuner.results.leaders import next_to_remeasure
@@ -16,7 +17,7 @@ from raytuner.results.ranking import contenders
 from raytuner.search.crashes import most_unlike
 from raytuner.search.search import Search
 from raytuner.space.candidate import Candidate
-from raytuner.tuning.failures import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
+from raytuner.tuning.failures import SUSPICIOUS_FAILURES, alike_failures, deserves_another_try, reason_to_give_up
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,6 @@ class Session:
         self.journal = journal or Journal()
         self.running: dict[int, Trial] = {}
         self.stop_reason: str | None = None
-        self.gave_up = False
         self.listener = listener or Listener()
         self._queued: list[tuple[Candidate, int | None]] = []
         self._retries: list[Trial] = []
@@ -66,8 +66,7 @@ class Session:
         for trial in record.trials:
             if trial.job_id in record.forgotten:
                 continue
-            status, gave_up = trial.outcome.status, record.ending.get("gave_up")
-            if trial.outcome.fault or (status != "ok" and retry_failed) or (status not in ("ok", "oom") and gave_up):
+            if deserves_another_try(trial, record.trials, retry_failed):
                 forgotten.append(trial.job_id)
             elif (candidate := self.state.find(trial.candidate, trial.global_batch_size)) is None:
                 outside.append(trial.job_id)
@@ -91,6 +90,11 @@ class Session:
                 self._record(Trial(self._take_id(), "", candidate), outcome)
                 count += 1
         return count
+
+    @property
+    def time_unit(self) -> str | None:
+        """A trainer may print one layout's step as 950ms and another's as 1.05s. The first unit serves for all."""
+        return next((trial.outcome.time_unit for trial in self.journal.record.trials if trial.outcome.time_unit), None)
 
     def has_work(self) -> bool:
         """Whether Ray is needed at all."""
@@ -122,6 +126,9 @@ class Session:
             self.listener.note(f"#{trial.job_id} attempt {trial.attempt} of {attempts} is void: {outcome.cause}")
             self._retries.append(replace(trial, attempt=trial.attempt + 1))
             return
+        if outcome.metric and outcome.time_unit and (unit := self.time_unit) and unit != outcome.time_unit:
+            metric = outcome.metric * SECONDS_PER_UNIT[outcome.time_unit] / SECONDS_PER_UNIT[unit]
+            outcome = replace(outcome, metric=float(f"{metric:.10g}"), time_unit=unit)
         self._results.append(self._record(trial, outcome))
         self.listener.finished(self._results[-1])
 
@@ -170,8 +177,6 @@ class Session:
             candidate = None if self.running else ledger.hand_out(most_unlike(ledger))
         elif not self.stop_reason:
             candidate, self.stop_reason = self.search.ask(), self.search.stop_reason
-        is_broken = len(alike) > SUSPICIOUS_FAILURES or len(alike) == len(self._results) > 0
-        self.gave_up = bool(self.stop_reason) and is_broken
         return candidate
 
     def _limit_reached(self) -> str | None:

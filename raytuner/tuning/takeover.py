@@ -27,11 +27,7 @@ class History:
     def hand_to(self, session: Session, folder: OutputFolder) -> None:
         results = list(read_history(self.path, session.search.job))
         if folder.paddle_history or self.path in folder.histories:
-            copy = self.path.with_stem(f"{self.path.stem}_copy")
-            try:
-                shutil.copyfile(self.path, copy)
-            except OSError as error:
-                raise write_failure(copy, error) from None
+            _keep_copy(self.path)
         if count := session.take_over(results):
             session.listener.note(
                 f"Took {labels.count(count, 'result')} over from {short_path(self.path)}. It does not record the "
@@ -48,8 +44,20 @@ def history_to_take_over(job: Job, folder: OutputFolder, record: Record) -> Hist
     # Once there is a journal, our own history is only a view of it.
     if path is None or not path.is_file() or (record.trials and path in folder.histories):
         return None
+    if not job.resume_csv_file_path and path.read_bytes().partition(b"\n")[0].endswith(b",status"):
+        # Our own, from a journal that is elsewhere or gone, so nothing says that it is this job's.
+        _keep_copy(path)
+        return None
     history = History(path, digest(path.read_bytes()))
     if folder.was_imported_earlier(history.digest):
         logger.warning("%s belongs to the results that were set apart, and is not used", path)
         return None
     return history
+
+
+def _keep_copy(path: Path) -> None:
+    copy = path.with_stem(f"{path.stem}_copy")
+    try:
+        shutil.copyfile(path, copy)
+    except OSError as error:
+        raise write_failure(copy, error) from None

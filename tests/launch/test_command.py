@@ -45,3 +45,10 @@ def test_the_exported_line_can_be_pasted_on_every_node(tmp_path):
 def test_tensor_parallel_ranks_are_neighbours():
     mesh = rank_mesh(LAYOUT)
     assert mesh["shape"] == [1, 4, 1, 2] and mesh["ranks"][0][1] == [[2, 3]]
+
+
+def test_the_exported_line_has_the_layouts_variables_and_not_the_users(tmp_path):
+    best = export_command(
+        CommandBuilder(make_job(command="t", env={"MBS": "{micro_batch_size}", "KEY": "k"})), LAYOUT, tmp_path
+    )
+    assert best["shell_command"].startswith("MBS=2 torchrun") and best["env_names"] == ["KEY"]

@@ -4,6 +4,7 @@ import pytest
 
 import raytuner
 from raytuner.cli import main
+from raytuner.launch.logs import LogFollower, LogFormat
 from tests.support import DATA
 
 CASES = json.loads((DATA / "logs" / "expected.json").read_text())
@@ -53,6 +54,19 @@ def test_sample_logs(case, capsys):
         (" 10%|#  | 1/10 [00:04<00:36,  4.00s/it]", "it/s", 0.25),
         (" 10%|#  | 1/10 [00:04<00:36,  4.00it/s]", "s/it", 0.25),
         (" 10%|#  | 1/10 [00:04<00:36,  2.00s/batch]", "batch/s", 0.5),
+        ("step 10 52000 tokens/s 35.2 TFLOPs 40 MFU", "tokens/s", 52000),
+        ("speed: 52000 tokens/s 35.2% MFU", "tokens/s", 52000),
+        ("loss 2.5 tokens/s 1200 lr 0.1", "tokens/s", 1200),
+        ("val loss: 2.1 | tps: 100 (next eval step 200)", "tps", 100),
+        ("[test.py:10] val: 2.1 tps: 100", "tps", 100),
+        ("step_time: 950ms", "step_time", 950),
+        ("step_time: 950ms\nstep_time: 1.05s", "step_time", 1050),
+        ("step_time: 2 sec\nstep_time: 1m5s", "step_time", 65),
+        ("tps: 100\n[val] step 10 tps: 900\neval | tps: 900\neval/tps: 900", "tps", 100),
+        ("50%|# | 5/10 [00:30<00:30, 2.00it/s]\n100%|#| 4/4 [00:01<00:00, 20.00it/s]", "it/s", 2),
+        ("100%|#| 4/4 [00:01<00:00, 20.00it/s]\n50%|# | 5/10 [00:30<00:30, 2.00it/s]", "it/s", 2),
+        ("Loading weights:  50%|# | 5/10 [00:04<00:04, 300.00it/s]", "it/s", None),
+        ("step_time: 0.0", "step_time", None),
         ("skips: 3", "ips", None),
         ("ips2: 3", "ips", None),
         ("loss 2.5 ips nan", "ips", None),
@@ -92,6 +106,10 @@ def test_averaging(read, count, mean):
         ("KeyError: 'x'\n  exitcode  : -9 (pid: 4)", 1, "error"),
         (STEPS + "KeyError: 'x'", 1, "error"),
         ("Traceback (most recent call last):\nKeyError: 'x'", 0, "error"),
+        (STEPS + "E0101 cuda_driver.cc:1] failed to allocate 71.2GiB from device: CUDA_ERROR_OUT_OF_MEMORY", 0, "ok"),
+        (STEPS + "skip_errors: ['OutOfMemoryError']", 0, "ok"),
+        (STEPS + "Set this to reduce CUDA out of memory errors", 0, "ok"),
+        ("apex unavailable: ModuleNotFoundError: No module named 'apex'", -9, "oom"),
         ("", 0, "no_metric"),
     ],
 )
@@ -117,3 +135,16 @@ def test_patterns_can_be_overridden(read):
     assert read("did 7 things", pattern=r"did (\d+)").metric == 7
     assert read("arena is full", exit_code=1).status == "error"
     assert read("arena is full", exit_code=1, oom_patterns=["arena is full"]).status == "oom"
+
+
+def test_an_exception_that_is_only_mentioned_is_not_the_cause(read):
+    text = "no apex: ImportError: apex\nTraceback (most recent call last):\nValueError: bad shape"
+    assert read(text, exit_code=1).cause == "ValueError: bad shape"
+
+
+def test_ranks_that_share_a_log_give_one_reading_per_step():
+    follower = LogFollower(LogFormat("tps"), ranks=8)
+    follower.feed(
+        "".join(f"[rank{rank}] step {step} tps: {step}\n" for step in (1, 2, 3) for rank in range(8)).encode()
+    )
+    assert follower.findings().metric.recent == (1, 2, 3)

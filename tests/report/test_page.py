@@ -36,7 +36,7 @@ def report(tmp_path):
     session.resume({"nodes": 1, "gpus_per_node": 8, "gpu_name": "H100", "gpu_memory_gib": 80})
     while trial := session.next_trial():
         session.complete(trial, answer(trial.candidate))
-    session.journal.end_run("done", False, {"shell_command": f"train {HOSTILE}"})
+    session.journal.end_run("done", {"shell_command": f"train {HOSTILE}"})
     assert main(["report", str(tmp_path)]) == 0
     return tmp_path / "report.html"
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from raytuner import InputError, Search
@@ -140,3 +141,12 @@ def test_the_current_layout_comes_first_even_from_outside_the_space(name, search
     first, *others = drain(search)
     assert (first.mp_degree, first.dp_degree, first.micro_batch_size, first.use_recompute) == (2, 4, 2, False)
     assert len(others) == 3 and first not in others
+
+
+def test_repeated_results_count_by_their_mean_and_a_failure_bars_a_layout():
+    search = make_search(mp_degree=8, use_recompute=False)
+    for mbs, status, metric in ((1, "ok", 100), (1, "ok", 50), (2, "ok", 90), (4, "ok", 200), (4, "oom", None)):
+        search.tell(
+            {"mp_degree": np.int64(8), "micro_batch_size": mbs, "recompute_granularity": np.nan}, status, metric
+        )
+    assert search.best.micro_batch_size == 2

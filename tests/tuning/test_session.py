@@ -17,7 +17,7 @@ def play(answer, journal=None, **keys):
     while (trial := session.next_trial()) is not None:
         trials.append(trial)
         session.complete(trial, answer(trial.candidate))
-    session.journal.end_run(session.stop_reason, session.gave_up, None)
+    session.journal.end_run(session.stop_reason, None)
     return session, trials
 
 
@@ -68,3 +68,33 @@ def test_a_leader_that_fails_its_repeat_does_not_win():
     answers = iter([Outcome("ok", 101.0, noise=0.01), Outcome("ok", 100.0, noise=0.01), Outcome("oom")])
     session, _ = play(lambda c: next(answers), mp_degree=8, use_recompute=False, micro_batch_size=[1, 2])
     assert [standing.metric for standing in contenders(session.journal.record)] == [100.0]
+
+
+@pytest.mark.parametrize("failure", [CRASH, Outcome("oom", cause="SIGKILL", exhausted="killed")])
+def test_failures_are_retried_as_long_as_nothing_has_run(failure):
+    _, failed = play(lambda c: failure, journal := Journal(), task_limit=2)
+    _, again = play(lambda c: Outcome("ok", 1.0), journal, task_limit=2)
+    assert [trial.candidate for trial in again] == [trial.candidate for trial in failed]
+
+
+def test_a_killed_probe_fixes_the_batch_for_good():
+    def answer(c):
+        return (
+            Outcome("oom", exhausted="killed") if c.role == "probe" and c.micro_batch_size == 4 else Outcome("ok", 1.0)
+        )
+
+    keys = {"model": {"global_batch_size": "auto"}, "current_layout": {"mp_degree": 2}, "task_limit": 2}
+    _, trials = play(answer, journal := Journal(), **keys)
+    assert [trial.candidate.global_batch_size for trial in trials] == [4, 8, 16, 8, 8]
+    assert trials[3].candidate.dp_degree == 4
+    resumed = Session(Search(make_job(search_algo="grid", **keys)), journal)
+    resumed.resume({}, retry_failed=True)
+    assert not resumed.has_work()
+
+
+def test_step_times_in_different_units_are_compared_in_one():
+    answers = iter([Outcome("ok", 950.0, time_unit="ms"), Outcome("ok", 1.05, time_unit="s")])
+    session, _ = play(
+        lambda c: next(answers), task_limit=2, metric_cfg={"name": "t", "OptimizationDirection": "Minimize"}
+    )
+    assert [standing.metric for standing in contenders(session.journal.record)] == [950, 1050]
