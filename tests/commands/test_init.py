@@ -1,4 +1,5 @@
 import json
+import os
 
 import jsonschema
 import pytest
@@ -62,6 +63,7 @@ def test_the_commands_own_batch_size_is_kept(framework, flags, sizes):
     assert (model.global_batch_size, model.seq_length) == sizes
 
 
+@pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="fetches one config.json from Hugging Face")
 def test_gpt2_from_the_hub():
     model = init("openai-community/gpt2").model_cfg
     assert (model.num_layers, model.hidden_size, model.intermediate_size, model.seq_length) == (12, 768, 3072, 1024)
