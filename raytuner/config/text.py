@@ -1,10 +1,12 @@
 """Turns a user's file into text, whatever editor saved it."""
 
 import codecs
+import itertools
 from pathlib import Path
 
 from raytuner.errors import InputError
 
+_PIECE_BYTES = 64 * 1024
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -29,7 +31,10 @@ def read_text(path: Path, limit_bytes: int) -> str:
     """The file's text with Unix line ends."""
     try:
         with path.open("rb") as file:
-            data = file.read(limit_bytes + 1)
+            # In pieces, as one read would allocate the whole limit.
+            data = b"".join(
+                itertools.islice(iter(lambda: file.read(_PIECE_BYTES), b""), limit_bytes // _PIECE_BYTES + 1)
+            )
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     if len(data) > limit_bytes:
