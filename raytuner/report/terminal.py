@@ -15,7 +15,7 @@ from rich.text import Text
 from raytuner.report import labels
 from raytuner.results.journal import Record
 from raytuner.results.outcome import TrialResult
-from raytuner.results.ranking import rank_layouts, successes
+from raytuner.results.ranking import is_within_limit, rank_layouts, successes
 from raytuner.tuning.session import Listener, Trial
 
 _STYLES = {"ok": "green", "oom": "yellow"}
@@ -134,6 +134,9 @@ class Terminal(Listener):
         print_table(self._console, ["#", "layout", "status", column, f"{source} memory"], rows, {0, 3, 4})
         if len(standings) > _MOST_ROWS:
             self.say(f"... and {len(standings) - _MOST_ROWS} more in the history")
+        ran = successes(record)
+        if over := [f"#{each.trial.job_id}" for each in ran if not is_within_limit(record, each)]:
+            self.say(f"Over the job's memory limit: {', '.join(over)}", "yellow")
 
     def show_best(self, best: dict[str, Any], margins: list[tuple[str, str, str]]) -> None:
         self.say()

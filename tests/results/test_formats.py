@@ -66,3 +66,10 @@ def test_a_newer_journal_is_left_alone(stored, capsys):
     (stored / "out/journal.jsonl").write_text(text)
     assert run() == 2
     assert "from a newer raytuner" in capsys.readouterr().err and (stored / "out/journal.jsonl").read_text() == text
+
+
+def test_a_new_memory_limit_ranks_the_stored_results_again(stored, capsys):
+    shutil.copy("journal-1.jsonl", "out/journal.jsonl")
+    assert run("--set", "max_mem_usage=10") == 0
+    assert "Over the job's memory limit: #4" in capsys.readouterr().out
+    assert json.loads((stored / "out/best.json").read_text())["job_id"] == 1
