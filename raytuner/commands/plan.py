@@ -51,13 +51,13 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _explain(console: Console, search: SearchState, text: str) -> None:
     wanted = parse_layout(search.job, text)
-    ranked = search.best_estimates(len(search.space.candidates))
     if not (found := [candidate for candidate in search.space.candidates if matches(candidate, wanted)]):
         console.print(f"No candidate has {text}:")
         for reason in reasons_for_absence(search.job, wanted):
             console.print(f"  {reason}")
         return
     console.print(f"{labels.count(len(found), 'valid candidate')} with {text}.")
+    ranked = search.best_estimates(len(search.space.candidates))
     places = {candidate: place for place, candidate in enumerate(ranked, start=1)}
     best = min(found, key=lambda candidate: places.get(candidate, len(places) + 1))
     if best in places and not search.estimator.shape.missing:

@@ -8,6 +8,7 @@ from raytuner.config.schema import Job
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation, Sources, rendered
 from raytuner.frameworks.launchers import place_launcher
+from raytuner.frameworks.limits import is_sharded
 from raytuner.space.candidate import Candidate
 
 _SHELLS = {"sh", "bash", "zsh"}
@@ -54,13 +55,12 @@ class Adaptation:
 
 def _spelled_out(job: Job, c: Candidate) -> Candidate:
     """One spelling for each layout, so that no adapter has to know the others."""
-    is_sharded = c.sharding_degree > 1 and c.sharding_stage > 0
     sequence_parallel = (job.use_sequence_parallel or None) if c.sequence_parallel is None else c.sequence_parallel
     return replace(
         c,
-        dp_degree=c.dp_degree if is_sharded else c.dp_degree * c.sharding_degree,
-        sharding_degree=c.sharding_degree if is_sharded else 1,
-        sharding_stage=c.sharding_stage if is_sharded else 0,
+        dp_degree=c.dp_degree if is_sharded(c) else c.dp_degree * c.sharding_degree,
+        sharding_degree=c.sharding_degree if is_sharded(c) else 1,
+        sharding_stage=c.sharding_stage if is_sharded(c) else 0,
         cp_degree=c.cp_degree or 1,
         ep_degree=c.ep_degree or 1,
         recompute_granularity=(c.recompute_granularity or "full") if c.use_recompute else None,

@@ -26,23 +26,23 @@ class ConfigFile:
     def read(cls, path: Path) -> "ConfigFile":
         return cls(path, read_text(path, MAX_JSON_BYTES))
 
-    def edited(self, settings: Iterable[tuple[str, Any]], add_parents: bool = False) -> str:
+    def edited(self, settings: Iterable[tuple[str, Any]]) -> str:
         if not is_yaml(self.path):
             document = parse_json(self.text, str(self.path))
             for key, value in settings:
-                self._set(document, key, value, add_parents)
+                self._set(document, key, value)
             return json.dumps(document, indent=2) + "\n"
         document = parse_yaml(self.text, str(self.path), keep_style=True)
         for key, value in settings:
-            self._set(document, key, quoted_where_needed(value), add_parents)
+            self._set(document, key, quoted_where_needed(value))
         return yaml_text(document)
 
-    def _set(self, node: Any, dotted_key: str, value: Any, add_parents: bool) -> None:
+    def _set(self, node: Any, dotted_key: str, value: Any) -> None:
         *parents, last = dotted_key.split(".")
         for parent in parents:
             if not isinstance(node, MutableMapping):
                 break
-            if parent not in node and not add_parents:
+            if parent not in node:
                 hint = did_you_mean(parent, map(str, node))
                 raise InputError(f"{self.path}: cannot set {dotted_key}, as it has no section {parent!r}{hint}")
             if node.get(parent) is None:

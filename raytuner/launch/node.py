@@ -47,8 +47,6 @@ class NodeReport:
     """By rank, what was printed since the last report."""
     findings: dict[int, Findings]
     exit_codes: dict[int, int]
-    needs_attention: bool
-    """A rank failed or ran out of memory."""
     silent_s: float
     peak_memory_mib: float | None
     memory_source: str
@@ -135,7 +133,6 @@ class NodeRun:
                 output={rank: output.take() for rank, output in zip(self._ranks, self._outputs)},
                 findings={rank: follower.findings() for rank, follower in zip(self._ranks, self._followers)},
                 exit_codes={self._ranks[index]: code for index, code in self._tree.exit_codes.items()},
-                needs_attention=self._needs_attention(),
                 silent_s=time.monotonic() - self._last_output_at,
                 peak_memory_mib=round(self._peak_mib) or None,
                 memory_source="nvml" if self._gpus else "rss",

@@ -59,9 +59,7 @@ class RunCmd:
             **values,
             "use_recompute": candidate.use_recompute,
             "refined_recompute": dict(candidate.refined),
-            "sequence_parallel": int(
-                candidate.mp_degree > 1 if candidate.sequence_parallel is None else candidate.sequence_parallel
-            ),
+            "sequence_parallel": int(values["sequence_parallel"]),
         }
         edits = [_axis_edit(entry, values[name]) for name, entry in self.entries.items()]
         for entry in self._stages["run_best_stage" if is_final else "search_stage"]:

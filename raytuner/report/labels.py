@@ -11,7 +11,7 @@ MEMORY_SOURCES = {"nvml": "GPU", "rss": "resident", "trainer": "reported"}
 
 
 def layout_label(axes: Mapping[str, Any]) -> str:
-    """Such as `dp2 mp2 zero1x2 mbs4 recompute=full`. Degrees of 1 and features that are off are left out."""
+    """Such as `dp2 mp2 sharding2 stage1 mbs4 recompute=full`. Degrees of 1 and features that are off are left out."""
     parts = [
         f"{n}{axes[f'{n}_degree']}" for n in ("dp", "mp", "pp", "vpp", "cp", "ep") if (axes.get(f"{n}_degree") or 1) > 1
     ]

@@ -4,6 +4,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from raytuner.launch.metric import averaged_readings
+
 _WARM_UP_READINGS = 9
 """As in the average. Nothing is concluded from them, as a compiling trainer can be slow and steady at once."""
 _SLOW_READINGS, _STEADY_READINGS = 3, 6
@@ -14,7 +16,7 @@ _CLEARLY_WORSE = 0.1
 
 def is_steady(count: int, recent: Sequence[float]) -> bool:
     """The mean after warm-up is known to half a percent, and is not moving."""
-    settled = recent[-min(count - _WARM_UP_READINGS, 10) :]
+    settled = averaged_readings(count, recent)
     if count < _WARM_UP_READINGS + _STEADY_READINGS or not (mean := abs(statistics.fmean(settled))):
         return False
     half = len(settled) // 2
@@ -27,7 +29,7 @@ def is_clearly_worse(count: int, recent: Sequence[float], best: float, maximize:
     if count < _WARM_UP_READINGS + _SLOW_READINGS:
         return False
     sign = 1 if maximize else -1
-    merits = [sign * value for value in recent[-min(count - _WARM_UP_READINGS, 10) :]]
+    merits = [sign * value for value in averaged_readings(count, recent)]
     rise_per_reading = max((merits[-1] - merits[0]) / (len(merits) - 1), 0)
     hope = max(merits) + statistics.stdev(merits) + 3 * count * rise_per_reading
     return hope < sign * best - _CLEARLY_WORSE * abs(best)

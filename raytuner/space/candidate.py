@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _RECOMPUTE_LEVELS = {"core_attn": 1, "full_attn": 2, "full": 3, None: 3}
+NEUTRAL_VALUES: dict[str, Any] = {"cp_degree": 1, "ep_degree": 1, "sequence_parallel": False, "use_recompute": False}
+"""What an axis amounts to where it is left blank."""
 
 
 @dataclass(frozen=True, slots=True)

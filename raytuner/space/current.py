@@ -5,7 +5,7 @@ from dataclasses import replace
 from raytuner.config.schema import Job
 from raytuner.config.settings import cluster_shape, job_label
 from raytuner.errors import InputError, did_you_mean
-from raytuner.space.candidate import Candidate
+from raytuner.space.candidate import NEUTRAL_VALUES, Candidate
 from raytuner.space.rows import MUST_ADD_UP, axis_names, candidate_from_values
 from raytuner.space.rules import broken_rules, job_rules
 
@@ -24,7 +24,7 @@ def current_candidate(job: Job, example: Candidate) -> Candidate:
         nodes, gpus_per_node = cluster_shape(job)
         candidate = replace(candidate, dp_degree=max(nodes * gpus_per_node // candidate.num_gpus, 1))
     # It must have the same columns as the other candidates.
-    for name, neutral in (("cp_degree", 1), ("ep_degree", 1), ("sequence_parallel", False), ("use_recompute", False)):
+    for name, neutral in NEUTRAL_VALUES.items():
         value = getattr(candidate, name) or neutral
         if getattr(example, name) is None and value != neutral:
             raise InputError(f"{where}: it uses {name}, so list that among the job's axes too")

@@ -4,9 +4,10 @@ import re
 from typing import Any
 
 from raytuner.config.schema import Job
+from raytuner.config.values import GRANULARITIES
 from raytuner.errors import InputError, did_you_mean
 from raytuner.space.axes import SHORT_NAMES, axis_values
-from raytuner.space.candidate import Candidate
+from raytuner.space.candidate import NEUTRAL_VALUES, Candidate
 from raytuner.space.grid import Grid
 from raytuner.space.rows import axis_names, candidate_from_values
 from raytuner.space.rules import job_rules
@@ -25,7 +26,7 @@ def parse_layout(job: Job, text: str) -> dict[str, Any]:
         name = name if name in names else _ALIASES.get(name, name)
         if name not in names:
             raise InputError(f"--why: {name!r} is not an axis{did_you_mean(name, [*names, *_ALIASES])}")
-        if name == "use_recompute" and value in ("full", "full_attn", "core_attn"):
+        if name == "use_recompute" and value in GRANULARITIES:
             cells["recompute_granularity"], value = value, "true"
         cells[name] = value
     defaults = {name: axis.value[0] for name, axis in job.custom_search_dim.items()}
@@ -43,9 +44,8 @@ def matches(candidate: Candidate, wanted: dict[str, Any]) -> bool:
         "sharding_stage": wanted.get("sharding_degree") == 1,
         "recompute_granularity": wanted.get("use_recompute") is False,
     }
-    neutral = {"cp_degree": 1, "ep_degree": 1, "sequence_parallel": False, "use_recompute": False}
     return all(
-        inert.get(name) or value == (neutral.get(name) if axes.get(name) is None else axes[name])
+        inert.get(name) or value == (NEUTRAL_VALUES.get(name) if axes.get(name) is None else axes[name])
         for name, value in wanted.items()
     )
 
@@ -54,7 +54,8 @@ def reasons_for_absence(job: Job, wanted: dict[str, Any]) -> list[str]:
     """For axis values that no candidate has together."""
     values = axis_values(job)
     pinned = values | {name: (value,) for name, value in wanted.items() if name in values}
-    grid = Grid(job, pinned, job_rules(job))
+    rules = job_rules(job)
+    grid = Grid(job, pinned, rules)
     survivors = grid.candidates()
     if not survivors and (rule := grid.tally.last_rule):
         return [f"rule {rule}: {grid.tally.reasons[rule]}"]
@@ -66,7 +67,5 @@ def reasons_for_absence(job: Job, wanted: dict[str, Any]) -> list[str]:
     if any(matches(candidate, wanted) for candidate in survivors):
         return ["the job's strategy or its memory_estimation_tool leaves it out"]
     return [
-        f"rule {name}: {reason}"
-        for name, reason in grid.tally.reasons.items()
-        if name not in {r.name for r in job_rules(job)}
+        f"rule {name}: {reason}" for name, reason in grid.tally.reasons.items() if name not in {r.name for r in rules}
     ] or ["your constraints leave no candidate with these values"]

@@ -11,7 +11,7 @@ from raytuner.config.schema import AXES, OPTIONAL_AXES, CustomAxis, Job
 from raytuner.config.settings import find_path
 from raytuner.config.tables import read_table
 from raytuner.errors import InputError, did_you_mean
-from raytuner.space.candidate import Candidate, identity
+from raytuner.space.candidate import NEUTRAL_VALUES, Candidate, identity
 from raytuner.space.grid import MAX_CANDIDATES, Tally
 from raytuner.space.rules import WHOLE_CANDIDATE, Rule, broken_rules
 
@@ -135,14 +135,13 @@ def _shorten(messages: list[str]) -> list[str]:
 def _spell_alike(candidates: list[Candidate]) -> list[Candidate]:
     """Gives inert and blank cells one spelling throughout."""
     inert = "full" if any(c.recompute_granularity and not c.use_recompute for c in candidates) else None
-    neutral: dict[str, Any] = {"cp_degree": 1, "ep_degree": 1, "sequence_parallel": False, "use_recompute": False}
-    used = [name for name in neutral if any(getattr(c, name) is not None for c in candidates)]
+    used = [name for name in NEUTRAL_VALUES if any(getattr(c, name) is not None for c in candidates)]
     return [
         replace(
             c,
             sharding_stage=c.sharding_stage if c.sharding_degree > 1 else min(c.sharding_stage, 1),
             recompute_granularity=c.recompute_granularity if c.use_recompute else inert,
-            **{name: getattr(c, name) or neutral[name] for name in used},
+            **{name: getattr(c, name) or NEUTRAL_VALUES[name] for name in used},
         )
         for c in candidates
     ]
