@@ -1,17 +1,23 @@
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
+# pip compiles on one core, and packages' tests too, which takes longer than all the rest of the install.
+INSTALL := .venv/bin/pip install --quiet --no-compile
+# A few files are for a newer Python and do not compile; pip passes over those too.
+COMPILE := .venv/bin/python -m compileall -qq -j0 -x '/tests/|/ray/rllib/' .venv/lib raytuner || true
 
-.PHONY: demo test test-install
+.PHONY: demo lint test test-install
 
 demo: .venv/demo-installed
 	rm -rf raytuner-results/demo
 	python -m raytuner.run examples/llama/cpu.yaml --cpu --out raytuner-results/demo
 
-test: .venv/dev-installed
+lint: .venv/dev-installed
 	ruff check .
 	ruff format --check .
 	mypy
+
+test: lint
 	pytest -n 2 --dist loadgroup
 
 test-install: .venv/dev-installed
@@ -19,13 +25,16 @@ test-install: .venv/dev-installed
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --upgrade pip
 
 .venv/demo-installed: pyproject.toml requirements-demo.txt | .venv/bin/python
-	.venv/bin/pip install --quiet -r requirements-demo.txt -e .
+	$(INSTALL) -r requirements-demo.txt -e .
+	$(COMPILE)
 	touch $@
 
 .venv/dev-installed: requirements-dev.txt .venv/demo-installed
-	.venv/bin/pip install --quiet -r requirements-dev.txt
+	$(INSTALL) -r requirements-dev.txt
+	$(COMPILE)
 	touch $@
 
 include frameworks.mk

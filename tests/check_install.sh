@@ -20,9 +20,11 @@ check() {
 }
 
 # A new environment has only the declared dependencies, so one that is missing shows here.
-python -m venv venv
-venv/bin/pip install --quiet dist/*.whl
+python -m venv --without-pip venv
+pip --python venv install --quiet --no-compile dist/*.whl
+# Python compiles only what it imports. Ray starts too slowly if each of its processes must do that.
+unset PYTHONDONTWRITEBYTECODE
 check from-wheel
-venv/bin/pip uninstall --quiet --yes raytuner
-venv/bin/pip install --quiet "git+file://$checkout"
+pip --python venv uninstall --quiet --yes raytuner
+pip --python venv install --quiet "git+file://$checkout"
 check from-git
