@@ -44,9 +44,9 @@ def main(kills: int) -> None:
             stdout, _ = search.communicate(timeout=60)
             counts[f"exit {search.returncode}"] += 1
             try:
-                wait_until(lambda: not stub.leftovers(), limit_s=10)
+                wait_until(lambda: not stub.processes(), limit_s=10)
             except AssertionError:
-                counts["leaked"] += len(stub.leftovers())
+                counts["leaked"] += len(stub.processes())
             after = recorded(stub)
             shown = stdout.count(" ok: ")
             counts["lost"] += len(set(before) - set(after)) + max(shown - (len(after) - len(before)), 0)

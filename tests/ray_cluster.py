@@ -39,7 +39,7 @@ def hold(nodes, job_server):
 
     cluster, raylets = Cluster(), []
     (port,) = free_ports(1)
-    head = {"include_dashboard": job_server, "dashboard_port": port}
+    head = {"include_dashboard": job_server, "dashboard_port": port, "dashboard_agent_listen_port": 0}
     for index, node in enumerate(nodes):
         os.environ["CUDA_VISIBLE_DEVICES"] = node.pop("devices")
         os.environ["STUB_NODE"] = str(index)

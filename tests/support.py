@@ -124,17 +124,18 @@ class StubJob:
         entries = map(json.loads, (self.out / "journal.jsonl").read_text().splitlines())
         return [entry for entry in entries if entry["type"] == "trial"]
 
-    def leftovers(self):
+    def processes(self):
         pids = {launch["pid"] for launch in self.launches(rank=None)}
         pids |= {int(mark.name.partition("-")[2]) for mark in self.folder.glob("daemon-*")}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get("STUB_TEST_ID") == self.env["STUB_TEST_ID"]:
-                    pids.add(process.pid)
+                    # Ray's workers and agents overwrite their environment with their title.
+                    pids |= {process.pid, *(child.pid for child in process.children(recursive=True))}
         return [pid for pid in pids if is_alive(pid)]
 
     def assert_nothing_is_left(self):
         for process in self._started:
             process.kill()
             process.communicate()
-        wait_until(lambda: not self.leftovers(), limit_s=20)
+        wait_until(lambda: not self.processes(), limit_s=20)

@@ -1,14 +1,32 @@
 """Starts a private Ray head and waits to be killed. Runs as a script, below a guardian."""
 
+import inspect
 import signal
 import sys
+from functools import partialmethod
 
 import ray
 
 READY = "raytuner-head-ready"
+_NODE_OPTIONS = {
+    # The stock port is fixed. Taking it would break `ray job submit` for a Ray that starts later on this machine.
+    "dashboard_agent_listen_port": 0,
+    # Nothing here scales or reads workers' logs, and each of the two would take a process.
+    "no_monitor": True,
+    "include_log_monitor": False,
+}
+
+
+def _set_node_options() -> None:
+    """`ray start` has flags for these, but `ray.init` has no arguments."""
+    parameters = ray._private.parameter.RayParams
+    known = inspect.signature(parameters).parameters
+    options = {name: value for name, value in _NODE_OPTIONS.items() if name in known}
+    parameters.__init__ = partialmethod(parameters.__init__, **options)
 
 
 def main() -> None:
+    _set_node_options()
     gpus, temp_dir = int(sys.argv[1]), sys.argv[2]
     context = ray.init(
         address="local",

@@ -79,9 +79,9 @@ def test_the_whole_tree_dies_and_nothing_else(stub):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
         run = start(stub)
         wait_until(lambda: len([*stub.folder.glob("daemon-*")]) == 2)
-        assert len(stub.leftovers()) == 4
+        assert len(stub.processes()) == 4
         run.stop()
-        assert not stub.leftovers() and is_alive(bystander.pid)
+        assert not stub.processes() and is_alive(bystander.pid)
         bystander.communicate(b"\n")
 
 
@@ -136,4 +136,4 @@ def test_the_ranks_die_even_if_their_guardian_is_killed(stub):
     wait_until(lambda: len(stub.launches(rank=None)) == 2)
     psutil.Process(stub.launches()[0]["pid"]).parent().kill()
     assert "guards the trial was killed" in finish(run)[0].fault
-    wait_until(lambda: not stub.leftovers(), limit_s=5)
+    wait_until(lambda: not stub.processes(), limit_s=5)

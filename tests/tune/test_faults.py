@@ -8,8 +8,10 @@ import signal
 import psutil
 import pytest
 
-from tests.support import wait_until
+from tests.support import is_alive, wait_until
 
+RAY_STOCK_PORTS = {6379, 8265, 52365}
+"""Another Ray on this machine needs them."""
 FAKE_NVML = """
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,9 +34,13 @@ def test_a_killed_search_leaves_nothing_and_resumes(stub, number, code):
     stub.script({"when": {"mp": 2, "mbs": 4, "attempt": 1}, "hang": True, "daemon": True, "ignore_sigterm": True})
     search = stub.start(start_new_session=True)
     wait_until(lambda: len([*stub.folder.glob("daemon-*")]) == 2)
+    ours = stub.processes()
+    assert any("ray::DashboardAgent" in " ".join(psutil.Process(pid).cmdline()) for pid in ours)
+    ports = {each.laddr.port for each in psutil.net_connections() if each.status == "LISTEN" and each.pid in ours}
+    assert ports and not ports & RAY_STOCK_PORTS
     os.killpg(search.pid, number)
     assert search.wait(60) == code and "Traceback" not in search.stderr.read()
-    wait_until(lambda: not stub.leftovers(), limit_s=10)
+    wait_until(lambda: not any(map(is_alive, ours)) and not stub.processes(), limit_s=10)
     with (stub.out / "journal.jsonl").open("a") as journal:
         journal.write('{"type": "trial", "job_id": 3, "na')
     assert "cut short" in stub.run().stderr
