@@ -6,14 +6,26 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 
-_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3}(?!\d))+(?:\.\d+)?|\d{1,30}(?:\.\d{1,30})?|\.\d{1,30})(?:[eE][-+]?\d{1,3})?"
-_FIGURE = rf"(?P<number>{_NUMBER})(?P<scale>[kKMGBT](?![A-Za-z]))?"
+# Not a plain space, which also stands between the columns of a table.
+_THOUSANDS_MARK = re.compile("[,_'\u2019\u00a0\u2009\u202f]")
+_GROUPED = rf"\d{{1,3}}(?:{_THOUSANDS_MARK.pattern}\d{{3}}(?!\d))+"
+_DECIMAL_COMMA = r"(?P<decimals>,\d{1,2}(?![.,]?\d))"
+_PLAIN = rf"(?:{_GROUPED}|\d{{1,30}})(?:\.\d{{1,30}}|{_DECIMAL_COMMA})?|\.\d{{1,30}}"
+# Set apart, a letter may as well be the next label, as in `k=4`, or stand for bytes.
+_SCALE = r"[kKMGBT](?![A-Za-z])| [kKM](?![\w.-]|\s*[:=]|\s+\d)"
+_FIGURE = rf"(?P<number>[-+]?(?:{_PLAIN})(?:[eE][-+]?\d{{1,3}})?)(?P<scale>{_SCALE})?"
 _SCALES = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
 
 # After the label: a closing bracket or a unit in brackets, a closing quote, then the separator.
 _LABEL_END = r"""(?:[)\]]|\s?\([^()]{0,30}\)|\s?\[[^\[\]]{0,30}\])?\\?["']?"""
-_SEPARATOR = re.compile(_LABEL_END + r"\s{0,40}(?::+|=+>?|\uff1a)\s{0,40}")
-_VALUE = re.compile(r"""\\?["']?(?:(?:np\.\w+|tensor|Array)\()?""" + _FIGURE + r"(?![\d:]|\.\d)", re.ASCII)
+_SEPARATOR = re.compile(_LABEL_END + r"\s{0,40}(?::+|=+>?|->|[\uff1a\u2248~]|\.{3,80})\s{0,40}")
+_CELL_START, _CELL_END = (
+    re.compile(r"[|\u2502]\s*$"),
+    re.compile(r"\s{0,80}[|\u2502]\s{0,80}(?=\S{1,40}\s*[|\u2502]\s*$)"),
+)
+_VALUE = re.compile(
+    r"""\\?["']?(?:(?:np\.\w+|tensor|Array)\()?(?:~|\[(?=[^\s,]{1,40}\]))?""" + _FIGURE + r"(?![\d:]|\.\d)", re.ASCII
+)
 _BARE_VALUE_AFTER = re.compile(rf"[)\]]?\s{{1,40}}{_FIGURE}(?![\d:/]|\.\d)", re.ASCII)
 _OWN_UNIT = re.compile(r"\s?(?:%|\w+/\w|m?s\b|[A-Za-z]+\s*(?:$|[|,;)]))")
 _ENDS_IN_A_LABEL = re.compile(r"[A-Za-z_][:=]?\s*$")
@@ -30,7 +42,6 @@ _OTHER_BAR = re.compile(
     r"|packing|applying|compil|processing)[^|]{0,80}\d%\|",
     re.IGNORECASE,
 )
-_RECIPROCALS = {"it/s": "s/it", "s/it": "it/s"}
 _POINTS_KEPT = 10
 """So that the warm-up drops out of a rate, however coarse the seconds are."""
 
@@ -41,7 +52,8 @@ def parse_figure(text: str) -> float | None:
 
 
 def _to_float(match: re.Match[str]) -> float | None:
-    value = float(match["number"].replace(",", "")) * _SCALES.get(match["scale"], 1.0)
+    number = ".".join(match["number"].rsplit(",", 1)) if match["decimals"] else match["number"]
+    value = float(_THOUSANDS_MARK.sub("", number)) * _SCALES.get((match["scale"] or "").strip(), 1.0)
     return value if math.isfinite(value) else None
 
 
@@ -62,7 +74,7 @@ class FigureReader:
         self._is_unit = "/" in label
         self._reciprocal = _reciprocal_label(label)
         self.is_bar_rate = self._reciprocal is not None
-        self._always_reciprocal = label in _RECIPROCALS
+        self._always_reciprocal = label in ("it/s", "s/it")
         expression = re.escape(label)
         self.needles: tuple[str, ...] | None = (label, self._reciprocal or label)
         """Text of which a line with a figure holds at least one; None if any line may have a figure."""
@@ -91,7 +103,7 @@ class FigureReader:
             preceding = _VALUE_BEFORE.search(before)
             if before[-1:].isdigit() and not preceding:
                 continue
-            if separator := _SEPARATOR.match(line, end):
+            if separator := _SEPARATOR.match(line, end) or (_CELL_START.search(before) and _CELL_END.match(line, end)):
                 # `ips: nan` is no reading, and neither is a number beside it.
                 found.append((1 if _QUALIFIER_BEFORE.search(before) else 0, start, _VALUE.match(line, separator.end())))
                 continue

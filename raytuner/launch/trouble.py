@@ -25,6 +25,8 @@ _GPU_OOM = re.compile(
     r"|RESOURCE.EXHAUSTED.{0,200}(?:memory|alloc|\boom\b)"
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|OUT_OF_DEVICE_MEMORY"
     r"|_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|Failed to CUDA (?:calloc|malloc)"
+    r"|Memory_Allocation_Failure|\bEL0004: |PT_DEVMEM Allocation failed"
+    r"|(?:Error|Exception): .{0,300}(?:memory (?:is )?not enough|\b(?:cuda|gpu) oom\b)"
     r"|(?:Error|Exception)\b.{0,300}out of (?:device |gpu )?memory|^(?:\[\w+\]:? ?)?out of memory\b",
     re.IGNORECASE,
 )
