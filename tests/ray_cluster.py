@@ -39,7 +39,9 @@ def hold(nodes, job_server):
 
     cluster, raylets = Cluster(), []
     (port,) = free_ports(1)
+    # The agent's stock port is fixed, and several clusters run at once.
     head = {"include_dashboard": job_server, "dashboard_port": port, "dashboard_agent_listen_port": 0}
+    head |= {"no_monitor": True, "include_log_monitor": job_server}
     for index, node in enumerate(nodes):
         os.environ["CUDA_VISIBLE_DEVICES"] = node.pop("devices")
         os.environ["STUB_NODE"] = str(index)

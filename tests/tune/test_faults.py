@@ -29,11 +29,10 @@ def __getattr__(name): raise NVMLError(name)
 """
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
-def test_a_killed_search_leaves_nothing_and_resumes(stub, number, code):
-    stub.script({"when": {"mp": 2, "mbs": 4, "attempt": 1}, "hang": True, "daemon": True, "ignore_sigterm": True})
+def kill_and_find_nothing_left(stub, number, code):
+    daemons = len([*stub.folder.glob("daemon-*")])
     search = stub.start(start_new_session=True)
-    wait_until(lambda: len([*stub.folder.glob("daemon-*")]) == 2)
+    wait_until(lambda: len([*stub.folder.glob("daemon-*")]) == daemons + 2)
     ours = stub.processes()
     assert any("ray::DashboardAgent" in " ".join(psutil.Process(pid).cmdline()) for pid in ours)
     ports = {each.laddr.port for each in psutil.net_connections() if each.status == "LISTEN" and each.pid in ours}
@@ -41,13 +40,21 @@ def test_a_killed_search_leaves_nothing_and_resumes(stub, number, code):
     os.killpg(search.pid, number)
     assert search.wait(60) == code and "Traceback" not in search.stderr.read()
     wait_until(lambda: not any(map(is_alive, ours)) and not stub.processes(), limit_s=10)
+
+
+def test_a_killed_search_leaves_nothing_and_resumes(stub):
+    stubborn = {"hang": True, "daemon": True, "ignore_sigterm": True}
+    stub.script(*({"when": {"mp": mp, "mbs": mbs, "attempt": 1}} | stubborn for mp, mbs in ((2, 2), (2, 4), (1, 1))))
+    for number, code in ((signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)):
+        kill_and_find_nothing_left(stub, number, code)
     with (stub.out / "journal.jsonl").open("a") as journal:
-        journal.write('{"type": "trial", "job_id": 3, "na')
+        journal.write('{"type": "trial", "job_id": 4, "na')
     assert "cut short" in stub.run().stderr
-    assert [launch["flags"]["mbs"] for launch in stub.launches()] == ["1", "2", "4", "4", "1", "2"]
+    assert [launch["flags"]["mbs"] for launch in stub.launches()] == ["1", "2", "2", "4", "4", "1", "1", "2"]
     assert [trial["job_id"] for trial in stub.trials()] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.usefixtures("on_shared_ray")
 def test_a_taken_port_is_retried_and_failures_are_retried_on_request(stub):
     stub.write(mp_degree=2, max_retries=1)
     stub.script(
@@ -90,6 +97,7 @@ def test_busy_gpus_and_host_memory_are_not_held_against_a_layout(stub):
     assert "wants 1 node with 8 GPUs, but this machine has 4 GPUs" in too_many.stderr
 
 
+@pytest.mark.usefixtures("on_shared_ray")
 def test_a_flood_of_output_leaves_the_memory_flat(stub):
     stub.write(gpus_per_node=1, model_cfg={"num_layers": 1, "global_batch_size": 4}, max_stall_time=5)
     stub.script(
@@ -113,6 +121,7 @@ def test_a_flood_of_output_leaves_the_memory_flat(stub):
     assert len(log) < 20 << 20 and "were read but not kept" in log and log.endswith("step_time: 2\n")
 
 
+@pytest.mark.usefixtures("on_shared_ray")
 def test_a_full_disk_ends_the_search_with_its_results_kept(stub):
     stub.script({"when": {"mp": 2, "mbs": 2}, "start_s": 1})
     search = stub.start()

@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pytest
+
 from tests.support import ROOT, STUB, read_csv
 
 PADDLE_HISTORY = """\
@@ -47,6 +49,7 @@ def test_etcd_gets_an_explanation(stub):
     assert "ray start --head" in result.stderr
 
 
+@pytest.mark.usefixtures("on_shared_ray")
 def test_gbs_probes_and_then_searches_with_the_batch_found(stub):
     command = [*stub.command, "--pp", "{pp_degree}", "--mbs", "{micro_batch_size}", "--gbs", "{global_batch_size}"]
     stub.write(command=command, mp_degree=1, model_cfg={"num_layers": 4, "global_batch_size": "auto"})
@@ -60,6 +63,7 @@ def test_gbs_probes_and_then_searches_with_the_batch_found(stub):
     assert len(stub.launches()) == 5
 
 
+@pytest.mark.usefixtures("on_shared_ray")
 def test_dp_estimation_times_replicas_on_the_gpus_they_need(stub):
     algo = {
         "name": "dp_estimation",
@@ -94,6 +98,7 @@ def test_dp_estimation_times_replicas_on_the_gpus_they_need(stub):
     assert (best["candidate"]["estimated_dp_degree"], best["command"][-1], best["nodes"]) == (8, "8", 4)
 
 
+@pytest.mark.usefixtures("on_shared_ray")
 def test_a_saved_plan_is_reused_and_a_history_feeds_customize(stub):
     stub.write(tuner_save_path="plan.json", tuner_load_path="plan.json", tuner_run_mode="tuner_only")
     stub.script(powers={"mbs": 1})

@@ -1,8 +1,10 @@
-"""The whole product on a private Ray, with the stub trainer."""
+"""The whole product on real Ray, with the stub trainer."""
 
 import os
 import subprocess
 import sys
+
+import pytest
 
 from tests.support import ROOT
 
@@ -70,6 +72,7 @@ def test_limits_end_trials_that_do_not_end(stub):
     ]
 
 
+@pytest.mark.usefixtures("on_shared_ray")
 def test_a_broken_command_is_given_up(stub):
     stub.script(fail="ModuleNotFoundError: No module named 'torch'", steps=0)
     result = stub.run("--search", "optuna", code=1)
@@ -77,6 +80,7 @@ def test_a_broken_command_is_given_up(stub):
     assert len(stub.launches()) == 4 and not (stub.out / "best.json").exists()
 
 
+@pytest.mark.usefixtures("on_shared_ray")
 def test_torchrun_needs_no_flags_and_leaves_no_rank_behind(stub):
     stub.write(command=["torchrun", "--no-python", *stub.command, "--mbs", "{micro_batch_size}"], mp_degree=1)
     stub.script(
@@ -102,6 +106,7 @@ def test_the_parts_work_in_a_tuner_of_ones_own(stub):
     ]
 
 
+@pytest.mark.usefixtures("on_shared_ray")
 def test_steady_and_slow_trials_are_cut_short_and_keep_their_reading(stub):
     stub.write(mp_degree=2, micro_batch_size=[1, 2])
     stub.script({"when": {"mbs": 2}, "speed": 50, "wobble": 0.1}, steps=10**6, step_s=0.1, warmup_steps=4)
