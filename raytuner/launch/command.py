@@ -76,6 +76,7 @@ class CommandBuilder:
 
     def __init__(self, job: Job, for_launch: bool = False) -> None:
         self.job = job
+        self._for_launch = for_launch
         self.cwd = working_directory(job)
         self.run_cmd = RunCmd(job)
         self.warnings = [
@@ -87,7 +88,7 @@ class CommandBuilder:
         self._unmentioned: set[str] = set()
         keys = self.run_cmd.file_keys()
         for spelling in dict.fromkeys(file for file, _ in keys):
-            self._load(spelling, for_launch)
+            self._load(spelling)
             if spelling in self._files:
                 self._files[spelling].edited((key, None) for file, key in keys if file == spelling)
         self._known = {
@@ -106,7 +107,7 @@ class CommandBuilder:
         """The user's files that the framework reads."""
         if self.framework and job.command:
             self._adaptation = Adaptation(job, self.framework, starts_own_ranks(job))
-            self._try_framework(self._adaptation, for_launch)
+            self._try_framework(self._adaptation)
 
     @property
     def files(self) -> list[ConfigFile]:
@@ -155,27 +156,21 @@ class CommandBuilder:
         files |= {name: text for name, text in adapted.files.items() if name not in files}
         return Command(argv, env, {name: unescape_late(text) for name, text in files.items()}, tuple(adapted.env))
 
-    def _try_framework(self, adaptation: Adaptation, for_launch: bool) -> None:
+    def _try_framework(self, adaptation: Adaptation) -> None:
         """Renders once, so that a bad command or file shows now and not in the middle of a search."""
         self.warnings += adaptation.warnings()
         self.render(Candidate())
         self.framework_files = [file for file in adaptation.sources.files.values() if file]
         for spelling in [spelling for spelling, file in adaptation.sources.files.items() if file is None]:
-            message = f"{job_label(self.job)}: the file {spelling!r} in the command does not exist in {self.cwd}"
-            if for_launch:
-                raise InputError(message)
-            self.warnings.append(message)
+            self._note_missing(spelling, f"in the command does not exist in {self.cwd}")
 
-    def _load(self, spelling: str, for_launch: bool) -> None:
+    def _load(self, spelling: str) -> None:
         choices = [*path_choices(self.job, spelling), self.cwd / spelling]
         paths = dict.fromkeys(path.resolve() for path in choices if path.is_file())
         files = [ConfigFile.read(path) for path in paths]
         if not files:
             tried = " and ".join(dict.fromkeys(map(str, choices)))
-            message = f"{job_label(self.job)}: the file {spelling!r} in run_cmd does not exist; tried {tried}"
-            if for_launch:
-                raise InputError(message)
-            self.warnings.append(message)
+            self._note_missing(spelling, f"in run_cmd does not exist; tried {tried}")
             return
         mentioned = [file for file in files if self._mentions(self._texts, file)]
         self._files[spelling] = (mentioned or files)[0]
@@ -185,6 +180,12 @@ class CommandBuilder:
                 f"the command does not name {spelling}, so the trainer cannot see a trial's copy of it; "
                 "pass the file as an argument"
             )
+
+    def _note_missing(self, spelling: str, detail: str) -> None:
+        message = f"{job_label(self.job)}: the file {spelling!r} {detail}"
+        if self._for_launch:
+            raise InputError(message)
+        self.warnings.append(message)
 
     def _mentions(self, texts: Iterable[str], file: ConfigFile) -> bool:
         return any(file.repoint(text, self.cwd, "\0") != text for text in texts)

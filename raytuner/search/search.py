@@ -10,6 +10,7 @@ from raytuner.estimate.estimator import Estimate
 from raytuner.results.outcome import STATUSES
 from raytuner.search.ledger import Observation
 from raytuner.search.state import Layout, SearchState
+from raytuner.search.strategy import EXHAUSTED
 from raytuner.space.candidate import Candidate
 
 
@@ -59,7 +60,7 @@ class Search:
         elif (first := self._state.current_index) is not None and ledger.available[first]:
             return ledger.hand_out(first)
         elif not ledger.available.any():
-            reason = "every layout has been tried or ruled out"
+            reason = EXHAUSTED
         else:
             index = self._state.strategy.choose()
             reason = self._state.strategy.stop_reason

@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 
 from raytuner.search.ledger import Ledger
 
+EXHAUSTED = "every layout has been tried or ruled out"
+
 
 class Strategy(ABC):
     """A choice depends only on the seed and the ledger, so telling the same results restores the same state."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.stop_reason = "every layout has been tried or ruled out"
+        self.stop_reason = EXHAUSTED
 
     def catch_up(self) -> None:  # noqa: B027
         """Takes in new results ahead of the next choice, which would otherwise do so itself."""

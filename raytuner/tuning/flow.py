@@ -117,7 +117,9 @@ class _Tuning:
         if plan["metric"] is None and strategy_name(self._job) != "rule_based":
             logger.warning("the saved plan %s is not used: it is only an unmeasured estimate", path)
             return None
-        state = SearchState(with_batch(self._job, plan["global_batch_size"]))
+        state = self._search._state
+        if state.is_probing:
+            state = SearchState(with_batch(self._job, plan["global_batch_size"]))
         if (candidate := state.find(plan["candidate"], plan["global_batch_size"])) is None:
             logger.warning("the saved plan %s is not used: its layout is not valid for this job", path)
             return None
