@@ -35,4 +35,5 @@ recompute_granularity: [full, full_attn]
 
 current_layout: {dp_degree: 4, micro_batch_size: 1, use_recompute: true}
 task_limit: 18
+max_search_time: 170
 max_time_per_task: 60
