@@ -127,3 +127,8 @@ def is_launcher_failure(line: str) -> bool:
 
 def is_port_clash(line: str) -> bool:
     return bool(_PORT_TAKEN.search(line))
+
+
+def is_exit_race(line: str) -> bool:
+    """Python's shutdown ended a C++ thread that still ran. With gloo, PyTorch does this at random after a good run."""
+    return "terminate called without an active exception" in line

@@ -112,7 +112,9 @@ def judge(
             culprit = next(iter(failed))
             cause = _describe_exit(failed[culprit], findings[culprit].last_line)
             failure = replace(failure, cause=cause, log=f"workerlog.{culprit}")
-        return replace(failure, status="error", fault=trouble.is_port_clash(failure.cause or ""))
+        cause = failure.cause or ""
+        is_bad_luck = trouble.is_port_clash(cause) or (base.readings > 0 and trouble.is_exit_race(cause))
+        return replace(failure, status="error", fault=is_bad_luck)
     last_words = f"; last line: {found.last_line}" if found.last_line else "; it printed nothing"
     if stopped == "stall":
         return replace(base, status="timeout", cause=f"no output within max_stall_time{last_words}")

@@ -5,6 +5,7 @@ import pytest
 import raytuner
 from raytuner.cli import main
 from raytuner.launch.logs import LogFollower, LogFormat
+from raytuner.launch.verdict import judge_file
 from tests.support import DATA
 
 CASES = json.loads((DATA / "logs" / "expected.json").read_text())
@@ -173,3 +174,23 @@ def test_ranks_that_share_a_log_give_one_reading_per_step():
         "".join(f"[rank{rank}] step {step} tps: {step}\n" for step in (1, 2, 3) for rank in range(8)).encode()
     )
     assert follower.findings().metric.recent == (1, 2, 3)
+
+
+ABORT = "terminate called without an active exception\n"
+TORCHRUN_REPORT = "E1225 12:03:50.056000 15883 api.py:1002] failed (exitcode: -6) local_rank: 0 (pid: 15886)\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "exit_code", "is_retried"),
+    [
+        (STEPS + ABORT, -6, True),
+        (STEPS + ABORT + TORCHRUN_REPORT, 1, True),
+        (ABORT, -6, False),
+        (STEPS + "ValueError: bad shape\n" + ABORT, -6, False),
+        (STEPS + "terminate called after throwing an instance of 'c10::Error'\n", -6, False),
+    ],
+)
+def test_only_an_unexplained_abort_after_training_is_not_the_layouts_fault(tmp_path, text, exit_code, is_retried):
+    (tmp_path / "log").write_text(text)
+    outcome = judge_file(tmp_path / "log", LogFormat("tps"), exit_code)
+    assert (outcome.status, outcome.fault) == ("error", is_retried)
