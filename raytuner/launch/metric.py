@@ -19,10 +19,8 @@ _SCALES = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
 # After the label: a closing bracket or a unit in brackets, a closing quote, then the separator.
 _LABEL_END = r"""(?:[)\]]|\s?\([^()]{0,30}\)|\s?\[[^\[\]]{0,30}\])?\\?["']?"""
 _SEPARATOR = re.compile(_LABEL_END + r"\s{0,40}(?::+|=+>?|->|[\uff1a\u2248~]|\.{3,80})\s{0,40}")
-_CELL_START, _CELL_END = (
-    re.compile(r"[|\u2502]\s*$"),
-    re.compile(r"\s{0,80}[|\u2502]\s{0,80}(?=\S{1,40}\s*[|\u2502]\s*$)"),
-)
+_CELL_START = re.compile(r"[|\u2502]\s*$")
+_CELL_END = re.compile(r"\s{0,80}[|\u2502]\s{0,80}(?=\S{1,40}\s*[|\u2502]\s*$)")
 _VALUE = re.compile(
     r"""\\?["']?(?:(?:np\.\w+|tensor|Array)\()?(?:~|\[(?=[^\s,]{1,40}\]))?""" + _FIGURE + r"(?![\d:]|\.\d)", re.ASCII
 )
@@ -42,6 +40,8 @@ _OTHER_BAR = re.compile(
     r"|packing|applying|compil|processing)[^|]{0,80}\d%\|",
     re.IGNORECASE,
 )
+WARM_UP_READINGS = 9
+"""Left out of the average, once there are more."""
 _POINTS_KEPT = 10
 """So that the warm-up drops out of a rate, however coarse the seconds are."""
 
@@ -176,7 +176,7 @@ def _whole_label(expression: str) -> re.Pattern[str]:
 
 def averaged_readings(count: int, recent: Sequence[float]) -> Sequence[float]:
     """Paddle's rule: of under 10 readings the last, of under 20 those from the 10th on, else the last 10."""
-    return recent[-min(max(count - 9, 1), 10) :]
+    return recent[-min(max(count - WARM_UP_READINGS, 1), 10) :]
 
 
 def average(count: int, recent: Sequence[float]) -> float | None:

@@ -4,11 +4,10 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from raytuner.launch.metric import averaged_readings
+from raytuner.launch.metric import WARM_UP_READINGS, averaged_readings
 
-_WARM_UP_READINGS = 9
-"""As in the average. Nothing is concluded from them, as a compiling trainer can be slow and steady at once."""
 _SLOW_READINGS, _STEADY_READINGS = 3, 6
+"""After the warm-up. Nothing is concluded from that, as a compiling trainer can be slow and steady at once."""
 _STEADY_ERROR = 0.005
 _DRIFT = 0.01
 _CLEARLY_WORSE = 0.1
@@ -17,7 +16,7 @@ _CLEARLY_WORSE = 0.1
 def is_steady(count: int, recent: Sequence[float]) -> bool:
     """The mean after warm-up is known to half a percent, and is not moving."""
     settled = averaged_readings(count, recent)
-    if count < _WARM_UP_READINGS + _STEADY_READINGS or not (mean := abs(statistics.fmean(settled))):
+    if count < WARM_UP_READINGS + _STEADY_READINGS or not (mean := abs(statistics.fmean(settled))):
         return False
     half = len(settled) // 2
     drift = abs(statistics.fmean(settled[half:]) - statistics.fmean(settled[:half]))
@@ -26,7 +25,7 @@ def is_steady(count: int, recent: Sequence[float]) -> bool:
 
 def is_clearly_worse(count: int, recent: Sequence[float], best: float, maximize: bool) -> bool:
     """Even its best reading after warm-up is far behind, and at its present pace of change it would stay so."""
-    if count < _WARM_UP_READINGS + _SLOW_READINGS:
+    if count < WARM_UP_READINGS + _SLOW_READINGS:
         return False
     sign = 1 if maximize else -1
     merits = [sign * value for value in averaged_readings(count, recent)]

@@ -11,6 +11,7 @@ from raytuner.config.values import GRANULARITIES
 SHORT_NAMES = {
     "dp": "dp_degree",
     "mp": "mp_degree",
+    "tp": "mp_degree",
     "pp": "pp_degree",
     "vpp": "vpp_degree",
     "cp": "cp_degree",

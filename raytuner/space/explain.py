@@ -12,8 +12,6 @@ from raytuner.space.grid import Grid
 from raytuner.space.rows import axis_names, candidate_from_values
 from raytuner.space.rules import job_rules
 
-_ALIASES = SHORT_NAMES | {"tp": "mp_degree"}
-
 
 def parse_layout(job: Job, text: str) -> dict[str, Any]:
     """From `mp_degree=4,pp=2`, or from a label as raytuner prints it: `mp4 pp2 recompute=full`."""
@@ -23,9 +21,9 @@ def parse_layout(job: Job, text: str) -> dict[str, Any]:
         if not equals:
             name = term.rstrip("0123456789")
             value = term[len(name) :] or "true"
-        name = name if name in names else _ALIASES.get(name, name)
+        name = name if name in names else SHORT_NAMES.get(name, name)
         if name not in names:
-            raise InputError(f"--why: {name!r} is not an axis{did_you_mean(name, [*names, *_ALIASES])}")
+            raise InputError(f"--why: {name!r} is not an axis{did_you_mean(name, [*names, *SHORT_NAMES])}")
         if name == "use_recompute" and value in GRANULARITIES:
             cells["recompute_granularity"], value = value, "true"
         cells[name] = value

@@ -10,6 +10,7 @@ from raytuner.config.settings import cluster_shape
 from raytuner.frameworks.limits import framework_constraints
 from raytuner.frameworks.registry import job_framework
 from raytuner.space.axes import SHORT_NAMES
+from raytuner.space.candidate import NEUTRAL_VALUES
 from raytuner.space.expressions import Evaluator, compile_condition
 from raytuner.space.patterns import compile_pattern
 
@@ -204,15 +205,15 @@ def expression_variables(job: Job) -> dict[str, Evaluator]:
     def extra_axis(name: str) -> Evaluator:
         return lambda c: dict(c.custom + c.refined)[name]
 
+    def neutral_if_blank(name: str) -> Evaluator:
+        return lambda c: getattr(c, name) or NEUTRAL_VALUES[name]
+
     sizes = {key: value for key, value in vars(job.model_cfg).items() if isinstance(value, int)}
     variables = {key: constant(value) for key, value in sizes.items()}
     variables["gpus_per_node"] = constant(job.gpus_per_node)
     derived = ("gradient_accumulation_steps", "global_batch_size", "num_gpus", "nodes")
     variables |= {name: attrgetter(name) for name in (*AXES, *OPTIONAL_AXES, *derived)}
-    variables["cp_degree"] = lambda c: c.cp_degree or 1
-    variables["ep_degree"] = lambda c: c.ep_degree or 1
-    variables["use_recompute"] = lambda c: bool(c.use_recompute)
-    variables["sequence_parallel"] = lambda c: bool(c.sequence_parallel)
-    aliases = SHORT_NAMES | {"tp": "mp_degree", "acc_steps": "gradient_accumulation_steps"}
+    variables |= {name: neutral_if_blank(name) for name in NEUTRAL_VALUES}
+    aliases = SHORT_NAMES | {"acc_steps": "gradient_accumulation_steps"}
     variables |= {alias: variables[name] for alias, name in aliases.items()}
     return variables | {name: extra_axis(name) for name in (*job.custom_search_dim, *job.refined_recompute)}
