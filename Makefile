@@ -16,6 +16,7 @@ lint: .venv/dev-installed
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports --no-logo
 
 test: lint
 	pytest -n 2 --dist loadgroup

@@ -1,6 +1,6 @@
 """Replays a folder of measured sweeps through the public Search, with one setting for all.
 
-    python benchmarks/replay.py FOLDER [--seed N] [--plot docs/images/replay.png] [--leave-one-source-out]
+    python benchmarks/replay.py FOLDER [--seed N] [--sampler NAME] [--plot FILE.png] [--leave-one-source-out]
 
 Each subfolder has job.json and results.csv. One with under five rows only checks the memory estimate.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import raytuner
 from raytuner.estimate.estimator import Estimator
-from raytuner.estimate.speed_belief import Priors
+from raytuner.estimate.speed_posterior import SpeedPriors
 
 NEAR = 0.98
 CURVE_TRIALS = 20
@@ -65,11 +65,11 @@ def expected_best_of_random(shares: list[float], draws: int) -> float:
     return sum(s * math.comb(rank, draws - 1) for rank, s in enumerate(sorted(shares))) / math.comb(len(shares), draws)
 
 
-def score(folder: Path, seed: int, with_memory: bool = True) -> Score:
-    search, rows = open_sweep(folder, seed=seed)
+def score(folder: Path, seed: int, with_memory: bool = True, sampler: str = "physics") -> Score:
+    search, rows = open_sweep(folder, sampler=sampler, seed=seed)
     best = max(row["speed"] for row in rows.values())
     ended = list(play(search, rows))
-    search, rows = open_sweep(folder, seed=seed, stop_when_converged=False)
+    search, rows = open_sweep(folder, sampler=sampler, seed=seed, stop_when_converged=False)
     seen, errors, curve = [], [], []
     for row in play(search, rows):
         seen.append(row)
@@ -116,11 +116,15 @@ def print_peers(rows: list[dict[str, str]]) -> None:
 
 def leave_one_source_out(folders: list[Path], seed: int) -> None:
     """Picks the priors on the other sources alone, from a grid round the defaults, and scores them on this one."""
-    default, results = Priors(), []
-    for width, rate, sick in itertools.product((0.5, 1, 2), (0.03, 0.1, 0.25), (0.05, 0.3)):
-        disorders = tuple((residual * width, noise * width) for residual, noise in default.disorders)
-        Estimator.priors = default._replace(disorders=disorders, outlier_rate=rate, sick_network=sick)
-        results.append((f"widths x{width}, outliers {rate}, sick {sick}", [score(f, seed, False) for f in folders]))
+    default, results = SpeedPriors(), []
+    for width, rate, slow in itertools.product((0.5, 1, 2), (0.03, 0.1, 0.25), (0.05, 0.3)):
+        widths = tuple((residual * width, noise * width) for residual, noise in default.residual_and_noise_widths)
+        Estimator.priors = default._replace(
+            residual_and_noise_widths=widths, outlier_rate=rate, slow_network_chance=slow
+        )
+        results.append(
+            (f"widths x{width}, outliers {rate}, slow network {slow}", [score(f, seed, False) for f in folders])
+        )
     Estimator.priors = default
 
     def cost(scores: list[Score]) -> float:
@@ -150,13 +154,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--sampler", default="physics", help="physics, tpe, gp or random")
     parser.add_argument("--plot", type=Path, help="needs matplotlib")
     parser.add_argument("--leave-one-source-out", action="store_true", help="takes some minutes")
     arguments = parser.parse_args()
     folders = sorted(path.parent for path in arguments.folder.glob("*/results.csv"))
     small = [folder for folder in folders if len(read_rows(folder / "results.csv")) < 5]
     folders = [folder for folder in folders if folder not in small]
-    scores = [score(folder, arguments.seed) for folder in folders]
+    scores = [score(folder, arguments.seed, sampler=arguments.sampler) for folder in folders]
     for s in scores:
         print(f"{s.name:28} to near {s.to_near:3}  trials {s.trials:3}  out of memory {s.ooms:2}  share {s.share:.3f}")
     print(f"\n{our_summary('raytuner', scores)}")

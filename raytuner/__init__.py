@@ -4,26 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raytuner.config.load import load_job
-    from raytuner.config.schema import Job
-    from raytuner.errors import InputError
-    from raytuner.launch.verdict import read_log
-    from raytuner.search.search import Search
-    from raytuner.space.candidate import Candidate
-    from raytuner.tuning.flow import tune_job
+    from raytuner.core.candidate import Candidate
+    from raytuner.core.errors import InputError
+    from raytuner.job.schema import Job
+    from raytuner.session.flow import tune_job
+    from raytuner.wiring.loading import load_job
+    from raytuner.wiring.log_reading import read_log
+    from raytuner.wiring.public_search import Search
 
 __version__ = "0.1.0"
 __all__ = ["Candidate", "InputError", "Job", "Search", "load_job", "read_log", "tune_job"]
 
 # Imported on first use, so that `raytuner --help` starts at once.
 _HOMES = {
-    "Candidate": "space.candidate",
-    "InputError": "errors",
-    "Job": "config.schema",
-    "Search": "search.search",
-    "load_job": "config.load",
-    "read_log": "launch.verdict",
-    "tune_job": "tuning.flow",
+    "Candidate": "core.candidate",
+    "InputError": "core.errors",
+    "Job": "job.schema",
+    "Search": "wiring.public_search",
+    "load_job": "wiring.loading",
+    "read_log": "wiring.log_reading",
+    "tune_job": "session.flow",
 }
 
 

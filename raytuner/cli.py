@@ -1,6 +1,7 @@
 """The command line. Only the chosen command is imported, so that help is instant."""
 
 import argparse
+import gc
 import io
 import logging
 import os
@@ -8,15 +9,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from raytuner import __version__
-from raytuner.errors import InputError, RunError
+from raytuner.core.errors import InputError, RunError
+from raytuner.paddle.launch_flags import add_paddle_flags
 
 _EXIT_CODES = "exit codes: 0 a best layout was found, 1 none ran, 2 bad input, 130 interrupted"
-IDLE_PADDLE_FLAGS = (
-    *("rank", "job_id", "run_mode", "log_level", "log_overwrite", "enable_gpu_log", "host", "ips", "start_port"),
-    *("sort_ip", "legacy", "max_restart", "elastic_level", "elastic_timeout"),
-)
 
 
 def _positive(text: str) -> int:
@@ -42,18 +41,6 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="replace a key of the job, as in --set mp_degree=[1,2] or --set model_cfg.num_layers=8",
     )
-
-
-def _add_paddle_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("in place of paddle.distributed.launch")
-    group.add_argument("--auto_tuner_json", metavar="JOB", help="the job; then give the script and its arguments last")
-    group.add_argument("--devices", "--gpus", metavar="LIST", help="the GPUs of this machine to use, such as 4,5,6,7")
-    group.add_argument("--nnodes", metavar="N", help="the same as --nodes; of a range a:b, a")
-    group.add_argument("--nproc_per_node", metavar="G", help="the same as --gpus-per-node")
-    group.add_argument("--log_dir", metavar="DIR", help="accepted; as in Paddle, trial logs go beside the job file")
-    group.add_argument("--master", help="not needed: Ray coordinates the nodes")
-    for flag in IDLE_PADDLE_FLAGS:
-        group.add_argument(f"--{flag}", help=argparse.SUPPRESS)
 
 
 def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
@@ -83,7 +70,7 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     run.add_argument("--cpu", action="store_true", help="use logical GPUs, to try things out without any")
     run.add_argument("--address", metavar="A", help="a running Ray cluster (default: RAY_ADDRESS, or a private Ray)")
     run.add_argument("--retry-failed", action="store_true", help="on resume, try the failed layouts again")
-    _add_paddle_flags(run)
+    add_paddle_flags(run)
 
     plan = command(
         "plan",
@@ -144,6 +131,17 @@ class _WarningHandler(logging.Handler):
         print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
 
 
+def _import_subcommand(name: str) -> ModuleType:
+    """Imports make many objects and no garbage, so collecting during them would waste a tenth of a plan's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(f"raytuner.subcommands.{name.replace('-', '_')}")
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("raytuner"), _WarningHandler(logging.WARNING)
     logger.addHandler(handler)
@@ -155,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     handlers = {number: signal.signal(number, signal.default_int_handler) for number in endings}
     try:
         arguments = parse_arguments(list(sys.argv[1:] if argv is None else argv))
-        return int(import_module(f"raytuner.commands.{arguments.subcommand.replace('-', '_')}").main(arguments))
+        return int(_import_subcommand(arguments.subcommand).main(arguments))
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

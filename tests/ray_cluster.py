@@ -13,8 +13,8 @@ from types import SimpleNamespace
 @contextmanager
 def running_cluster(*nodes, job_server=False):
     """Each node is a dict of Ray's node options, with `devices` for its CUDA_VISIBLE_DEVICES. The first is the head."""
-    from raytuner.launch.processes import ProcessSpec, ProcessTree
-    from raytuner.tune.cluster import private_head_environment
+    from raytuner.node.processes import ProcessSpec, ProcessTree
+    from raytuner.tune.connection import private_head_environment
 
     scratch = tempfile.mkdtemp(prefix="rt-", dir="/tmp")
     env = private_head_environment(Path(scratch)) | {"RAY_TMPDIR": scratch}
@@ -35,7 +35,7 @@ def running_cluster(*nodes, job_server=False):
 def hold(nodes, job_server):
     from ray.cluster_utils import Cluster
 
-    from raytuner.launch.node import free_ports
+    from raytuner.node.node_run import free_ports
 
     cluster, raylets = Cluster(), []
     (port,) = free_ports(1)

@@ -13,6 +13,11 @@ from pathlib import Path
 import psutil
 
 import raytuner
+from raytuner.job.splitting import limits_of
+from raytuner.search.trial_queue import TrialQueue
+from raytuner.session.resume import resume
+from raytuner.store.journal import Journal
+from raytuner.wiring.search_setup import search_engine
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -139,3 +144,10 @@ class StubJob:
             process.kill()
             process.communicate()
         wait_until(lambda: not self.processes(), limit_s=20)
+
+
+def stored_queue(job, folder, retry_failed=False):
+    """A trial queue that resumes from the journal in `folder`, and writes to it. Returns both."""
+    engine, journal = search_engine(job), Journal(folder / "journal.jsonl")
+    resume(job, engine, journal, retry_failed=retry_failed)
+    return TrialQueue(engine, limits_of(job), journal.add), journal

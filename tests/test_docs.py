@@ -11,8 +11,8 @@ import pytest
 
 import raytuner
 from raytuner.cli import main, parse_arguments
-from raytuner.config.documents import parse_yaml
-from raytuner.config.schema import Job, Model
+from raytuner.job.documents import parse_yaml
+from raytuner.job.schema import Job, ModelKeys
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,6 +50,8 @@ def test_commands(line, workplace):
         assert parse_arguments(words[1:]).subcommand == words[1]
     else:
         if words[1] == "init":
+            if os.environ.get("HF_HUB_OFFLINE"):
+                pytest.skip("fetches one config.json from Hugging Face")
             (workplace.folder / "job.yaml").unlink()
         assert main(words[1:]) == 0
 
@@ -82,4 +84,4 @@ def test_links(page):
 
 def test_every_key_is_in_the_reference():
     reference = (ROOT / "docs/job.md").read_text()
-    assert [key for key in (*Job.model_fields, *Model.model_fields) if f"`{key}`" not in reference] == ["source"]
+    assert [key for key in (*Job.model_fields, *ModelKeys.model_fields) if f"`{key}`" not in reference] == ["source"]

@@ -1,40 +1,26 @@
-"""The physics and both beliefs, kept in step with a search's results."""
+"""The physics of a space's layouts, corrected by the measurements so far."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
-from raytuner.config.schema import Job
-from raytuner.config.settings import winner_memory_limit_mib
-from raytuner.estimate import memory_belief, speed_belief
-from raytuner.estimate.features import Features
+from raytuner.core.candidate import Candidate
+from raytuner.core.history import Objective
+from raytuner.core.measurement import Kind, Measurement, Trial
 from raytuner.estimate.hardware import hardware_of
-from raytuner.estimate.memory import MEMORY_PARTS, memory_parts_mib
-from raytuner.estimate.memory_belief import Fact, MemoryBelief
-from raytuner.estimate.shape import shape_of
-from raytuner.estimate.speed_belief import Priors, SpeedBelief, draw_multipliers, log_step_time, overlapped
-from raytuner.estimate.step_time import TERMS, time_terms_s
-from raytuner.estimate.units import metric_at_one_second
-from raytuner.space.candidate import Candidate
+from raytuner.estimate.memory import MEMORY_PARTS
+from raytuner.estimate.memory_posterior import MemoryForecast, MemoryInputs, MemoryObservation, MemoryPosterior
+from raytuner.estimate.physics import Physics
+from raytuner.estimate.speed_posterior import SpeedForecast, SpeedPosterior, SpeedPriors, draw_multipliers
+from raytuner.estimate.step_time import TERMS, log_step_time, time_parts_s
+from raytuner.job.settings import SpaceSettings
 from raytuner.space.columns import Columns
 
 MOST_RESULTS = 80
-"""Of more results than this, the beliefs use the fastest and the latest."""
+"""Of more results than this, the posteriors use the fastest and the latest."""
 _DRAWS = 63
-
-
-class Result(Protocol):
-    @property
-    def candidate(self) -> Candidate: ...
-    @property
-    def status(self) -> str: ...
-    @property
-    def metric(self) -> float | None: ...
-    @property
-    def peak_memory_mib(self) -> float | None: ...
 
 
 @dataclass(frozen=True)
@@ -53,86 +39,78 @@ class Estimate:
     """In the job's own unit, once that is known from the metric's name or from a result."""
 
 
-@dataclass(frozen=True)
-class Layouts:
-    """Candidates with their physics worked out."""
-
-    speed: speed_belief.Points
-    memory: memory_belief.Points
-    bubble_share: np.ndarray
-
-    def take(self, indices: np.ndarray | list[int]) -> "Layouts":
-        return Layouts(self.speed.take(indices), self.memory.take(indices), self.bubble_share[indices])
-
-
 class Estimator:
-    priors = Priors()
+    """Every forecast rests on the measurements that `learn` was last given."""
 
-    def __init__(self, job: Job, columns: Columns, results: Sequence[Result]) -> None:
-        """`results` may grow; every forecast takes in what is new."""
-        self._job = job
-        self._results = results
-        self.shape, self.hardware = shape_of(job), hardware_of(job)
-        self.layouts = self.describe(columns)
-        self._unit = (
-            metric_at_one_second(job, int(columns.batch[0])) if columns.batch.min() == columns.batch.max() else None
-        )
-        rng = np.random.default_rng(job.search_algo.seed)
+    priors = SpeedPriors()
+
+    def __init__(self, settings: SpaceSettings, columns: Columns, objective: Objective, seed: int) -> None:
+        self._axes, self._objective = settings.axes, objective
+        self.model, self.hardware = settings.model, hardware_of(settings.cluster)
+        self.physics = Physics.of(self.model, self.hardware, self._axes, columns)
+        """Of all the space's candidates."""
+        self._unit_is_known = objective.metric.at_one_second(Candidate(), self.model) is not None
+        rng = np.random.default_rng(seed)
         self._multipliers = draw_multipliers(rng, self.priors, has_network=columns.nodes.max() > 1)
-        self._typical_mib = float(np.median(self.layouts.memory.parts_mib.sum(axis=1).max(axis=0)))
-        self._timed: list[tuple[Candidate, float]] = []
-        self._speed = self._blank_speed_belief()
-        self._memory: MemoryBelief | None = None
+        self._typical_mib = float(np.median(self.physics.peak_mib))
+        self._physics_of_trials: dict[tuple[object, ...], Physics] = {}
+        self._timed: list[tuple[Physics, float]] = []
+        self._speed = self._speed_prior()
+        self._sized: list[tuple[Physics, MemoryObservation]] = []
+        self._memory: MemoryPosterior | None = None
         self._linear_scale: float | None = None
         """Set once a metric is not positive, and so has no logarithm."""
-        self._speed_results = self._memory_results = 0
 
-    def describe(self, columns: Columns) -> Layouts:
-        terms, features = time_terms_s(self.shape, self.hardware, columns), Features.of(self._job, columns)
-        speed = speed_belief.Points(np.stack([terms[name] for name in TERMS]), features)
-        layer_share = (columns.pp > 1) / self.shape.stage_layers(columns)
-        memory = memory_belief.Points(memory_parts_mib(self.shape, columns), layer_share, features)
-        return Layouts(speed, memory, terms["bubble"])
+    def learn(self, measurements: Sequence[Measurement]) -> None:
+        """Takes all that is known. Only what differs from the last call costs any work."""
+        self._learn_speeds(measurements)
+        ended = [each for each in measurements if each.status in ("ok", "oom")][-MOST_RESULTS:]
+        sized = [(self._physics_of(each.trial), _memory_observation(each)) for each in ended]
+        if not _begins_with(sized, self._sized) or len(sized) != len(self._sized):
+            self._sized, self._memory = sized, None
 
-    def log_time(self, metric: float) -> float:
+    def log_time(self, measurement: Measurement) -> float:
         """A result on the scale of the speed forecasts: lower is better, and 0.02 is 2%."""
-        sign = -1 if self._job.metric_cfg.maximize else 1
+        sign, metric = -1 if self._objective.metric.maximize else 1, measurement.metric or 0.0
         if self._linear_scale:
             return sign * metric / self._linear_scale
-        return sign * (math.log(metric) - math.log(self._unit or 1))
+        return math.log(measurement.seconds_per_step) if measurement.seconds_per_step else sign * math.log(metric)
 
-    def forecast_speed(self, layouts: Layouts, draws: int = _DRAWS) -> speed_belief.Forecast:
-        self.learn_speeds()
-        return self._speed.forecast(layouts.speed, draws)
+    def forecast_speed(self, physics: Physics, draws: int = _DRAWS) -> SpeedForecast:
+        return self._speed.forecast(physics.speed, draws)
 
-    def forecast_memory(self, layouts: Layouts) -> memory_belief.Forecast:
-        if self._memory is None or self._memory_results != len(self._results):
-            self._memory, self._memory_results = self._learn_memory(), len(self._results)
-        return self._memory.forecast(layouts.memory, winner_memory_limit_mib(self._job))
+    def forecast_memory(self, physics: Physics) -> MemoryForecast:
+        if self._memory is None:
+            seen = MemoryInputs.joined([each.memory for each, _ in self._sized] or [self.physics.memory.take([0])])
+            capacity_mib = None if self.model.missing else self.hardware.memory_mib
+            observations = [observation for _, observation in self._sized]
+            self._memory = MemoryPosterior(seen, observations, capacity_mib, 2 * self._typical_mib)
+        return self._memory.forecast(physics.memory, self._objective.memory_limit_mib)
 
-    def physical_log_time(self, layouts: Layouts) -> np.ndarray:
+    def physical_log_time(self, physics: Physics) -> np.ndarray:
         """The physics alone, with what has been learned of its terms."""
-        return np.asarray(log_step_time(self._typical_multipliers()[None], layouts.speed.terms)[0])
+        return np.asarray(log_step_time(self._typical_multipliers()[None], physics.speed.terms_s)[0])
 
-    def typical_log_time(self, layouts: Layouts) -> np.ndarray:
-        self.learn_speeds()
+    def typical_log_time(self, physics: Physics) -> np.ndarray:
         if not self._timed:
-            return self.physical_log_time(layouts)
-        return np.asarray(np.median(self.forecast_speed(layouts).mean, axis=0))
+            return self.physical_log_time(physics)
+        return np.asarray(np.median(self.forecast_speed(physics).mean, axis=0))
 
     def estimate(self, candidate: Candidate) -> Estimate:
-        layout = self.describe(Columns.of(self._job, [candidate]))
-        memory, speed = self.forecast_memory(layout), self.forecast_speed(layout)
-        stages = layout.memory.parts_mib[:, :, 0]
+        physics = Physics.of(self.model, self.hardware, self._axes, Columns.of(self._axes, [candidate]))
+        memory, speed = self.forecast_memory(physics), self.forecast_speed(physics)
+        stages = physics.memory.parts_mib[:, :, 0]
         parts_mib = stages[np.argmax(stages.sum(axis=1))]
-        learned = float(self.typical_log_time(layout)[0])
+        log_time = float(self.typical_log_time(physics)[0])
         is_logarithmic = self._linear_scale is None
         metric = None
-        if is_logarithmic and (self._unit or self._timed):
-            metric = (self._unit or 1) * math.exp(-learned if self._job.metric_cfg.maximize else learned)
-        step_time_s = math.exp(learned if self._unit and is_logarithmic else learned - self._common_offset())
+        if is_logarithmic and (self._unit_is_known or self._timed):
+            at_one_second = self._objective.metric.at_one_second(candidate, self.model) or 1
+            metric = at_one_second * math.exp(-log_time if self._objective.metric.maximize else log_time)
+        step_time_s = math.exp(log_time if self._unit_is_known and is_logarithmic else log_time - self._common_offset())
+        time_parts = time_parts_s(self._typical_multipliers() * physics.speed.terms_s[:, 0], physics.bubble_share[0])
         spread = np.subtract(*np.quantile(speed.mean, [0.84, 0.16])) / 2
-        # Before any result, the belief leaves the scale of a metric of unknown unit wide open.
+        # Before any result, the prior leaves the scale of a metric of unknown unit wide open.
         deviation = speed.deviation.mean() if self._timed else min(speed.deviation.mean(), 0.5)
         return Estimate(
             memory_mib=float(memory.memory_mib[0]),
@@ -140,70 +118,63 @@ class Estimator:
             memory_uncertainty=float(memory.deviation[0]),
             chance_to_fit=float(memory.chance_to_fit[0]),
             step_time_s=step_time_s,
-            step_time_parts_s=_scaled(_time_parts(layout, self._typical_multipliers()), step_time_s),
+            step_time_parts_s=_scaled(time_parts, step_time_s),
             step_time_uncertainty=float(np.hypot(spread, deviation)),
             metric=metric,
         )
 
+    def _physics_of(self, trial: Trial) -> Physics:
+        """In the trial's own context, which need not be this search's."""
+        key = (trial.layout, trial.model, trial.cluster)
+        if key not in self._physics_of_trials:
+            columns = Columns.of(self._axes, [trial.layout])
+            model, hardware = trial.model or self.model, hardware_of(trial.cluster)
+            self._physics_of_trials[key] = Physics.of(model, hardware, self._axes, columns)
+        return self._physics_of_trials[key]
+
+    def _learn_speeds(self, measurements: Sequence[Measurement]) -> None:
+        own = [each for each in measurements if each.metric is not None and each.trial.kind != Kind.EARLIER]
+        metrics = [each.metric or 0.0 for each in own]
+        self._linear_scale = (max(map(abs, metrics)) or 1) if min(metrics, default=1) <= 0 else None
+        # A figure from another cluster or batch size can be compared with ours only as seconds per step.
+        earlier = [each for each in measurements if each.trial.kind == Kind.EARLIER and each.seconds_per_step]
+        usable = [*earlier, *own] if self._unit_is_known and not self._linear_scale else own
+        if len(usable) > MOST_RESULTS:
+            # The selection changes only now and then, so that most results extend the posterior without rebuilding it.
+            settled = len(usable) - len(usable) % (MOST_RESULTS // 2)
+            usable = sorted(usable[:settled], key=self.log_time)[: MOST_RESULTS // 2] + usable[settled:]
+        timed = [(self._physics_of(each.trial), self.log_time(each)) for each in usable]
+        if not _begins_with(timed, self._timed):
+            self._timed, self._speed = [], self._speed_prior()
+        for physics, log_time in timed[len(self._timed) :]:
+            self._speed.add(physics.speed, log_time)
+        self._timed = timed
+
+    def _speed_prior(self) -> SpeedPosterior:
+        is_trusted = self._unit_is_known and self.hardware.is_known and not self.model.missing
+        centre = self.physics.speed.features.position.mean(axis=0)
+        return SpeedPosterior(self._multipliers, self.priors, is_trusted, centre)
+
     def _typical_multipliers(self) -> np.ndarray:
-        self.learn_speeds()
         return self._speed.typical_multipliers() if self._timed else np.ones(len(TERMS))
 
     def _common_offset(self) -> float:
-        """With a metric of unknown unit only the ratios are learned; the level stays that of the physics."""
+        """With a metric of unknown unit only the ratios are learned, so the level stays that of the physics."""
         if not self._timed:
             return 0.0
-        timed = self.describe(Columns.of(self._job, [candidate for candidate, _ in self._timed]))
-        physical = self.physical_log_time(timed)
+        terms_s = np.hstack([physics.speed.terms_s for physics, _ in self._timed])
+        physical = log_step_time(self._typical_multipliers()[None], terms_s)[0]
         return float(np.median([log_time for _, log_time in self._timed] - physical))
 
-    def _blank_speed_belief(self) -> SpeedBelief:
-        is_trusted = bool(self._unit) and self.hardware.is_known and not self.shape.missing
-        centre = self.layouts.speed.features.position.mean(axis=0)
-        return SpeedBelief(self._multipliers, self.priors, is_trusted, centre)
 
-    def learn_speeds(self) -> None:
-        if self._speed_results == len(self._results):
-            return
-        self._speed_results = len(self._results)
-        metrics = [result.metric for result in self._results if result.metric is not None]
-        self._linear_scale = (max(map(abs, metrics)) or 1) if min(metrics, default=1) <= 0 else None
-        timed = [(r.candidate, self.log_time(r.metric)) for r in self._results if r.metric is not None]
-        if len(timed) > MOST_RESULTS:
-            # In steps, so that most new results extend the belief instead of rebuilding it.
-            settled = len(timed) - len(timed) % (MOST_RESULTS // 2)
-            timed = sorted(timed[:settled], key=lambda pair: pair[1])[: MOST_RESULTS // 2] + timed[settled:]
-        if timed[: len(self._timed)] != self._timed:
-            self._timed, self._speed = [], self._blank_speed_belief()
-        for candidate, log_time in timed[len(self._timed) :]:
-            self._speed.add(self.describe(Columns.of(self._job, [candidate])).speed, log_time)
-        self._timed = timed
+def _memory_observation(measurement: Measurement) -> MemoryObservation:
+    fitted = measurement.status == "ok"
+    return MemoryObservation(fitted, measurement.gpu_peak_mib if fitted else None)
 
-    def _learn_memory(self) -> MemoryBelief:
-        sized = [result for result in self._results if result.status in ("ok", "oom")][-MOST_RESULTS:]
-        facts = [
-            Fact(i, r.status == "ok", r.peak_memory_mib if r.status == "ok" else None) for i, r in enumerate(sized)
-        ]
-        seen = self.describe(Columns.of(self._job, [r.candidate for r in sized])) if sized else self.layouts.take([0])
-        capacity_mib = None if self.shape.missing else self.hardware.memory_mib
-        return MemoryBelief(seen.memory, facts, capacity_mib, 2 * self._typical_mib)
+
+def _begins_with(results: Sequence[tuple[Physics, object]], start: Sequence[tuple[Physics, object]]) -> bool:
+    return len(results) >= len(start) and all(a[0] is b[0] and a[1] == b[1] for a, b in zip(results, start))
 
 
 def _scaled(parts: dict[str, float], total: float) -> dict[str, float]:
     return {name: float(value * total / sum(parts.values())) for name, value in parts.items()}
-
-
-def _time_parts(layout: Layouts, multipliers: np.ndarray) -> dict[str, float]:
-    term = dict(zip(TERMS, multipliers * layout.speed.terms[:, 0]))
-    per_micro_batch = {
-        "compute": term["matmul"],
-        "small_shapes": overlapped(term["matmul"] + term["memory_traffic"], term["launch"]) - term["matmul"],
-        "tensor_parallel": term["tensor_intra"] + term["tensor_inter"] + term["tensor_waits"],
-        "pipeline": term["pipeline_intra"] + term["pipeline_inter"] + term["pipeline_waits"],
-    }
-    idle = layout.bubble_share[0]
-    return {name: seconds * (1 - idle) for name, seconds in per_micro_batch.items()} | {
-        "bubble": idle * sum(per_micro_batch.values()) + term["imbalance"] + term["pipeline_ramp"],
-        "data_parallel": sum(seconds for name, seconds in term.items() if name.startswith(("replica", "shard"))),
-        "optimizer": term["optimizer"],
-    }

@@ -1,38 +1,37 @@
 """How alike two layouts are, for learning what the physics gets wrong."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from raytuner.config.schema import Job
+from raytuner.core.axis_table import AXES
+from raytuner.core.model import Model
+from raytuner.job.settings import AxisSettings
 from raytuner.space.columns import Columns
+from raytuner.space.space import are_numbers
 
 _MOST_LEVELS = 32
-_DOUBLINGS_PER_UNIT = 1.2
 
 
 @dataclass(frozen=True)
 class Features:
     position: np.ndarray
-    """[candidate, axis]: a distance of 1 is about as far as a lesson carries."""
+    """[candidate, axis]: a result says little about layouts that are more than 1 away."""
     custom: np.ndarray
     """[candidate, column]: a dot product of 1 for each custom axis on which two layouts agree."""
 
     @classmethod
-    def of(cls, job: Job, c: Columns) -> Self:
-        degrees = [np.log2(degree) / _DOUBLINGS_PER_UNIT for degree in (c.mp, c.pp, c.mbs, c.vpp, c.cp, c.ep)]
-        exempt = c.refined.sum(axis=1) * c.pp / job.model_cfg.num_layers / max(c.refined.shape[1], 1)
-        sharded = np.log2(c.sharding) / np.maximum(np.log2(c.sharding * c.dp), 1)
-        switches = [
-            sharded,
-            np.maximum(c.stage - 1, 0) / 2,
-            c.recompute_level / 3,
-            exempt / 2,
-            c.sequence_parallel * (c.mp > 1),
-        ]
-        custom = [_encode(axis.value, column) for axis, column in zip(job.custom_search_dim.values(), c.custom.T)]
-        return cls(np.column_stack([*degrees, *switches]), np.column_stack([np.zeros((len(c), 0)), *custom]))
+    def of(cls, axes: AxisSettings, model: Model, c: Columns) -> Self:
+        exempt_share = c.refined.sum(axis=1) * c.pp / model.layer_count / max(c.refined.shape[1], 1)
+        position = [*(axis.feature(c) for axis in AXES if axis.feature), exempt_share / 2]
+        custom = [_encode(axis.values, column) for axis, column in zip(axes.custom.values(), c.custom.T)]
+        return cls(np.column_stack(position), np.column_stack([np.zeros((len(c), 0)), *custom]))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Features"]) -> Self:
+        return cls(np.vstack([part.position for part in parts]), np.vstack([part.custom for part in parts]))
 
     def take(self, indices: np.ndarray | list[int] | slice) -> Self:
         return type(self)(self.position[indices], self.custom[indices])
@@ -47,8 +46,8 @@ class Features:
 
 
 def _encode(values: tuple[object, ...], positions: np.ndarray) -> np.ndarray:
-    """Unit rows. Words are unrelated to each other; numbers resemble their neighbours in size."""
-    if len(values) > 2 and all(isinstance(v, int | float) and not isinstance(v, bool) for v in values):
+    """One unit vector for each value. Words are unrelated to each other; numbers resemble their neighbours in size."""
+    if len(values) > 2 and are_numbers(values):
         rank = np.argsort(np.argsort(np.array(values, dtype=float))) / (len(values) - 1)
         knots = np.linspace(0, 1, min(len(values), 6))
         table = np.exp(-(((rank[:, None] - knots) / 0.25) ** 2))

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from raytuner.config.schema import Job
+from raytuner.core.cluster import LOGICAL_GPU_NAME, Cluster
 
 # Dense bf16 TFLOP/s, memory GiB, memory GB/s, then GB/s in one direction within a node and between nodes.
 # The last is per GPU, with the network that such nodes usually have. The first match counts.
@@ -35,7 +35,6 @@ _GPUS = {
 }
 _UNKNOWN = (312, None, 2039, 150, 25)
 _LOGICAL = (0.1, None, 10, 1, 1)
-LOGICAL_GPU_NAME = "logical (CPU)"
 
 
 @dataclass(frozen=True)
@@ -45,24 +44,22 @@ class Hardware:
     memory_bytes_s: float
     intra_node_bytes_s: float
     inter_node_bytes_s: float
-    gpus_per_node: int
     is_known: bool
 
 
-def hardware_of(job: Job) -> Hardware:
-    name = (job.gpu_name or "").lower().replace("_", "-")
+def hardware_of(cluster: Cluster) -> Hardware:
+    name = (cluster.gpu_name or "").lower().replace("_", "-")
     listed = next((figures for pattern, figures in _GPUS.items() if re.search(pattern, name)), None)
     tflops, memory_gib, memory_gb_s, intra_gb_s, inter_gb_s = listed or (
-        _LOGICAL if job.gpu_name == LOGICAL_GPU_NAME else _UNKNOWN
+        _LOGICAL if cluster.gpu_name == LOGICAL_GPU_NAME else _UNKNOWN
     )
     size_in_name = re.search(r"(\d+) ?gi?b", name)
-    size_gib = job.gpu_memory_gib or (float(size_in_name[1]) if size_in_name else memory_gib)
+    size_gib = cluster.gpu_memory_gib or (float(size_in_name[1]) if size_in_name else memory_gib)
     return Hardware(
-        flop_s=(job.gpu_tflops or tflops) * 1e12,
+        flop_s=(cluster.gpu_tflops or tflops) * 1e12,
         memory_mib=size_gib * 1024 if size_gib else None,
-        memory_bytes_s=(job.gpu_memory_gb_s or memory_gb_s) * 1e9,
-        intra_node_bytes_s=(job.intra_node_gb_s or intra_gb_s) * 1e9,
-        inter_node_bytes_s=(job.inter_node_gb_s or inter_gb_s) * 1e9,
-        gpus_per_node=job.gpus_per_node or 1,
-        is_known=listed is not None or job.gpu_tflops is not None,
+        memory_bytes_s=(cluster.gpu_memory_gb_s or memory_gb_s) * 1e9,
+        intra_node_bytes_s=(cluster.intra_node_gb_s or intra_gb_s) * 1e9,
+        inter_node_bytes_s=(cluster.inter_node_gb_s or inter_gb_s) * 1e9,
+        is_known=listed is not None or cluster.gpu_tflops is not None,
     )

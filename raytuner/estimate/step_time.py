@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from raytuner.core.model import Model
 from raytuner.estimate.hardware import Hardware
-from raytuner.estimate.layer import layer_of
-from raytuner.estimate.shape import Shape
+from raytuner.estimate.layer import Layer, embedding_parameters, embeddings_per_stage, micro_batch_tokens, stage_layers
 from raytuner.space.columns import Columns
 
 # Rules of thumb. Each scales one term, whose true size the trials then teach.
@@ -53,43 +53,43 @@ class _Links:
         return ~crosses * sent / self._hardware.intra_node_bytes_s, crosses * sent / self._hardware.inter_node_bytes_s
 
 
-def time_terms_s(shape: Shape, hardware: Hardware, c: Columns) -> dict[str, np.ndarray]:
+def time_terms_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> dict[str, np.ndarray]:
     """Each of TERMS over a whole step. `bubble` is the share of the per-micro-batch terms that is idle time."""
-    layer, layers, tokens = layer_of(shape, c), shape.stage_layers(c), shape.local_tokens(c)
-    links, size, redone = _Links(hardware, c), shape.value_bytes, layer.redone_matmul
+    layers, tokens, embedding = stage_layers(model, c), micro_batch_tokens(model, c), embedding_parameters(model, c)
+    links, size, redone = _Links(hardware, c), model.value_bytes, layer.redone_matmul
     slots = c.micro_batches + (c.pp - 1) / c.vpp
     flop_s = hardware.flop_s / (1 if size == 2 else 2)
     bytes_s = hardware.memory_bytes_s * _SHARE_OF_BANDWIDTH
-    layer_parameters = shape.attention_parameters(c) + shape.expert_parameters(c)
+    layer_parameters = layer.dense_parameters + layer.expert_parameters
 
     matmul = layer.matmul_flop * (3 + redone) / _MATMUL_SHARE_OF_PEAK
     attention = layer.attention_flop * (3.5 + layer.redone_attention) / _ATTENTION_SHARE_OF_PEAK
-    head = 6 * shape.embedding_parameters(c) * tokens / _MATMUL_SHARE_OF_PEAK / flop_s
-    head = head + 20 * tokens * shape.vocabulary / c.mp / bytes_s
+    head = 6 * embedding * tokens / _MATMUL_SHARE_OF_PEAK / flop_s
+    head = head + 20 * tokens * model.vocabulary / c.mp / bytes_s
     # Small shapes lose here: every micro-batch reads all weights and adds to all gradients, and every rank
     # reads whole inputs however thin its slice of the matrix is.
-    traffic = layer_parameters * (size * (2 + redone) + 2 * shape.gradient_bytes)
-    traffic = traffic + tokens * (_PASSES_OVER_ACTIVATIONS * layer.whole_bytes + 12 * size * shape.hidden) * (
+    traffic = layer_parameters * (size * (2 + redone) + 2 * model.gradient_bytes)
+    traffic = traffic + tokens * (_PASSES_OVER_ACTIVATIONS * layer.whole_bytes + 12 * size * model.hidden) * (
         1 + redone / 3
     )
 
-    collectives = (c.mp > 1) * (8 + 4 * redone)
-    stream_bytes = tokens * shape.hidden * size
+    collectives = (c.mp > 1) * layer.blocks * (4 + 2 * redone)
+    stream_bytes = tokens * model.hidden * size
     tensor_intra, tensor_inter, latency = (collectives * part for part in links.ring(stream_bytes, c.mp, 1))
     is_wide = tensor_inter > 0
     tensor = [tensor_intra + ~is_wide * latency, tensor_inter + is_wide * latency]
     # Context parallelism passes keys and values round a ring; experts trade tokens there and back.
     context = links.neighbours(
-        (3 + layer.redone_attention) * (c.cp - 1) * 2 * tokens * shape.kv_width(c) * size, c.cp, c.mp
+        (3 + layer.redone_attention) * (c.cp - 1) * tokens * layer.key_value_values * size, c.cp, c.mp
     )
-    routed_bytes = (4 + 2 * redone) * shape.active_experts * stream_bytes / c.mp * (c.ep - 1) / c.ep
+    routed_bytes = (4 + 2 * redone) * layer.routed_copies * stream_bytes / c.mp * (c.ep - 1) / c.ep
     tensor = [sum(parts) for parts in zip(tensor, context, links.neighbours(routed_bytes, c.ep, c.mp))]
     launch = _LAUNCH_S_PER_LAYER * (1 + redone / 3) + _LAUNCH_S_PER_COLLECTIVE * (
         collectives + 3 * (c.cp - 1) + 4 * (c.ep > 1) + 3 * (c.stage == 3)
     )
     handover = links.neighbours(2 * c.vpp * stream_bytes / c.mp, c.pp, c.gpus // c.pp)
 
-    parameters = layers * layer_parameters + shape.embedding_parameters(c) * np.where((c.pp > 1) | shape.tied, 1, 2)
+    parameters = layers * layer_parameters + embedding * embeddings_per_stage(model, c)
     updated = parameters / np.where(c.stage > 0, c.sharding * c.cp, 1)
     jitter_s = _INTRA_NODE_LATENCY_S * (1 + np.log2(c.nodes))
     return {
@@ -98,13 +98,13 @@ def time_terms_s(shape: Shape, hardware: Hardware, c: Columns) -> dict[str, np.n
         "launch": slots * layers * launch,
         # The last stage also runs the head, unless the trainer gives it fewer layers.
         "imbalance": c.micro_batches * head * (1 - 1 / c.pp),
-        "optimizer": updated * 3 * (shape.optimizer_bytes + shape.gradient_bytes) / bytes_s,
+        "optimizer": updated * 3 * (model.optimizer_bytes + model.gradient_bytes) / bytes_s,
         "tensor_intra": slots * layers * tensor[0],
         "tensor_inter": slots * layers * tensor[1],
         "pipeline_intra": slots * (handover[0] + (c.pp > 1) * c.vpp * 4 * _LAUNCH_S_PER_COLLECTIVE),
         "pipeline_inter": slots * handover[1],
-        **_data_parallel_s(shape, links, c, parameters),
-        # Every meeting of ranks waits for the latest, and the more nodes there are, the later that is.
+        **_data_parallel_s(model, links, c, parameters),
+        # A collective waits for its slowest rank, and that wait grows with the number of nodes.
         "tensor_waits": slots * layers * collectives * jitter_s,
         "pipeline_waits": slots * (c.pp > 1) * c.vpp * 2 * _STAGE_WAITS * jitter_s,
         "pipeline_ramp": (c.pp - 1) * 2 * _STAGE_WAITS * jitter_s * c.nodes,
@@ -112,15 +112,15 @@ def time_terms_s(shape: Shape, hardware: Hardware, c: Columns) -> dict[str, np.n
     }
 
 
-def _data_parallel_s(shape: Shape, links: _Links, c: Columns, parameters: np.ndarray) -> dict[str, np.ndarray]:
-    gradients, weights = parameters * shape.gradient_bytes, parameters * shape.value_bytes
+def _data_parallel_s(model: Model, links: _Links, c: Columns, parameters: np.ndarray) -> dict[str, np.ndarray]:
+    gradients, weights = parameters * model.gradient_bytes, parameters * model.value_bytes
     sharded = np.where(c.stage > 0, c.sharding * c.cp, 1)
     replicas = c.dp * c.sharding * c.cp // sharded
     # From stage 2 every micro-batch scatters its gradients; at stage 3 it also gathers the weights twice.
     scatters = np.where(c.stage >= 2, c.micro_batches, 1)
     gathers = np.where(c.stage >= 3, 2 * c.micro_batches, 1)
     seconds = {}
-    # Trainers implement the two apart and overlap them differently, so each is a term of its own.
+    # Trainers implement sharding and replication apart and overlap them differently, so each is a term of its own.
     for name, payload, ranks, stride in (
         ("shard", scatters * gradients + gathers * weights, sharded, c.mp),
         ("replica", 2 * gradients / sharded, replicas, c.mp * sharded),
@@ -129,3 +129,30 @@ def _data_parallel_s(shape: Shape, links: _Links, c: Columns, parameters: np.nda
         seconds[f"{name}_traffic"] = within + between
         seconds[f"{name}_latency"] = latency * np.maximum(payload / _BUCKET_BYTES, 1)
     return seconds
+
+
+def _overlapped(gpu_s: np.ndarray, launch_s: np.ndarray) -> np.ndarray:
+    """The host launches kernels ahead of the GPU, so the slower of the two sets the pace. This is a smooth maximum."""
+    return np.asarray(np.sqrt(np.sqrt(np.square(np.square(gpu_s)) + np.square(np.square(launch_s)))))
+
+
+def log_step_time(multipliers: np.ndarray, terms_s: np.ndarray) -> np.ndarray:
+    """[sample, candidate], from multipliers indexed [sample, term] and terms indexed [term, candidate]."""
+    busy_s = _overlapped(multipliers[:, :2] @ terms_s[:2], multipliers[:, 2:3] * terms_s[2])
+    return np.asarray(np.log(busy_s + multipliers[:, 3:] @ terms_s[3:]))
+
+
+def time_parts_s(terms_s: np.ndarray, bubble_share: float) -> dict[str, float]:
+    """One layout's terms, regrouped into the parts that people are shown."""
+    term = dict(zip(TERMS, terms_s))
+    per_micro_batch = {
+        "compute": term["matmul"],
+        "small_shapes": _overlapped(term["matmul"] + term["memory_traffic"], term["launch"]) - term["matmul"],
+        "tensor_parallel": term["tensor_intra"] + term["tensor_inter"] + term["tensor_waits"],
+        "pipeline": term["pipeline_intra"] + term["pipeline_inter"] + term["pipeline_waits"],
+    }
+    return {name: seconds * (1 - bubble_share) for name, seconds in per_micro_batch.items()} | {
+        "bubble": bubble_share * sum(per_micro_batch.values()) + term["imbalance"] + term["pipeline_ramp"],
+        "data_parallel": sum(seconds for name, seconds in term.items() if name.startswith(("replica", "shard"))),
+        "optimizer": term["optimizer"],
+    }

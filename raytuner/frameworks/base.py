@@ -1,43 +1,15 @@
 """What an adapter says about its trainer."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from raytuner.core.candidate import Candidate
+from raytuner.core.rule import Rule
 from raytuner.frameworks.invocation import Invocation
-from raytuner.space.candidate import Candidate
+from raytuner.logs.formats import LogStyle
 
 TRIAL_STEPS = 20
-"""The metric is the mean of the last ten."""
-
-
-@dataclass(frozen=True)
-class Constraint:
-    """A rule of the trainer. In the candidate that `holds` gets, an axis that the job does not use may be None."""
-
-    name: str
-    reason: str
-    holds: Callable[[Candidate], bool]
-    level: str = "candidate"
-    """Optional, for speed: the last axis in grid order that `holds` reads. It then sees no later one."""
-
-
-@dataclass(frozen=True)
-class LogStyle:
-    """How to read the trainer's log. Each pattern is a regular expression with a group round the number."""
-
-    metric: str
-    maximize: bool = True
-    metric_pattern: str | None = None
-    """Replaces the search for the label."""
-    step_pattern: str | None = None
-    """Finds the step in a line with the metric, where several ranks print each step. Only the first counts."""
-    totals: tuple[str, str] | None = None
-    """The labels of a running count and of the seconds so far. The metric is then the rate between lines."""
-    steps_metric: str | None = None
-    """With `totals`: the name under which a job asks for such lines per second instead."""
-    memory_pattern: str | None = None
-    memory_unit_mib: float = 1
+"""The steps that a trial logs. Its metric is the mean of the last ten."""
 
 
 class Framework:
@@ -54,7 +26,7 @@ class Framework:
     has_uneven_pipeline: ClassVar[bool] = False
     uses_paddle_launcher: ClassVar[bool] = False
 
-    def constraints(self, call: Invocation) -> Iterable[Constraint]:
+    def constraints(self, call: Invocation) -> Iterable[Rule]:
         """The trainer's own rules. `call` is the command as the user wrote it."""
         return ()
 

@@ -3,17 +3,19 @@
 from collections.abc import Iterator, MutableMapping
 from typing import Any, ClassVar
 
-from raytuner.frameworks.base import TRIAL_STEPS, Constraint, Framework, LogStyle
+from raytuner.core.candidate import Candidate
+from raytuner.core.rule import Rule
+from raytuner.frameworks.base import TRIAL_STEPS, Framework
 from raytuner.frameworks.invocation import Invocation
-from raytuner.frameworks.limits import is_sharded
-from raytuner.space.candidate import Candidate
+from raytuner.frameworks.trainer_rules import is_sharded
+from raytuner.logs.formats import LogStyle
 
 _CONFIG_FLAGS = ("--deepspeed_config", "--ds_config", "--deepspeed")
 _STEP_FLAGS = ("--steps", "--max_steps", "--train_steps", "--max_train_steps", "--train_iters")
 _OUTPUT_FLAGS = ("--output_dir", "--save_dir", "--checkpoint_dir", "--save")
 _RESUME_FLAGS = ("--resume", "--resume_from_checkpoint", "--load_dir", "--load")
 
-ZERO_SPANS_ALL = Constraint(
+ZERO_SPANS_ALL = Rule(
     "zero_group",
     "the state is sharded over all data-parallel ranks or none, so dp and sharding cannot both be above 1",
     lambda c: c.dp_degree == 1 or not is_sharded(c),
@@ -38,10 +40,10 @@ class DeepSpeed(Framework):
         memory_pattern=r"MaxMemAllocated=([\d.]+)GB",
         memory_unit_mib=1024,
     )
-    # The number of steps is the script's affair, so a trial may have to be cut off.
+    # Only the script knows how to limit its steps, so a trial may have to be cut off.
     defaults: ClassVar[dict[str, Any]] = {"max_time_per_task": 600}
 
-    def constraints(self, call: Invocation) -> Iterator[Constraint]:
+    def constraints(self, call: Invocation) -> Iterator[Rule]:
         yield ZERO_SPANS_ALL
 
     def configure(self, call: Invocation, layout: Candidate) -> None:

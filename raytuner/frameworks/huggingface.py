@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, ClassVar
 
-from raytuner.frameworks.base import TRIAL_STEPS, Constraint, Framework, LogStyle
+from raytuner.core.candidate import Candidate
+from raytuner.core.rule import Rule
+from raytuner.frameworks.base import TRIAL_STEPS, Framework
 from raytuner.frameworks.deepspeed import ZERO_SPANS_ALL, drop_monitors, set_batch_and_stage
 from raytuner.frameworks.invocation import Invocation
-from raytuner.frameworks.limits import is_sharded
 from raytuner.frameworks.trainer_arguments import TrainerArguments
-from raytuner.space.candidate import Candidate
+from raytuner.frameworks.trainer_rules import is_sharded
+from raytuner.logs.formats import LogStyle
 
 
 class HuggingFace(Framework):
@@ -25,16 +27,16 @@ class HuggingFace(Framework):
     # FSDP lacks stage 1, which a job without the key would mean.
     defaults: ClassVar[dict[str, Any]] = {"sharding_stage": "auto"}
 
-    def constraints(self, call: Invocation) -> Iterator[Constraint]:
+    def constraints(self, call: Invocation) -> Iterator[Rule]:
         arguments = TrainerArguments(call)
         yield ZERO_SPANS_ALL
         if arguments.get("deepspeed"):
             return
         if arguments.is_on("use_cpu") or call.launcher.has("--cpu"):
             reason = "on CPU the Trainer ignores FSDP and runs DDP; add --deepspeed FILE to shard"
-            yield Constraint("fsdp_needs_gpu", reason, lambda c: not is_sharded(c), "sharding_stage")
+            yield Rule("fsdp_needs_gpu", reason, lambda c: not is_sharded(c), "sharding_stage")
         reason = "FSDP has only stages 2 and 3; add --deepspeed FILE for stage 1"
-        yield Constraint("fsdp_stage", reason, lambda c: not is_sharded(c) or c.sharding_stage > 1, "sharding_stage")
+        yield Rule("fsdp_stage", reason, lambda c: not is_sharded(c) or c.sharding_stage > 1, "sharding_stage")
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
         _check_accelerate(call)

@@ -5,14 +5,15 @@ from collections.abc import MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from raytuner.config.documents import is_yaml, parse_json, parse_yaml
-from raytuner.config.schema import Job
-from raytuner.config.settings import job_label, working_directory
-from raytuner.errors import InputError
-from raytuner.frameworks.flags import Flags
-from raytuner.frameworks.launchers import split_command
-from raytuner.launch.config_files import ConfigFile, yaml_text
-from raytuner.launch.edits import late
+from raytuner.command.config_files import ConfigFile, yaml_text
+from raytuner.command.flags import Flags
+from raytuner.command.launchers import split_command
+from raytuner.command.rendered import Command, late
+from raytuner.core.errors import InputError
+from raytuner.job.documents import is_yaml, parse_json, parse_yaml
+from raytuner.job.paths import JobFile
+from raytuner.job.schema import Job
+from raytuner.job.splitting import command_settings
 
 
 class Sources:
@@ -26,7 +27,7 @@ class Sources:
 
     def read(self, spelling: str) -> ConfigFile | None:
         if spelling not in self.files:
-            path = working_directory(self._job) / Path(spelling).expanduser()
+            path = command_settings(self._job).working_directory / Path(spelling).expanduser()
             self.files[spelling] = ConfigFile.read(path.resolve()) if path.is_file() else None
         return self.files[spelling]
 
@@ -87,16 +88,18 @@ class Invocation(Flags):
 
     def error(self, problem: str) -> InputError:
         """To raise for a command that the adapter cannot tune."""
-        return InputError(f"{job_label(self.job)}: framework {Path(self.job.framework or '').name}: {problem}")
+        return InputError(f"{JobFile(self.job.source)}: framework {Path(self.job.framework or '').name}: {problem}")
 
 
-def rendered(call: Invocation, keep_launcher: bool) -> tuple[list[str], dict[str, str], dict[Path, str]]:
-    """The words, the text of each file by name, and the name of the copy of each of the user's files."""
+def rendered(call: Invocation, keep_launcher: bool) -> Command:
+    """The edited command. This is a function, as a method would become part of what adapters may rely on."""
+    program, contents, copies = call._program, call._files, call._copies  # noqa: SLF001
     if call.launcher_name == "paddle" and not keep_launcher:
-        words = [*call._program[:-2], *call.words]
+        words = [*program[:-2], *call.words]
     else:
-        words = [*call._program, *call.launcher.words, *call.words]
-    return words, {name: _as_text(name, content) for name, content in call._files.items()}, call._copies
+        words = [*program, *call.launcher.words, *call.words]
+    files = {name: _as_text(name, content) for name, content in contents.items()}
+    return Command(words, call.env, files, tuple(call.env), copies)
 
 
 def _as_text(name: str, content: Any) -> str:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from raytuner.frameworks.base import TRIAL_STEPS, Constraint, Framework, LogStyle
+from raytuner.core.candidate import Candidate
+from raytuner.core.rule import Rule
+from raytuner.frameworks.base import TRIAL_STEPS, Framework
 from raytuner.frameworks.invocation import Invocation
-from raytuner.frameworks.limits import is_sharded
-from raytuner.space.candidate import Candidate
+from raytuner.frameworks.trainer_rules import is_sharded
+from raytuner.logs.formats import LogStyle
 
 _STEP_TIME = "elapsed time per iteration (ms)"
 _BATCH_SCHEDULES = ("--rampup-batch-size", "--step-batch-size-schedule")
@@ -35,19 +37,15 @@ class Megatron(Framework):
     waived_rules = ("vocab_size", "kv_heads", "interleaving_depth")
     has_uneven_pipeline = True
 
-    def constraints(self, call: Invocation) -> Iterator[Constraint]:
+    def constraints(self, call: Invocation) -> Iterator[Rule]:
         job, model = call.job, call.job.model_cfg
         if groups := model.num_key_value_heads:
             reason = f"mp must divide num_key_value_heads = {groups}, or be a multiple of it"
-            yield Constraint(
-                "kv_heads", reason, lambda c: not (groups % c.mp_degree and c.mp_degree % groups), "mp_degree"
-            )
+            yield Rule("kv_heads", reason, lambda c: not (groups % c.mp_degree and c.mp_degree % groups), "mp_degree")
         least = 3 if call.has("--no-overlap-p2p-communication") else 2
         reason = f"vpp above 1 needs pp of {least} or more"
-        yield Constraint(
-            "interleaving_depth", reason, lambda c: c.vpp_degree == 1 or c.pp_degree >= least, "vpp_degree"
-        )
-        yield Constraint(
+        yield Rule("interleaving_depth", reason, lambda c: c.vpp_degree == 1 or c.pp_degree >= least, "vpp_degree")
+        yield Rule(
             "expert_shards",
             "with sharding, ep must divide sharding x cp",
             lambda c: not is_sharded(c) or c.sharding_degree * (c.cp_degree or 1) % (c.ep_degree or 1) == 0,
@@ -55,7 +53,7 @@ class Megatron(Framework):
         )
         if model.num_experts:
             always = job.use_sequence_parallel and not job.sequence_parallel
-            yield Constraint(
+            yield Rule(
                 "expert_sequence_parallel",
                 "a mixture of experts with mp above 1 needs sequence parallelism",
                 lambda c: c.mp_degree == 1 or always or bool(c.sequence_parallel),
@@ -70,7 +68,7 @@ class Megatron(Framework):
         call.set("--expert-model-parallel-size", layout.ep_degree)
         if call.job.model_cfg.num_experts:
             call.set("--num-experts", call.job.model_cfg.num_experts)
-        # 1 fits every layout, and the default follows mp.
+        # An expert tensor-parallel size of 1 fits every layout. Any other is dropped, so that it follows mp.
         if call.get("--expert-tensor-parallel-size") != "1":
             call.remove("--expert-tensor-parallel-size")
         call.switch("--sequence-parallel", bool(layout.sequence_parallel))
@@ -116,7 +114,7 @@ def _set_pipeline(call: Invocation, layout: Candidate) -> None:
         call.remove("--overlap-param-gather-with-optimizer-step")
     fewest, extra = divmod(call.job.model_cfg.num_layers, stages)
     if extra:
-        # The last stage, which has the loss, and then the first, which has the embedding, are spared.
+        # The last stage has the loss and the first has the embedding, so the extra layers go to the others first.
         first_long = 1 if extra < stages - 1 else 0
         parts = [f"t*{fewest + (first_long <= stage < first_long + extra)}" for stage in range(stages)]
         heads = "m" * int(call.get("--mtp-num-layers") or 0)

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from raytuner.frameworks.base import TRIAL_STEPS, Constraint, Framework, LogStyle
+from raytuner.core.candidate import Candidate
+from raytuner.core.rule import Rule
+from raytuner.frameworks.base import TRIAL_STEPS, Framework
 from raytuner.frameworks.invocation import Invocation
-from raytuner.frameworks.limits import is_sharded
 from raytuner.frameworks.trainer_arguments import TrainerArguments
-from raytuner.space.candidate import Candidate
+from raytuner.frameworks.trainer_rules import is_sharded
+from raytuner.logs.formats import LogStyle
 
 
 class PaddleNLP(Framework):
@@ -21,7 +23,7 @@ class PaddleNLP(Framework):
         "recompute_granularity": ["full", "full_attn", "core_attn"],
     }
     example_command = "python run_pretrain.py pretrain_argument.json"
-    # With the prefix gpu_, the same label is in MiB.
+    # The memory pattern must not match gpu_max_memory_reserved, which is in MiB and not in GiB.
     log_style = LogStyle(
         "interval_samples_per_second", memory_pattern=r"\bmax_memory_reserved: ([\d.]+)", memory_unit_mib=1024
     )
@@ -29,12 +31,12 @@ class PaddleNLP(Framework):
     has_uneven_pipeline = True
     uses_paddle_launcher = True
 
-    def constraints(self, call: Invocation) -> Iterator[Constraint]:
+    def constraints(self, call: Invocation) -> Iterator[Rule]:
         if heads := call.job.model_cfg.num_key_value_heads:
             reason = f"with fuse_attention_qkv, mp must divide num_key_value_heads = {heads}"
             if TrainerArguments(call).is_on("fuse_attention_qkv"):
-                yield Constraint("kv_heads", reason, lambda c: heads % c.mp_degree == 0, "mp_degree")
-        yield Constraint(
+                yield Rule("kv_heads", reason, lambda c: heads % c.mp_degree == 0, "mp_degree")
+        yield Rule(
             "expert_shards",
             "ep above 1 needs dp 1, and must divide the sharding degree",
             lambda c: (

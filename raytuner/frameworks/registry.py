@@ -7,11 +7,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from raytuner.config.schema import AXES, OPTIONAL_AXES, Job
-from raytuner.config.settings import find_path
-from raytuner.config.text import read_text
-from raytuner.errors import InputError, did_you_mean
+from raytuner.core.axis_table import AXIS_BY_NAME
+from raytuner.core.errors import InputError
+from raytuner.core.wording import did_you_mean
 from raytuner.frameworks.base import Framework
+from raytuner.job.paths import JobFile
+from raytuner.job.schema import Job
+from raytuner.job.text import read_text
 
 _CLASSES = {
     "megatron": "Megatron",
@@ -44,7 +46,7 @@ def find_framework(name: str, job: Job | None = None) -> Framework:
     if found.configure is Framework.configure:
         raise InputError(f"framework: {name!r} needs a method configure(self, call, layout)")
     for axis in framework.axes:
-        if axis not in (known := (*AXES, *OPTIONAL_AXES)):
+        if axis not in (known := AXIS_BY_NAME):
             raise InputError(f"framework: {name!r} lists {axis!r}, which is not an axis{did_you_mean(axis, known)}")
     return framework
 
@@ -58,7 +60,7 @@ def source_file(name: str, job: Job | None) -> Path | None:
     file = name.rpartition(":")[0]
     if not file.endswith(".py"):
         return None
-    return (find_path(job, "framework", file) if job else Path(file).expanduser()).resolve()
+    return (JobFile(job.source).find("framework", file) if job else Path(file).expanduser()).resolve()
 
 
 def _find_class(name: str, job: Job | None) -> Any:
@@ -91,7 +93,7 @@ def _installed(name: str) -> Any:
 def _run_file(path: Path, source: str) -> ModuleType:
     module = ModuleType(f"_raytuner_framework_{path.stem}")
     module.__file__ = str(path)
-    # Listed only while it runs: Ray sends the classes of an unlisted module whole, so nodes need no copy.
+    # The module is in sys.modules only while it runs. Ray then sends its classes by value, so nodes need no copy.
     sys.modules[module.__name__] = module
     try:
         exec(compile(source, path, "exec"), vars(module))

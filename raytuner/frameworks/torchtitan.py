@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from pprint import pformat
 from typing import Any, ClassVar
 
-from raytuner.frameworks.base import TRIAL_STEPS, Constraint, Framework, LogStyle
+from raytuner.core.candidate import Candidate
+from raytuner.core.rule import Rule
+from raytuner.frameworks.base import TRIAL_STEPS, Framework
 from raytuner.frameworks.invocation import Invocation
-from raytuner.frameworks.limits import is_sharded
-from raytuner.space.candidate import Candidate
+from raytuner.frameworks.trainer_rules import is_sharded
+from raytuner.logs.formats import LogStyle
 
 _MODULE = "raytuner_recipe"
 _RECIPE = '''"""Written by raytuner: the recipe {module}.{function} in one layout."""
@@ -93,11 +95,11 @@ class TorchTitan(Framework):
     waived_rules = ("pipeline_stage", "interleaving_depth", "expert_ranks")
     has_uneven_pipeline = True
 
-    def constraints(self, call: Invocation) -> Iterator[Constraint]:
+    def constraints(self, call: Invocation) -> Iterator[Rule]:
         model = call.job.model_cfg
         reason = "vpp above 1 needs pp of 2 or more"
-        yield Constraint("interleaving_depth", reason, lambda c: c.vpp_degree == 1 or c.pp_degree > 1, "vpp_degree")
-        yield Constraint(
+        yield Rule("interleaving_depth", reason, lambda c: c.vpp_degree == 1 or c.pp_degree > 1, "vpp_degree")
+        yield Rule(
             "expert_ranks",
             "ep must divide sharding x cp x mp, whose ranks it reuses",
             lambda c: (
@@ -107,12 +109,12 @@ class TorchTitan(Framework):
         )
         if model.num_experts:
             reason = "a mixture of experts needs ep of at least mp"
-            yield Constraint("expert_width", reason, lambda c: (c.ep_degree or 1) >= c.mp_degree, "ep_degree")
+            yield Rule("expert_width", reason, lambda c: (c.ep_degree or 1) >= c.mp_degree, "ep_degree")
         if model.tie_word_embeddings:
             reason = "tied embeddings rule out a pipeline"
-            yield Constraint("tied_embeddings", reason, lambda c: c.pp_degree == 1, "pp_degree")
+            yield Rule("tied_embeddings", reason, lambda c: c.pp_degree == 1, "pp_degree")
         if heads := model.num_key_value_heads or model.num_attention_heads:
-            yield Constraint(
+            yield Rule(
                 "context_heads",
                 f"cp splits the heads of the default attention, so mp x cp must divide the {heads} key-value heads",
                 lambda c: heads % (c.mp_degree * (c.cp_degree or 1)) == 0,
@@ -137,7 +139,7 @@ class TorchTitan(Framework):
 
 def _parallelism(c: Candidate, layers: int) -> dict[str, Any]:
     has_pipeline, interleaves = c.pp_degree > 1, c.vpp_degree > 1
-    # Its default reshards, except in a pipeline.
+    # By default torchtitan reshards after the forward pass, except in a pipeline.
     reshard = "never" if c.sharding_stage == 2 else "always" if c.sharding_stage == 3 and has_pipeline else "default"
     return {
         "data_parallel_replicate_degree": c.dp_degree,

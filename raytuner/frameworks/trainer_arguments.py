@@ -3,8 +3,8 @@
 from collections.abc import MutableMapping
 from typing import Any
 
+from raytuner.command.config_files import quoted_where_needed
 from raytuner.frameworks.invocation import Invocation
-from raytuner.launch.config_files import quoted_where_needed
 
 _TRUE = ("true", "t", "yes", "y", "1")
 

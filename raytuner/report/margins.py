@@ -1,36 +1,41 @@
 """How far the winner is ahead."""
 
-from raytuner.report import labels
-from raytuner.results.journal import Record
-from raytuner.results.ranking import Standing, contenders, rank_layouts
+from typing import NamedTuple
+
+from raytuner.core.history import History, Objective, Standing
+from raytuner.core.labels import layout_label
+from raytuner.report import formatting
+from raytuner.store.entries import RunEntry
 
 
-def _lead(record: Record, winner: Standing, other: Standing) -> str:
-    if other.metric is None or winner.metric is None:
-        return f"which failed: {other.status}"
-    ours, theirs = winner.metric, other.metric
-    if record.run and (conversion := record.run.conversion):
-        ours, theirs = (conversion.columns(each.trial)[conversion.ranking_column] or 0 for each in (winner, other))
-    if min(ours, theirs) <= 0:
-        return f"{labels.figure(ours)} against {labels.figure(theirs)}"
-    ratio = ours / theirs if record.run is None or record.run.maximize else theirs / ours
-    return f"{ratio - 1:+.1%}"
+class Margin(NamedTuple):
+    rival: str
+    lead: str
+    rival_label: str
 
 
-def margins(record: Record) -> list[tuple[str, str, str]]:
-    """For the runner-up and for the user's current layout: who it is, the winner's lead, and its layout."""
-    ranked = contenders(record)
-    if not ranked or record.run is None:
+def margins(history: History, run: RunEntry) -> list[Margin]:
+    """Over the runner-up, and over the user's current layout."""
+    if not (ranked := history.contenders()):
         return []
-    others = {"the runner-up": ranked[1]} if len(ranked) > 1 else {}
-    for standing in rank_layouts(record):
-        if standing.trial.candidate == record.run.current_layout:
-            others["your current layout"] = standing
+    rivals = {"the runner-up": ranked[1]} if len(ranked) > 1 else {}
+    for standing in history.standings():
+        if standing.layout.as_dict() == run.current_layout:
+            rivals["your current layout"] = standing
     return [
-        (
-            who,
-            "it is the winner" if other == ranked[0] else _lead(record, ranked[0], other),
-            labels.layout_label(other.trial.candidate),
-        )
-        for who, other in others.items()
+        Margin(name, _lead(history.objective, ranked[0], rival), layout_label(rival.layout))
+        for name, rival in rivals.items()
     ]
+
+
+def _lead(objective: Objective, winner: Standing, rival: Standing) -> str:
+    if rival == winner:
+        return "it is the winner"
+    if rival.metric is None or winner.metric is None:
+        return f"which failed: {rival.status}"
+    ours, theirs = winner.metric, rival.metric
+    if objective.projection:
+        ours, theirs = (objective.projection.of(each.deciding) or 0 for each in (winner, rival))
+    if min(ours, theirs) <= 0:
+        return f"{formatting.figure(ours)} against {formatting.figure(theirs)}"
+    return f"{(ours / theirs if objective.metric.maximize else theirs / ours) - 1:+.1%}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from raytuner.report import labels
-from raytuner.results.journal import Record
-from raytuner.results.outcome import TrialResult
-from raytuner.results.ranking import is_within_limit, rank_layouts, successes
-from raytuner.tuning.session import Listener, Trial
+from raytuner.core.candidate import Candidate
+from raytuner.core.history import History
+from raytuner.core.labels import layout_label
+from raytuner.core.measurement import Measurement, Trial
+from raytuner.core.wording import short_path
+from raytuner.report import formatting
+from raytuner.report.margins import Margin
 
 _STYLES = {"ok": "green", "oom": "yellow"}
 _EXHAUSTED = {
@@ -48,11 +51,7 @@ def print_table(console: Console, headers: list[str], rows: list[list[Any]], num
         console.print("".join(segment.text for segment in line).rstrip(), soft_wrap=True)
 
 
-def short_path(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-class Terminal(Listener):
+class Terminal:
     def __init__(self, metric_name: str, trials_dir: Path, log: Path | None = None) -> None:
         self._console = make_console()
         self._log = log
@@ -80,53 +79,53 @@ class Terminal(Listener):
         self._live.stop()
 
     def started(self, trial: Trial) -> None:
-        label = labels.layout_label(trial.candidate.as_dict())
-        self._running[trial.job_id] = (label, time.monotonic())
+        label = layout_label(trial.layout)
+        self._running[trial.number] = (label, time.monotonic())
         if not self._console.is_terminal:
-            self.say(f"#{trial.job_id} started: {label}")
+            self.say(f"#{trial.number} started: {label}")
 
-    def finished(self, result: TrialResult) -> None:
-        self._running.pop(result.job_id, None)
-        outcome = result.outcome
+    def finished(self, measurement: Measurement) -> None:
+        trial, outcome = measurement.trial, measurement.outcome
+        self._running.pop(trial.number, None)
         notes = [f"{outcome.duration_s:.1f} s"]
         if outcome.status == "ok":
-            notes.insert(0, f"{self._metric_name} {labels.figure(outcome.metric)}")
+            notes.insert(0, f"{self._metric_name} {formatting.figure(outcome.metric)}")
             if outcome.peak_memory_mib:
-                source = labels.MEMORY_SOURCES.get(outcome.memory_source or "", "peak")
-                notes.insert(1, f"{labels.memory(outcome.peak_memory_mib)} {source} memory")
-            notes += [labels.ENDINGS[outcome.stopped]] if outcome.stopped in labels.ENDINGS else []
+                source = formatting.MEMORY_SOURCES.get(outcome.memory_source or "", "peak")
+                notes.insert(1, f"{formatting.memory(outcome.peak_memory_mib)} {source} memory")
+            notes += [formatting.ENDINGS[outcome.stopped]] if outcome.stopped in formatting.ENDINGS else []
         elif outcome.exhausted:
             notes = [_EXHAUSTED[outcome.exhausted], f"stopped after {notes[0]}"]
-        notes += [f"repeats #{result.repeat_of}"] if result.repeat_of else []
+        notes += [f"repeats #{trial.repeat_of}"] if trial.repeat_of else []
         status = (outcome.status, _STYLES.get(outcome.status, "red"))
         self.say(
             Text.assemble(
-                f"#{result.job_id} ",
+                f"#{trial.number} ",
                 status,
-                f": {labels.layout_label(result.candidate)} | {', '.join(notes)}",
+                f": {layout_label(trial.layout)} | {', '.join(notes)}",
             )
         )
         if outcome.status != "ok":
             self.say(f"    {outcome.cause}", "dim")
-            self.say(f"    log: {short_path(self._trials_dir / result.name / (outcome.log or ''))}", "dim")
+            self.say(f"    log: {short_path(self._trials_dir / trial.name / (outcome.log or ''))}", "dim")
 
-    def show_ranking(self, record: Record) -> None:
-        conversion = record.run.conversion if record.run else None
-        standings = successes(record) if conversion else rank_layouts(record)
+    def show_ranking(self, history: History) -> None:
+        projection = history.objective.projection
+        standings = history.ranking() if projection else history.standings()
         if not standings:
             return
-        sources = {standing.trial.outcome.memory_source for standing in standings} - {None}
-        source = labels.MEMORY_SOURCES[str(sources.pop())] if len(sources) == 1 else "peak"
-        column = conversion.ranking_column if conversion else self._metric_name
+        sources = {standing.deciding.outcome.memory_source for standing in standings} - {None}
+        source = formatting.MEMORY_SOURCES[str(sources.pop())] if len(sources) == 1 else "peak"
+        column = projection.name if projection else self._metric_name
         rows = [
             [
-                standing.trial.job_id,
-                labels.layout_label(standing.trial.candidate),
+                standing.deciding.trial.number,
+                layout_label(standing.layout),
                 Text(standing.status, _STYLES.get(standing.status, "red")),
-                labels.figure(conversion.columns(standing.trial)[column])
-                if conversion
-                else labels.with_spread(standing.metric, standing.measurements),
-                labels.memory(standing.peak_memory_mib if standing.status == "ok" else None),
+                formatting.figure(projection.of(standing.deciding))
+                if projection
+                else formatting.with_spread(standing.metric, standing.metrics),
+                formatting.memory(standing.peak_memory_mib if standing.status == "ok" else None),
             ]
             for standing in standings[:_MOST_ROWS]
         ]
@@ -134,23 +133,23 @@ class Terminal(Listener):
         print_table(self._console, ["#", "layout", "status", column, f"{source} memory"], rows, {0, 3, 4})
         if len(standings) > _MOST_ROWS:
             self.say(f"... and {len(standings) - _MOST_ROWS} more in the history")
-        ran = successes(record)
-        if over := [f"#{each.trial.job_id}" for each in ran if not is_within_limit(record, each)]:
+        ran = history.ranking()
+        if over := [f"#{each.deciding.trial.number}" for each in ran if not history.is_within_limit(each)]:
             self.say(f"Over the job's memory limit: {', '.join(over)}", "yellow")
 
-    def show_best(self, best: dict[str, Any], margins: list[tuple[str, str, str]]) -> None:
+    def show_best(self, layout: Candidate, best: dict[str, Any], margins: Sequence[Margin]) -> None:
         self.say()
-        self.say(f"Best layout: {labels.layout_label(best['candidate'])}", "bold green")
+        self.say(f"Best layout: {layout_label(layout)}", "bold green")
         if not best["measured"]:
             estimate = best["estimate"]
             self.say(
                 f"  This is unmeasured. The estimate is {estimate['step_time_s']:.3g} s per step and "
-                f"{labels.memory(estimate['memory_mib'])}, with a {estimate['chance_to_fit']:.0%} chance to fit"
+                f"{formatting.memory(estimate['memory_mib'])}, with a {estimate['chance_to_fit']:.0%} chance to fit"
             )
         else:
-            self.say(f"  {self._metric_name}: {labels.with_spread(best['metric'], best.get('measurements', []))}")
-        for who, lead, layout in margins:
-            self.say(f"  over {who} ({layout}): {lead}")
+            self.say(f"  {self._metric_name}: {formatting.with_spread(best['metric'], best.get('measurements', []))}")
+        for margin in margins:
+            self.say(f"  over {margin.rival} ({margin.rival_label}): {margin.lead}")
         if over := best.get("over_memory_limit"):
             self.say(
                 f"  No layout kept within the memory limit; this one is the smallest, {over:,.0f} MiB over", "yellow"

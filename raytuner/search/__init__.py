@@ -1,1 +1,1 @@
-"""Which layout to try next. Strategies see candidates and results only."""
+"""Decides which trial runs next and when the search ends. It knows nothing of commands, files or Ray."""

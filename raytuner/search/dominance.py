@@ -3,43 +3,53 @@
 Each function compares many candidates with one, or one with many; the arrays broadcast.
 """
 
+from collections.abc import Callable
+from functools import reduce
+
 import numpy as np
 
-from raytuner.config.schema import Job
+from raytuner.core.axis import Memory
+from raytuner.core.axis_table import AXES
+from raytuner.job.settings import AxisSettings
 from raytuner.space.columns import Columns
 
-
-def _same_surroundings(a: Columns, b: Columns) -> np.ndarray:
-    return (
-        (a.dp == b.dp)
-        & (a.sharding == b.sharding)
-        & (a.cp == b.cp)
-        & (a.ep == b.ep)
-        & (a.sequence_parallel == b.sequence_parallel)
-        & (a.overlap == b.overlap)
-        & (a.batch == b.batch)
-        & (a.mp * a.pp == b.mp * b.pp)
-    )
-
-
-def _keeps_at_least_as_much(a: Columns, b: Columns) -> np.ndarray:
-    """Along the axes that trade memory for speed."""
-    recomputes_less = (a.recompute_level <= b.recompute_level) & (a.refined >= b.refined).all(axis=1)
-    return (a.mbs >= b.mbs) & (a.stage <= b.stage) & ((a.recompute_level == 0) | recomputes_less)
+_AXES_WITH = {memory: [axis for axis in AXES if axis.memory is memory] for memory in Memory}
 
 
 def needs_at_least_as_much_memory(a: Columns, b: Columns) -> np.ndarray:
     # Trading mp for pp leaves the weights per GPU alone, but the first stage then holds more activations.
-    splits_less = (a.mp == b.mp) | ((a.mp < b.mp) & (a.recompute_level == 0) & (b.vpp == 1))
-    # Interleaving holds more than none does, but how much more falls again as vpp grows.
-    interleaves = (a.vpp == b.vpp) | (b.vpp == 1)
-    same_custom = (a.custom == b.custom).all(axis=1)
-    return _same_surroundings(a, b) & same_custom & splits_less & interleaves & _keeps_at_least_as_much(a, b)
+    trades_mp_for_pp = (a.mp < b.mp) & (a.recompute_level == 0) & (b.vpp == 1)
+    holds = _same_surroundings(a, b) & ((a.mp == b.mp) | trades_mp_for_pp) & _keeps_at_least_as_much(a, b)
+    for axis in _AXES_WITH[Memory.LEAST_WHEN_NEUTRAL]:
+        theirs = b.by_axis[axis.name]
+        holds &= (a.by_axis[axis.name] == theirs) | (theirs == axis.number(axis.neutral))
+    return np.asarray(holds & (a.custom == b.custom).all(axis=1))
 
 
-def may_be_slower(job: Job, a: Columns, b: Columns) -> np.ndarray:
-    """Paddle's guess that whatever saves memory costs speed. It is often wrong."""
-    ordered = np.array([axis.prune for axis in job.custom_search_dim.values()], dtype=bool)
-    listed_later = np.where(ordered, a.custom >= b.custom, a.custom == b.custom).all(axis=1)
-    same_split = (a.mp == b.mp) & (a.vpp == b.vpp)
-    return _same_surroundings(a, b) & same_split & listed_later & _keeps_at_least_as_much(b, a)
+def may_be_slower(axes: AxisSettings, a: Columns, b: Columns) -> np.ndarray:
+    """The guess that whatever saves memory costs speed. Paddle always makes it, but it is often wrong."""
+    is_ordered = np.array([axis.is_fastest_first for axis in axes.custom.values()], dtype=bool)
+    listed_later = np.where(is_ordered, a.custom >= b.custom, a.custom == b.custom).all(axis=1)
+    same_split = _compare(a, np.equal, b, Memory.SPLITS_LAYERS) & _compare(a, np.equal, b, Memory.LEAST_WHEN_NEUTRAL)
+    return np.asarray(_same_surroundings(a, b) & same_split & listed_later & _keeps_at_least_as_much(b, a))
+
+
+def _compare(a: Columns, relation: Callable[..., np.ndarray], b: Columns, memory: Memory) -> np.ndarray:
+    """Whether the relation holds on every axis that affects memory in this way."""
+    return reduce(np.logical_and, (relation(a.by_axis[axis.name], b.by_axis[axis.name]) for axis in _AXES_WITH[memory]))
+
+
+def _same_surroundings(a: Columns, b: Columns) -> np.ndarray:
+    """Both give each GPU the same share of the weights, and agree on all whose effect on memory is unknown."""
+    ours, theirs = (
+        reduce(np.multiply, (c.by_axis[axis.name] for axis in _AXES_WITH[Memory.SPLITS_LAYERS])) for c in (a, b)
+    )
+    same_trial = (a.overlap == b.overlap) & (a.batch == b.batch)
+    return np.asarray(_compare(a, np.equal, b, Memory.UNKNOWN) & same_trial & (ours == theirs))
+
+
+def _keeps_at_least_as_much(a: Columns, b: Columns) -> np.ndarray:
+    """Along the axes that trade memory for speed."""
+    exempts_more = (a.recompute_level == 0) | (a.refined >= b.refined).all(axis=1)
+    in_order = _compare(a, np.greater_equal, b, Memory.GROWS) & _compare(a, np.less_equal, b, Memory.SHRINKS)
+    return np.asarray(in_order & exempts_more)

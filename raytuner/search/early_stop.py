@@ -4,10 +4,10 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from raytuner.launch.metric import WARM_UP_READINGS, averaged_readings
+from raytuner.logs.averaging import WARM_UP_READINGS, averaged_readings
 
 _SLOW_READINGS, _STEADY_READINGS = 3, 6
-"""After the warm-up. Nothing is concluded from that, as a compiling trainer can be slow and steady at once."""
+"""Counted after the warm-up. That proves nothing, as a trainer that is compiling can be slow and steady at once."""
 _STEADY_ERROR = 0.005
 _DRIFT = 0.01
 _CLEARLY_WORSE = 0.1

@@ -1,70 +1,75 @@
-"""Candidates as arrays, for work on all of them at once."""
+"""Candidates as arrays of numbers, for work on all of them at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Self
 
 import numpy as np
 
-from raytuner.config.schema import Job
-from raytuner.space.candidate import Candidate, recompute_level
+from raytuner.core.axis_table import AXES, AXIS_BY_NAME, AXIS_BY_SHORT_NAME
+from raytuner.core.candidate import Candidate
+from raytuner.job.settings import AxisSettings
 
 
 @dataclass(frozen=True)
 class Columns:
-    mp: np.ndarray
-    sharding: np.ndarray
-    pp: np.ndarray
-    dp: np.ndarray
-    stage: np.ndarray
-    """0 where nothing is sharded."""
-    mbs: np.ndarray
-    vpp: np.ndarray
-    recompute_level: np.ndarray
-    cp: np.ndarray
-    ep: np.ndarray
-    sequence_parallel: np.ndarray
+    """An axis's array is also an attribute under its short name, as in `columns.mp`."""
+
+    by_axis: dict[str, np.ndarray]
+    """`Axis.number` of each value, or 0 where the axis is inert."""
     batch: np.ndarray
     nodes: np.ndarray
     overlap: np.ndarray
-    """-1 except for overlap twins."""
+    """0 or 1 for the twins of dp_estimation, and -1 for all others."""
     custom: np.ndarray
     """One column per custom axis: the position of the value in the job's list."""
     refined: np.ndarray
+    """One column per refined op: the layers in which it is exempt from recompute."""
 
     @classmethod
-    def of(cls, job: Job, candidates: Sequence[Candidate]) -> Self:
-        always_sp = job.use_sequence_parallel
-        scalars = [
-            (
-                c.mp_degree,
-                c.sharding_degree,
-                c.pp_degree,
-                c.dp_degree,
-                c.sharding_stage if c.sharding_degree > 1 else 0,
-                c.micro_batch_size,
-                c.vpp_degree,
-                recompute_level(c),
-                c.cp_degree or 1,
-                c.ep_degree or 1,
-                always_sp if c.sequence_parallel is None else c.sequence_parallel,
-                c.global_batch_size,
-                c.nodes,
-                -1 if c.sharding_overlap is None else c.sharding_overlap,
-            )
-            for c in candidates
-        ]
-        positions = [{value: i for i, value in enumerate(axis.value)} for axis in job.custom_search_dim.values()]
-        custom = [[position[value] for position, (_, value) in zip(positions, c.custom)] for c in candidates]
-        refined = [[count for _, count in c.refined] for c in candidates]
-        arrays = np.ascontiguousarray(np.array(scalars, dtype=np.int64).T)
-        return cls(*arrays, *(np.array(rows, dtype=np.int64) for rows in (custom, refined)))
+    def of(cls, axes: AxisSettings, candidates: Sequence[Candidate]) -> Self:
+        by_axis: dict[str, np.ndarray] = {}
+        for axis in AXES:
+            values = [*map(attrgetter(axis.name), candidates)]
+            numbers = {value: axis.number(value) for value in set(values)}
+            column = np.array([*map(numbers.__getitem__, values)], dtype=np.int64)
+            if axis.needs:
+                needed = AXIS_BY_NAME[axis.needs]
+                column *= by_axis[needed.name] != needed.number(needed.neutral)
+            if axis.name in axes.always_on:
+                column |= [value is None for value in values]
+            by_axis[axis.name] = column
+        positions = [{value: i for i, value in enumerate(axis.values)} for axis in axes.custom.values()]
+        others = (
+            [c.global_batch_size for c in candidates],
+            [c.nodes for c in candidates],
+            [-1 if c.sharding_overlap is None else c.sharding_overlap for c in candidates],
+            [[position[value] for position, (_, value) in zip(positions, c.custom)] for c in candidates],
+            [[count for _, count in c.refined] for c in candidates],
+        )
+        return cls(by_axis, *(np.array(rows, dtype=np.int64) for rows in others))
+
+    def __getattr__(self, short_name: str) -> np.ndarray:
+        if short_name not in AXIS_BY_SHORT_NAME:
+            raise AttributeError(short_name)
+        return self.by_axis[AXIS_BY_SHORT_NAME[short_name].name]
 
     def __len__(self) -> int:
-        return len(self.mp)
+        return len(self.batch)
 
     def take(self, indices: np.ndarray | list[int]) -> Self:
-        return type(self)(*(getattr(self, column.name)[indices] for column in fields(self)))
+        others = (self.batch, self.nodes, self.overlap, self.custom, self.refined)
+        by_axis = {name: column[indices] for name, column in self.by_axis.items()}
+        return type(self)(by_axis, *(column[indices] for column in others))
+
+    def log2(self, short_name: str) -> np.ndarray:
+        return np.asarray(np.log2(getattr(self, short_name)))
+
+    @property
+    def recompute_level(self) -> np.ndarray:
+        """0 without recompute, 1 for the attention's core, 2 for the attention block, and 3 for the whole layer."""
+        return self.granularity
 
     @property
     def micro_batches(self) -> np.ndarray:

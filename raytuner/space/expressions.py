@@ -5,7 +5,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from raytuner.errors import InputError, did_you_mean
+from raytuner.core.errors import InputError
+from raytuner.core.wording import did_you_mean
 
 MAX_EXPRESSION_CHARS = 2000
 _MAX_MAGNITUDE = 1e30
@@ -66,6 +67,14 @@ def _arithmetic(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> 
     return result
 
 
+def _deciding_operand(operands: list[Evaluator], subject: Any, stops_at: bool) -> Any:
+    """As in Python, `and` and `or` give one of their operands and not a truth value, so `2 or 1` is 2."""
+    for operand in operands[:-1]:
+        if bool(value := operand(subject)) == stops_at:
+            return value
+    return operands[-1](subject)
+
+
 def _compile(node: ast.expr, variables: Mapping[str, Evaluator]) -> Evaluator:
     def each(*nodes: ast.expr) -> list[Evaluator]:
         return [_compile(child, variables) for child in nodes]
@@ -83,8 +92,8 @@ def _compile(node: ast.expr, variables: Mapping[str, Evaluator]) -> Evaluator:
             parts = each(*items)
             return lambda s: [part(s) for part in parts]
         case ast.BoolOp(op=connective, values=items):
-            parts, combine = each(*items), all if isinstance(connective, ast.And) else any
-            return lambda s: combine(part(s) for part in parts)
+            parts, stops_at = each(*items), isinstance(connective, ast.Or)
+            return lambda s: _deciding_operand(parts, s, stops_at)
         case ast.UnaryOp(op=ast.Not() | ast.USub() as sign, operand=operand):
             (inner,) = each(operand)
             return (lambda s: not inner(s)) if isinstance(sign, ast.Not) else (lambda s: -inner(s))

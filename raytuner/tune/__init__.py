@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raytuner.tune.cluster import local_ray
+    from raytuner.tune.connection import local_ray
+    from raytuner.tune.layout_trial import trainable
+    from raytuner.tune.parameter_space import param_space
     from raytuner.tune.schedulers import OutOfMemoryScheduler, ShortTrialScheduler
-    from raytuner.tune.search_space import param_space
     from raytuner.tune.searcher import LayoutSearcher
-    from raytuner.tune.trial import trainable
 
 __all__ = ["LayoutSearcher", "OutOfMemoryScheduler", "ShortTrialScheduler", "local_ray", "param_space", "trainable"]
 
@@ -17,9 +17,9 @@ _HOMES = {
     "LayoutSearcher": "searcher",
     "OutOfMemoryScheduler": "schedulers",
     "ShortTrialScheduler": "schedulers",
-    "local_ray": "cluster",
-    "param_space": "search_space",
-    "trainable": "trial",
+    "local_ray": "connection",
+    "param_space": "parameter_space",
+    "trainable": "layout_trial",
 }
 
 

@@ -1,4 +1,4 @@
-"""Runs a session's trials through a Tuner, quietly."""
+"""Runs a queue's trials through a Tuner, quietly."""
 
 import contextlib
 import logging
@@ -9,14 +9,16 @@ from typing import Any
 
 from ray import tune
 
-from raytuner.results.folder import OutputFolder
-from raytuner.tune.cluster import environment
-from raytuner.tune.schedulers import OutOfMemoryScheduler, ShortTrialScheduler
-from raytuner.tune.searcher import LayoutSearcher
+from raytuner.node.orders import OrderWriter
+from raytuner.search.trial_queue import TrialQueue
+from raytuner.store.folder import OutputFolder
+from raytuner.tune.connection import environment
+from raytuner.tune.layout_trial import TrialSetup, placed_trainable
+from raytuner.tune.parameter_space import live_param_space
+from raytuner.tune.schedulers import EarlyStopScheduler, OutOfMemoryScheduler
+from raytuner.tune.searcher import QueueSearcher
 from raytuner.tune.site import Site
-from raytuner.tune.trial import placed_trainable
 from raytuner.tune.watchdog import Watchdog
-from raytuner.tuning.session import Session
 
 _TUNE_SETTINGS = {
     # The default loggers import torch, and the journal is our record.
@@ -42,20 +44,24 @@ def _quiet_ray() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-def run_trials(session: Session, site: Site, folder: OutputFolder, callbacks: Sequence[Any]) -> None:
-    searcher, scheduler = LayoutSearcher(session), OutOfMemoryScheduler()
-    if site.job.early_stop:
-        scheduler = ShortTrialScheduler(session.search)
-        searcher._stop_reasons = scheduler._reasons
-    watchdog = Watchdog(session, site)
-    session.has_room = site.has_room
+def run_trials(
+    queue: TrialQueue, site: Site, writer: OrderWriter, folder: OutputFolder, callbacks: Sequence[Any]
+) -> None:
+    early_stops: dict[str, str] = {}
+    searcher, scheduler = QueueSearcher(queue, early_stops), OutOfMemoryScheduler()
+    if site.limits.stops_trials_early:
+        scheduler = EarlyStopScheduler(queue.engine.history, early_stops)
+    setup = TrialSetup(writer, queue.engine.space.settings, site.limits, folder.trials)
+    watchdog = Watchdog(queue, site)
+    queue.has_room = site.has_room
     # Tune's own files matter only to the user's callbacks, which write their logs among them.
     kept = (
         contextlib.nullcontext(str(folder.root)) if callbacks else tempfile.TemporaryDirectory(prefix="raytuner-tune-")
     )
     with _quiet_ray(), kept as storage, watchdog.deferring_signals():
         tune.Tuner(
-            placed_trainable(site.job, folder.trials, site.cpu, site.placement),
+            placed_trainable(setup, site.placement),
+            param_space=live_param_space(queue.engine.space),
             tune_config=tune.TuneConfig(
                 search_alg=searcher,
                 scheduler=scheduler,

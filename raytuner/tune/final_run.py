@@ -6,21 +6,21 @@ from pathlib import Path
 import ray
 from ray.exceptions import RayError
 
-from raytuner.errors import RunError
-from raytuner.launch.launcher import Launcher
-from raytuner.results.trial_files import TrialFiles
-from raytuner.space.candidate import Candidate
+from raytuner.core.candidate import Candidate
+from raytuner.core.errors import RunError
+from raytuner.node.orders import OrderWriter
+from raytuner.store.trial_files import TrialFiles
 from raytuner.tune.gang import Gang, describe_fault
 from raytuner.tune.site import Site
 
 _POLL_INTERVAL_S = 0.5
 
 
-def train(site: Site, launcher: Launcher, candidate: Candidate, log_dir: Path) -> None:
+def train(site: Site, writer: OrderWriter, candidate: Candidate, log_dir: Path) -> None:
     """Shows the output of rank 0 and of the rank that reports the metric. Raises RunError if training fails."""
-    launch = launcher.launch(candidate, log_dir, is_final=True)
+    orders = writer.orders(candidate, log_dir, is_final=True)
     files = TrialFiles()
-    files.begin(str(log_dir), launch.command.files)
+    files.begin(str(log_dir), orders.command.files)
     group = site.reserve(candidate)
     gang = Gang(group)
 
@@ -31,7 +31,7 @@ def train(site: Site, launcher: Launcher, candidate: Candidate, log_dir: Path) -
         sys.stdout.flush()
 
     try:
-        gang.start(launch)
+        gang.start(orders)
         keep(gang.poll(_POLL_INTERVAL_S))
         while not (gang.has_exited or gang.has_failed_rank):
             keep(gang.poll(_POLL_INTERVAL_S))

@@ -10,12 +10,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raytuner.launch.environment import Rendezvous
-from raytuner.launch.gpus import await_free_memory, find_gpus
-from raytuner.launch.logs import Findings, printable
-from raytuner.launch.node import Launch, NodeReport, NodeRun, free_ports
-from raytuner.launch.verdict import judge, metric_rank
-from raytuner.results.outcome import Outcome
+from raytuner.core.measurement import Outcome
+from raytuner.logs.follower import Findings, printable
+from raytuner.logs.verdict import judge, metric_rank
+from raytuner.node.environment import Rendezvous
+from raytuner.node.gpus import await_free_memory, find_gpus
+from raytuner.node.node_run import NodeReport, NodeRun, free_ports
+from raytuner.node.orders import Orders
 
 _ANSWER_LIMIT_S = 120
 """A node that is silent for this long is taken for lost."""
@@ -42,13 +43,13 @@ class NodeAgent:
             await_free_memory(find_gpus(self._devices))
         return ray.util.get_node_ip_address(), free_ports(len(self._devices) + 1)
 
-    def start(self, launch: Launch, meeting: Rendezvous, node_rank: int) -> None:
+    def start(self, orders: Orders, meeting: Rendezvous, node_rank: int) -> None:
         self.stop()
-        self._lease_ends_at = math.inf if launch.is_final else time.monotonic() + _LEASE_S
-        self._run = NodeRun(launch, self._devices, meeting, node_rank, self._is_orphaned)
+        self._lease_ends_at = math.inf if orders.is_final else time.monotonic() + _LEASE_S
+        self._run = NodeRun(orders, self._devices, meeting, node_rank, self._is_orphaned)
 
     def _is_orphaned(self) -> bool:
-        """A worker outlives a raylet that is dead but not yet reaped, and a driver that is cut off."""
+        """Ray does not end this worker if its raylet is dead but not yet reaped, or if the driver is cut off."""
         try:
             is_node_dead = self._raylet is not None and self._raylet.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
@@ -80,13 +81,13 @@ class Gang:
         self._started_at = time.monotonic()
         self._metric_name = ""
 
-    def start(self, launch: Launch) -> Rendezvous:
-        hosts, ports = zip(*self._gather([agent.prepare.remote(launch.logical_gpus) for agent in self._agents]))
+    def start(self, orders: Orders) -> Rendezvous:
+        hosts, ports = zip(*self._gather([agent.prepare.remote(orders.logical_gpus) for agent in self._agents]))
         addresses = list(hosts) if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
         meeting = Rendezvous(addresses, ports[0][0], [node_ports[1:] for node_ports in ports])
         self._reports, self._exit_codes = [], {}
-        self._started_at, self._metric_name = time.monotonic(), launch.log_format.metric
-        self._gather([agent.start.remote(launch, meeting, rank) for rank, agent in enumerate(self._agents)])
+        self._started_at, self._metric_name = time.monotonic(), orders.log_format.metric
+        self._gather([agent.start.remote(orders, meeting, rank) for rank, agent in enumerate(self._agents)])
         return meeting
 
     def poll(self, wait_s: float) -> dict[int, bytes]:

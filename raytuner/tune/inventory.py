@@ -8,9 +8,9 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytuner.errors import InputError, RunError
-from raytuner.launch.gpus import find_gpus, visible_devices
-from raytuner.report.labels import count
+from raytuner.core.errors import InputError, RunError
+from raytuner.core.wording import counted
+from raytuner.node.gpus import find_gpus, visible_devices
 
 _TYPE_RESOURCE = "accelerator_type:"
 _PROBE_LIMIT_S = 120
@@ -95,6 +95,7 @@ def trials_that_fit(nodes: list[GpuNode], nodes_per_trial: int, gpus_per_node: i
 def describe(nodes: list[GpuNode]) -> str:
     kinds = Counter((node.gpus, node.name) for node in nodes)
     parts = [
-        f"{count(n, 'node')} with {count(gpus, f'{name} GPU' if name else 'GPU')}" for (gpus, name), n in kinds.items()
+        f"{counted(n, 'node')} with {counted(gpus, f'{name} GPU' if name else 'GPU')}"
+        for (gpus, name), n in kinds.items()
     ]
     return ", ".join(parts) or "no GPU"

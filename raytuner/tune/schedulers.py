@@ -5,11 +5,12 @@ from typing import Any
 
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
+from raytuner.core.history import History
 from raytuner.search.early_stop import is_clearly_worse, is_steady
-from raytuner.search.search import Search
+from raytuner.wiring.public_search import Search, engine_of
 
 _SHORTEST_MEASUREMENT_S = 2.0
-"""Readings that come faster than this are cheap, and a short run can still show a failure."""
+"""No trial is ended sooner after its first reading. Waiting this long is cheap, and may still show a failure."""
 
 
 class OutOfMemoryScheduler(FIFOScheduler):
@@ -30,18 +31,16 @@ class OutOfMemoryScheduler(FIFOScheduler):
         return str(TrialScheduler.STOP)
 
 
-class ShortTrialScheduler(OutOfMemoryScheduler):
-    """Also stops a trial whose metric is steady, or clearly worse than the search's best. Its reading is kept."""
-
-    def __init__(self, search: Search) -> None:
+class EarlyStopScheduler(OutOfMemoryScheduler):
+    def __init__(self, history: History, early_stops: dict[str, str]) -> None:
+        """For each trial that it ends early, it writes the reason to `early_stops` under Tune's id of the trial."""
         super().__init__()
-        self._search = search
+        self._history, self._early_stops = history, early_stops
         self._first_reading_at: dict[str, float] = {}
-        self._reasons: dict[str, str] = {}
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if result.get("status") == "ok" and (reason := self._reason_to_stop(trial.trial_id, result)):
-            self._reasons[trial.trial_id] = reason
+            self._early_stops[trial.trial_id] = reason
             return self._stop(trial)
         return super().on_trial_result(tune_controller, trial, result)
 
@@ -50,13 +49,20 @@ class ShortTrialScheduler(OutOfMemoryScheduler):
         measured_s = time.monotonic() - self._first_reading_at.setdefault(trial_id, time.monotonic())
         if not recent or measured_s < _SHORTEST_MEASUREMENT_S:
             return None
-        best = self._search._state.ledger.best()
+        best = self._history.best()
         # Probes and replicas differ in size, so their metrics cannot be compared as they are.
-        if best and best.metric is not None and best.candidate.role == "layout":  # noqa: SIM102
-            if is_clearly_worse(count, recent, best.metric, self._search.job.metric_cfg.maximize):
+        if best and best.metric is not None and best.layout.role == "layout":  # noqa: SIM102
+            if is_clearly_worse(count, recent, best.metric, self._history.objective.metric.maximize):
                 return "slow"
         return "steady" if is_steady(count, recent) else None
 
     def __getstate__(self) -> dict[str, Any]:
         # Tune pickles its settings for Tuner.restore, which the journal replaces.
         return {}
+
+
+class ShortTrialScheduler(EarlyStopScheduler):
+    """Also stops a trial whose metric is steady, or clearly worse than the search's best. Its reading is kept."""
+
+    def __init__(self, search: Search) -> None:
+        super().__init__(engine_of(search).history, {})

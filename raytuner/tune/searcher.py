@@ -1,4 +1,4 @@
-"""The Tune Searcher over `raytuner.Search`."""
+"""The Tune Searcher over raytuner's search."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,67 +6,87 @@ from typing import Any
 from ray.tune.search import Searcher
 from ray.tune.search.sample import Categorical, Domain
 
-from raytuner.errors import InputError
-from raytuner.results.outcome import Outcome
-from raytuner.search.search import Search
-from raytuner.tune.trial import outcome_of
-from raytuner.tuning.session import Session, Trial
+from raytuner.core.errors import InputError
+from raytuner.core.measurement import Outcome
+from raytuner.job.splitting import limits_of
+from raytuner.search.trial_queue import Attempt, TrialQueue
+from raytuner.tune.layout_trial import outcome_of
+from raytuner.wiring.public_search import Search, engine_of
 
 
-class LayoutSearcher(Searcher):
+class QueueSearcher(Searcher):
+    """Suggests a trial queue's attempts to Tune, and hands the queue their outcomes."""
+
+    def __init__(self, queue: TrialQueue, early_stops: Mapping[str, str]) -> None:
+        """`early_stops` is filled by the scheduler: for a Tune trial's id, why it was ended."""
+        self._queue, self._early_stops = queue, early_stops
+        self._attempts: dict[str, Attempt] = {}
+        self._faults = 0
+        self._searched: list[str] = []
+        super().__init__(metric="metric", mode="max" if queue.engine.history.objective.metric.maximize else "min")
+
+    def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
+        self._searched = [name for name, domain in config.items() if isinstance(domain, Domain)]
+        return True
+
+    def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
+        if self._queue.failure:
+            raise self._queue.failure
+        if (attempt := self._queue.next_attempt()) is None:
+            return None if self._queue.running else str(Searcher.FINISHED)
+        self._attempts[trial_id] = attempt
+        layout = attempt.trial.layout
+        details = {
+            "name": attempt.trial.name,
+            "time_limit_s": attempt.time_limit_s,
+            "global_batch_size": layout.global_batch_size,
+            "faults_so_far": self._faults,
+            "time_unit": self._queue.time_unit,
+        }
+        # Tune would pass on the tune.choice itself for a key that has no value, and probes differ in their keys.
+        others = {name: getattr(layout, name, None) for name in self._searched}
+        return others | layout.as_dict() | {"trial": details}
+
+    def on_trial_complete(self, trial_id: str, result: Mapping[str, Any] | None = None, error: bool = False) -> None:
+        if (attempt := self._attempts.pop(trial_id, None)) is None:
+            return
+        if error or not result or "status" not in result:
+            outcome = Outcome("error", cause="the trial's Ray worker or its node died", fault=True)
+        else:
+            outcome = outcome_of({**result, "stopped": self._early_stops.get(trial_id, result["stopped"])})
+        self._faults += outcome.fault
+        try:
+            self._queue.complete(attempt, outcome)
+        except Exception as failure:
+            # Tune would take this for the trial's failure, and go on.
+            self._queue.failure = failure
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Tune pickles its settings for Tuner.restore, which the journal replaces.
+        return {"_metric": self._metric, "_mode": self._mode}
+
+
+class LayoutSearcher(QueueSearcher):
     """Suggests the valid layouts in the order of the job's strategy, and tells it each result.
 
     Use it with `num_samples=-1`: it says when it has finished. If the `param_space` lists fewer values
     for an axis than the job does, it keeps to them.
     """
 
-    def __init__(self, search: Search | Session) -> None:
-        self._session = search if isinstance(search, Session) else Session(search)
-        self._trials: dict[str, Trial] = {}
-        self._faults = 0
-        self._stop_reasons: Mapping[str, str] = {}
-        super().__init__(metric="metric", mode="max" if self._session.search.job.metric_cfg.maximize else "min")
+    def __init__(self, search: Search) -> None:
+        self._search = search
+        super().__init__(TrialQueue(engine_of(search), limits_of(search.job)), {})
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
-        search = self._session.search
-        axes = search.candidates[0].as_dict()
+        axes = self._search.candidates[0].as_dict()
         allowed = {}
         for name, domain in config.items():
             if isinstance(domain, Domain | dict) and not (name in axes and isinstance(domain, Categorical)):
                 raise InputError(f"param_space: {name} must be an axis of the job, given as tune.choice or a value")
             if name in axes:
                 allowed[name] = list(domain.categories) if isinstance(domain, Categorical) else [domain]
-        for candidate in search.candidates if allowed else ():
+        for candidate in self._search.candidates if allowed else ():
             layout = candidate.as_dict()
             if any(layout[name] not in options for name, options in allowed.items()):
-                search.abandon(candidate)
-        return True
-
-    def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
-        if self._session.failure:
-            raise self._session.failure
-        trial = self._session.next_trial()
-        if trial is None:
-            return None if self._session.running else str(Searcher.FINISHED)
-        self._trials[trial_id] = trial
-        c = trial.candidate
-        orders = {"name": trial.name, "time_limit_s": trial.time_limit_s, "global_batch_size": c.global_batch_size}
-        return c.as_dict() | {"trial": orders | {"faults_so_far": self._faults, "time_unit": self._session.time_unit}}
-
-    def on_trial_complete(self, trial_id: str, result: Mapping[str, Any] | None = None, error: bool = False) -> None:
-        if (trial := self._trials.pop(trial_id, None)) is None:
-            return
-        if error or not result or "status" not in result:
-            outcome = Outcome("error", cause="the trial's Ray worker or its node died", fault=True)
-        else:
-            outcome = outcome_of({**result, "stopped": self._stop_reasons.get(trial_id, result["stopped"])})
-        self._faults += outcome.fault
-        try:
-            self._session.complete(trial, outcome)
-        except Exception as failure:
-            # Tune would take this for the trial's failure, and go on.
-            self._session.failure = failure
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Tune pickles its settings for Tuner.restore, which the journal replaces.
-        return {"_metric": self._metric, "_mode": self._mode}
+                self._search.abandon(candidate)
+        return super().set_search_properties(metric, mode, config, **spec)

@@ -4,17 +4,16 @@ import contextlib
 import logging
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from raytuner.config.schema import Job
-from raytuner.config.settings import cluster_shape
-from raytuner.errors import InputError, RunError
-from raytuner.estimate.hardware import LOGICAL_GPU_NAME
-from raytuner.launch.gpus import find_gpus, visible_devices, with_local_gpus
-from raytuner.report.labels import count
-from raytuner.space.candidate import Candidate
-from raytuner.tune.cluster import attached_ray, local_ray, user_environment
+from raytuner.core.candidate import Candidate
+from raytuner.core.cluster import LOGICAL_GPU_NAME, ClusterRequest
+from raytuner.core.errors import InputError, RunError
+from raytuner.core.wording import counted
+from raytuner.job.settings import Limits
+from raytuner.node.gpus import find_gpus, visible_devices, with_local_gpus
+from raytuner.tune.connection import attached_ray, local_ray, user_environment
 
 logger = logging.getLogger("raytuner")
 
@@ -42,31 +41,29 @@ def is_ray_running() -> bool:
 
 
 class Site(contextlib.ExitStack):
-    """`job` has the cluster's keys filled in once `survey` has run."""
-
-    def __init__(self, job: Job, cpu: bool, address: str | None, devices: list[str] | None) -> None:
+    def __init__(
+        self, cluster: ClusterRequest, limits: Limits, cpu: bool, address: str | None, devices: list[str] | None
+    ) -> None:
         super().__init__()
-        self.job = job
+        self.limits = limits
         self.cpu = cpu
         self.placement = Placement()
+        self._cluster = cluster
         self._address = address
         self._devices = devices
         self._is_attached = bool(address) or is_ray_running()
 
-    def survey(self) -> None:
+    def survey(self) -> ClusterRequest:
+        """Returns the request, with what it left open filled in from the GPUs at hand."""
         if self._is_attached:
             self._survey_cluster()
         elif not self.cpu:
-            self.job = with_local_gpus(self.job, self._devices)
-            if self.job.gpus_per_node is None:
+            self._cluster = with_local_gpus(self._cluster, self._devices)
+            if self._cluster.gpus_per_node is None:
                 self.check_capacity()
-        if self.cpu and not self.job.gpu_name:
-            self.job = self.job.model_copy(update={"gpu_name": LOGICAL_GPU_NAME})
-
-    def describe(self) -> dict[str, Any]:
-        nodes, gpus_per_node = cluster_shape(self.job)
-        gpu = {"gpu_name": self.job.gpu_name, "gpu_memory_gib": self.job.gpu_memory_gib}
-        return {"nodes": nodes, "gpus_per_node": gpus_per_node, **gpu}
+        if self.cpu and not self._cluster.gpu_name:
+            self._cluster = replace(self._cluster, gpu_name=LOGICAL_GPU_NAME)
+        return self._cluster
 
     def check_capacity(self, largest: Candidate | None = None) -> None:
         """Fails at once where a trial could never be placed."""
@@ -80,7 +77,7 @@ class Site(contextlib.ExitStack):
                 )
             if largest and (largest.nodes > 1 or largest.num_gpus > gpus):
                 raise InputError(
-                    f"{_wanted(largest)}, but this machine has {count(gpus, 'GPU')} of one model to use. "
+                    f"{_wanted(largest)}, but this machine has {counted(gpus, 'GPU')} of one model to use. "
                     "Change --nodes or --gpus-per-node, or pass --address for a Ray cluster"
                 )
 
@@ -89,7 +86,7 @@ class Site(contextlib.ExitStack):
         from raytuner.tune import inventory
 
         nodes = self._usable_nodes()
-        may_grow = inventory.may_grow() if self.job.autoscaling is None else self.job.autoscaling
+        may_grow = inventory.may_grow() if self.limits.cluster_may_grow is None else self.limits.cluster_may_grow
         if not self._is_attached or may_grow or inventory.trials_that_fit(nodes, *_shape(candidate)):
             return None
         return f"{_wanted(candidate)}, but the cluster has {inventory.describe(nodes)}"
@@ -115,7 +112,7 @@ class Site(contextlib.ExitStack):
 
     @property
     def concurrency(self) -> int:
-        return self.job.max_concurrent_trials or _USUAL_CONCURRENCY
+        return self.limits.concurrent_trials or _USUAL_CONCURRENCY
 
     def connect(self) -> None:
         if not is_ray_running():
@@ -130,7 +127,7 @@ class Site(contextlib.ExitStack):
         self.check_capacity(candidate)
         self.connect()
         group = ray.util.placement_group(self.placement.bundles(candidate), **self.placement.options(candidate))
-        deadline = time.monotonic() + self.job.max_wait_time
+        deadline = time.monotonic() + self.limits.gpu_wait_s
         if not group.wait(5):
             logger.warning("waiting for GPUs: %s", self.waiting_note(candidate))
         while not group.wait(1):
@@ -142,13 +139,14 @@ class Site(contextlib.ExitStack):
     def _local_devices(self) -> list[str]:
         devices = self._devices or visible_devices()
         if self.cpu:
-            nodes, gpus_per_node = cluster_shape(self.job)
-            wanted = nodes * gpus_per_node * (self.job.max_concurrent_trials or 1)
+            wanted = (
+                (self._cluster.nodes or 1) * (self._cluster.gpus_per_node or 1) * (self.limits.concurrent_trials or 1)
+            )
             return devices[:wanted] if len(devices) >= wanted else [str(index) for index in range(wanted)]
         gpus = find_gpus(devices)
         alike = {device: gpu for device, gpu in zip(devices, gpus) if gpu.name == gpus[0].name}
         free = [device for device, gpu in alike.items() if not gpu.is_busy()]
-        return free if len(free) >= (self.job.gpus_per_node or len(alike)) else [*alike]
+        return free if len(free) >= (self._cluster.gpus_per_node or len(alike)) else [*alike]
 
     def _usable_nodes(self) -> list[Any]:
         from raytuner.tune import inventory
@@ -160,30 +158,24 @@ class Site(contextlib.ExitStack):
         self.connect()
         from raytuner.tune import inventory
 
-        job, every = self.job, inventory.gpu_nodes()
+        wanted, every = self._cluster, inventory.gpu_nodes()
         if self._devices:
             logger.warning("on a cluster, --devices only sets the GPU count; each node offers what `ray start` saw")
         every = every if self.cpu else inventory.with_nvml_details(every)
-        nodes = inventory.of_one_type(every, job.gpu_name, (job.nodes or 1, job.gpus_per_node or 1))
+        nodes = inventory.of_one_type(every, wanted.gpu_name, (wanted.nodes or 1, wanted.gpus_per_node or 1))
         if len(nodes) < len(every):
             self.placement = Placement(tuple(node.node_id for node in nodes))
             logger.warning(
                 "the GPUs are of several types; keeping to %s (choose with gpu_name)", inventory.describe(nodes)
             )
-        if not (gpus_per_node := job.gpus_per_node or inventory.usual_gpus_per_node(nodes)):
+        if not (gpus_per_node := wanted.gpus_per_node or inventory.usual_gpus_per_node(nodes)):
             raise InputError("the cluster has no GPU node; if it will grow, pass --nodes and --gpus-per-node")
-        detected = {
-            "gpus_per_node": gpus_per_node,
-            "nodes": job.nodes or sum(n.gpus >= gpus_per_node for n in nodes) or 1,
-        }
-        if nodes:
-            gpu = {
-                "gpu_name": job.gpu_name or nodes[0].name,
-                "gpu_memory_gib": job.gpu_memory_gib or nodes[0].memory_gib,
-            }
-            self.job = job.model_copy(update=detected | gpu)
-        else:
-            self.job = job.model_copy(update=detected)
+        self._cluster = ClusterRequest(
+            nodes=wanted.nodes or sum(node.gpus >= gpus_per_node for node in nodes) or 1,
+            gpus_per_node=gpus_per_node,
+            gpu_name=wanted.gpu_name or (nodes[0].name if nodes else None),
+            gpu_memory_gib=wanted.gpu_memory_gib or (nodes[0].memory_gib if nodes else None),
+        )
 
 
 def _shape(candidate: Candidate) -> tuple[int, int]:
@@ -192,4 +184,4 @@ def _shape(candidate: Candidate) -> tuple[int, int]:
 
 def _wanted(candidate: Candidate) -> str:
     nodes, gpus_per_node = _shape(candidate)
-    return f"a trial wants {count(nodes, 'node')} with {count(gpus_per_node, 'GPU')}"
+    return f"a trial wants {counted(nodes, 'node')} with {counted(gpus_per_node, 'GPU')}"

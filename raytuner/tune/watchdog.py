@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from ray import tune
 
-from raytuner.errors import RunError
+from raytuner.core.errors import RunError
+from raytuner.search.trial_queue import TrialQueue
 from raytuner.tune.site import Site
-from raytuner.tuning.session import Session
 
 _QUIET_WAIT_S = 3
 _LOST_NODE_GRACE_S = 20
@@ -24,8 +24,8 @@ class Interrupted(Exception):
 
 
 class Watchdog(tune.Callback):
-    def __init__(self, session: Session, site: Site) -> None:
-        self._session = session
+    def __init__(self, queue: TrialQueue, site: Site) -> None:
+        self._queue = queue
         self._site = site
         self._is_interrupted = False
         self._idle_since = self._checked_at = time.monotonic()
@@ -61,18 +61,18 @@ class Watchdog(tune.Callback):
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         if self._is_interrupted:
             raise Interrupted
-        if self._session.failure:
-            raise self._session.failure
+        if self._queue.failure:
+            raise self._queue.failure
         now = time.monotonic()
-        if not self._session.running or any(trial.status == "RUNNING" for trial in reversed(trials)):
+        if not self._queue.running or any(trial.status == "RUNNING" for trial in reversed(trials)):
             self._idle_since, self._has_told = now, False
         elif now - self._idle_since > _QUIET_WAIT_S and now - self._checked_at > 1:
             self._checked_at = now
             self._check_wait(now - self._idle_since)
 
     def _check_wait(self, waited_s: float) -> None:
-        site, candidate = self._site, next(iter(self._session.running.values())).candidate
-        limit_s = site.job.max_wait_time
+        site, candidate = self._site, next(iter(self._queue.running.values())).trial.layout
+        limit_s = site.limits.gpu_wait_s
         kept = "Finished trials are kept, and the same command resumes"
         if not any(
             group["state"] in ("PENDING", "RESCHEDULING") for group in ray.util.placement_group_table().values()
@@ -84,7 +84,7 @@ class Watchdog(tune.Callback):
             raise RunError(f"{shortage} now. {kept}")
         if not self._has_told:
             self._has_told = True
-            self._session.listener.note(f"Waiting for GPUs, for up to {limit_s:g} s: {site.waiting_note(candidate)}")
+            self._queue.listener.note(f"Waiting for GPUs, for up to {limit_s:g} s: {site.waiting_note(candidate)}")
         if waited_s > limit_s:
             raise RunError(f"no GPUs within max_wait_time = {limit_s:g} s: {site.waiting_note(candidate)}. {kept}")
 

@@ -1,10 +1,15 @@
 """The estimates against published formulas."""
 
+from dataclasses import replace
+
 import pytest
 
-from raytuner import Search
+from raytuner import Candidate, Search
+from raytuner.core.model import Layers
 from raytuner.estimate.hardware import hardware_of
-from raytuner.estimate.units import metric_at_one_second
+from raytuner.estimate.physics import Physics
+from raytuner.job.splitting import cluster_of, metric_of, space_settings
+from raytuner.space.columns import Columns
 from tests.support import make_job
 
 S, H, A, L, V = 2048, 12288, 96, 96, 51200
@@ -106,7 +111,7 @@ def test_traffic_across_nodes_costs_more_and_the_job_can_say_how_much():
     ],
 )
 def test_gpus_are_known_by_their_drivers_names(name, tflops, gib):
-    hardware = hardware_of(make_job(gpu_name=name))
+    hardware = hardware_of(cluster_of(make_job(gpu_name=name)))
     assert (hardware.flop_s, hardware.memory_mib) == (tflops * 1e12, gib * 1024)
 
 
@@ -121,4 +126,18 @@ def test_gpus_are_known_by_their_drivers_names(name, tflops, gib):
     ],
 )
 def test_units_are_read_from_the_metrics_name(name, value):
-    assert metric_at_one_second(make_job(metric_cfg={"name": name}), 16) == value
+    job = make_job(metric_cfg={"name": name})
+    assert (
+        metric_of(job).at_one_second(Candidate(dp_degree=8, global_batch_size=16), space_settings(job).model) == value
+    )
+
+
+def test_a_model_of_unlike_layers_is_the_sum_of_its_blocks():
+    settings = space_settings(make_job({"num_layers": 4, "vocab_size": 1}))
+    attention, dense = settings.model.layers[0].blocks
+    experts = replace(dense, experts=8, active_experts=2)
+    model = replace(settings.model, layers=(Layers(1, (attention, dense)), Layers(3, (attention, experts))))
+    columns = Columns.of(settings.axes, [Candidate(dp_degree=8, ep_degree=4, global_batch_size=16)])
+    weights_mib = Physics.of(model, hardware_of(settings.cluster), settings.axes, columns).memory.parts_mib[0, 0, 0]
+    # Attention has 4 h² and an MLP 8 h². Expert parallelism leaves each GPU two experts, but all of the dense MLP.
+    assert weights_mib * MIB / 2 == pytest.approx((4 * 4 + 8 + 3 * 2 * 8) * 1024**2, rel=1e-3)

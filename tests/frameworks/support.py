@@ -4,7 +4,7 @@ import json
 
 import raytuner
 from raytuner import Candidate
-from raytuner.launch.command import CommandBuilder
+from raytuner.wiring.command_setup import command_builder
 
 MODEL = {"num_layers": 8, "num_attention_heads": 16, "seq_length": 1024, "global_batch_size": 32}
 
@@ -16,7 +16,7 @@ def job_for(framework, command="python train.py", model=None, **keys):
 
 def render(job, is_final=False, **axes):
     candidate = Candidate(**{"global_batch_size": 32} | axes)
-    return CommandBuilder(job, for_launch=True).render(candidate, is_final).resolve(trial_dir="/t")
+    return command_builder(job, for_launch=True).render(candidate, is_final).resolve(trial_dir="/t")
 
 
 def line(command):

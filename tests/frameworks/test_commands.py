@@ -6,16 +6,16 @@ import shlex
 import pytest
 
 from raytuner import Candidate, InputError
-from raytuner.launch.command import CommandBuilder
-from raytuner.results.best import export_command
-from raytuner.results.fingerprint import job_fingerprint
+from raytuner.store.best_json import export_command
+from raytuner.wiring.command_setup import command_builder
+from raytuner.wiring.job_fingerprint import job_fingerprint
 from tests.frameworks.support import job_for, keys_of, line, render
 
 TITAN = "python -m torchtitan.train --module my.recipes --config big"
 
 
 def exported(job, folder, **axes):
-    return export_command(CommandBuilder(job), Candidate(global_batch_size=32, **axes), folder / "best")
+    return export_command(command_builder(job), Candidate(global_batch_size=32, **axes), folder / "best")
 
 
 def test_megatron_replaces_each_spelling_and_drops_what_conflicts():
@@ -180,11 +180,11 @@ def test_only_the_exported_deepspeed_launcher_is_told_the_gpu_count(folder):
 )
 def test_a_command_that_cannot_be_tuned_is_refused_at_once(framework, command, message, folder):
     with pytest.raises(InputError, match=message):
-        CommandBuilder(job_for(framework, command), for_launch=True)
+        command_builder(job_for(framework, command), for_launch=True)
 
 
 def test_a_plan_only_warns_of_a_missing_file():
-    (warning,) = CommandBuilder(job_for("deepspeed", "python t.py --deepspeed_config gone.json")).warnings
+    (warning,) = command_builder(job_for("deepspeed", "python t.py --deepspeed_config gone.json")).warnings
     assert "gone.json" in warning
 
 
@@ -192,7 +192,7 @@ def test_results_do_not_outlive_the_framework_or_its_files(folder):
     def fingerprint(framework, **keys):
         keys["metric_cfg"] = {"name": "x", "OptimizationDirection": "Maximize"}
         job = job_for(framework, "python t.py --deepspeed_config ds_config.json", **keys)
-        return str(job_fingerprint(CommandBuilder(job)))
+        return str(job_fingerprint(job, command_builder(job)))
 
     seen = [*map(fingerprint, (None, "megatron", "deepspeed")), fingerprint("megatron", uneven_pipeline=True)]
     (folder / "ds_config.json").write_text("{}")

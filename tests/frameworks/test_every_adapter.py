@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 
 import raytuner
+from raytuner.command.visibility import unseen_axes
+from raytuner.core.candidate import identity
 from raytuner.frameworks import BUILT_IN, find_framework
-from raytuner.launch.command import CommandBuilder
-from raytuner.launch.launcher import Launcher
-from raytuner.launch.visibility import unseen_axes
-from raytuner.space.candidate import identity
+from raytuner.node.orders import OrderWriter
+from raytuner.wiring.command_setup import command_builder, log_format
 from tests.frameworks.support import job_for, render
 from tests.support import ROOT
 
@@ -30,7 +30,7 @@ def full_job(name, **keys):
 def test_its_axes_all_vary_and_reach_the_trainer_without_a_warning(name, folder, caplog):
     job = full_job(name)
     candidates = raytuner.Search(job).candidates
-    builder = CommandBuilder(job, for_launch=True)
+    builder = command_builder(job, for_launch=True)
     for axis in find_framework(name).axes:
         assert len({getattr(c, axis) for c in candidates}) > 1, axis
     assert job.metric_cfg.name and job.metric_cfg.OptimizationDirection
@@ -41,7 +41,7 @@ def test_its_axes_all_vary_and_reach_the_trainer_without_a_warning(name, folder,
 @pytest.mark.parametrize("is_final", [False, True])
 def test_different_layouts_get_different_commands(name, is_final, folder):
     job = full_job(name)
-    builder, candidates = CommandBuilder(job), raytuner.Search(job).candidates
+    builder, candidates = command_builder(job), raytuner.Search(job).candidates
     commands = {identity(c): repr(builder.render(c, is_final)) for c in candidates}
     assert len(set(commands.values())) == len(candidates)
 
@@ -56,14 +56,14 @@ def test_a_trial_leaves_the_users_files_alone_and_differs_from_the_real_run(name
 
 
 @each_framework
-def test_a_launcher_renders_on_a_node_that_lacks_the_users_files(name, folder):
+def test_a_command_renders_on_a_node_that_lacks_the_users_files(name, folder):
     job = full_job(name)
-    launcher = Launcher(job, logical_gpus=True, user_env=None)
+    writer = OrderWriter(command_builder(job, for_launch=True), log_format(job), logical_gpus=True, user_env=None)
     sample = random.Random(0).sample(raytuner.Search(job).candidates, 5)
-    expected = [CommandBuilder(job).render(c).resolve(trial_dir="/t").files for c in sample]
+    expected = [command_builder(job).render(c).resolve(trial_dir="/t").files for c in sample]
     for path in folder.iterdir():
         path.unlink()
-    launches = [pickle.loads(pickle.dumps(launcher)).launch(c, "/t") for c in sample]
+    launches = [pickle.loads(pickle.dumps(writer)).orders(c, "/t") for c in sample]
     assert [launch.command.files for launch in launches] == expected
 
 
@@ -91,4 +91,4 @@ def test_finding_them_imports_no_trainer():
 def test_the_examples_plan(path, caplog):
     job = raytuner.load_job(path)
     assert len(raytuner.Search(job).candidates) > 1
-    assert (CommandBuilder(job, for_launch=True).warnings, caplog.messages) == ([], [])
+    assert (command_builder(job, for_launch=True).warnings, caplog.messages) == ([], [])

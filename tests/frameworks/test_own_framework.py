@@ -8,8 +8,8 @@ import pytest
 import raytuner
 from raytuner import InputError
 from raytuner.frameworks import find_framework
-from raytuner.launch.command import CommandBuilder
-from raytuner.results.fingerprint import job_fingerprint
+from raytuner.wiring.command_setup import command_builder
+from raytuner.wiring.job_fingerprint import job_fingerprint
 from tests.frameworks.support import MODEL, job_for, line, render, values_of
 from tests.support import ROOT
 
@@ -24,9 +24,9 @@ def test_a_file_beside_the_job(folder):
     job = raytuner.load_job("jobs/job.json", {"gpus_per_node": 8})
     assert (job.metric_cfg.name, values_of(job, "mp_degree")) == ("tokens/s", {1, 2, 4})
     assert line(render(job, mp_degree=2, dp_degree=4)) == " python t.py --tp 2 --batch 1 --accumulate 8 --steps 20 "
-    before = job_fingerprint(CommandBuilder(job))
+    before = job_fingerprint(job, command_builder(job))
     (folder / "jobs/mine.py").write_text(SOURCE.replace("20", "30"))
-    assert job_fingerprint(CommandBuilder(job)) != before
+    assert job_fingerprint(job, command_builder(job)) != before
 
 
 def test_a_module_and_an_entry_point(folder, monkeypatch):

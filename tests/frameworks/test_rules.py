@@ -3,7 +3,7 @@
 import pytest
 
 from raytuner import InputError, Search
-from raytuner.launch.command import CommandBuilder
+from raytuner.wiring.command_setup import command_builder
 from tests.frameworks.support import job_for, values_of
 
 DP_MP = {"dp_degree": "auto", "mp_degree": "auto"}
@@ -110,4 +110,4 @@ def test_the_users_keys_win_over_the_defaults():
 
 def test_megatron_cannot_probe_the_batch_by_step_time():
     with pytest.raises(InputError, match="cannot compare batch sizes"):
-        CommandBuilder(job_for("megatron", model={"global_batch_size": "auto"}))
+        command_builder(job_for("megatron", model={"global_batch_size": "auto"}))

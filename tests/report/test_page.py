@@ -6,12 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from raytuner import Search
 from raytuner.cli import main
-from raytuner.results.journal import Journal
-from raytuner.results.outcome import Outcome
-from raytuner.tuning.session import Session
-from tests.support import make_job
+from raytuner.core.measurement import Outcome
+from tests.support import make_job, stored_queue
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><b>$rows</b>'
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -31,12 +28,11 @@ def answer(c):
 @pytest.fixture
 def report(tmp_path):
     keys = {"mp_degree": 8, "use_recompute": False, "custom_search_dim": {"kernel": ["plain", HOSTILE]}}
-    job = make_job(search_algo="grid", current_layout={"mp_degree": 8}, **keys)
-    session = Session(Search(job), Journal(tmp_path / "journal.jsonl"))
-    session.resume({"nodes": 1, "gpus_per_node": 8, "gpu_name": "H100", "gpu_memory_gib": 80})
-    while trial := session.next_trial():
-        session.complete(trial, answer(trial.candidate))
-    session.journal.end_run("done", {"shell_command": f"train {HOSTILE}"})
+    job = make_job(search_algo="grid", current_layout={"mp_degree": 8}, gpu_name="H100", gpu_memory_gib=80, **keys)
+    queue, journal = stored_queue(job, tmp_path)
+    while attempt := queue.next_attempt():
+        queue.complete(attempt, answer(attempt.trial.layout))
+    journal.end_run("done", {"shell_command": f"train {HOSTILE}"})
     assert main(["report", str(tmp_path)]) == 0
     return tmp_path / "report.html"
 

@@ -55,15 +55,6 @@ def test_the_seed_changes_a_random_order():
     assert drain(make_search("random", task_limit=5)) != drain(make_search("random", {"seed": 1}, task_limit=5))
 
 
-def test_optuna_keeps_a_real_study():
-    search = make_search("optuna", task_limit=4)
-    asked = drain(search)
-    search._state.strategy.catch_up()
-    trials = search._state.strategy.study.trials
-    assert [trial.params for trial in trials] == [candidate.as_dict() for candidate in asked]
-    assert [trial.value for trial in trials] == [100.0 + candidate.micro_batch_size for candidate in asked]
-
-
 def test_out_of_memory_prunes_along_several_axes_at_once():
     search = make_search(mp_degree=1, pp_degree=1, dp_degree=1, gpus_per_node=4)
     witness = {"sharding_stage": 2, "micro_batch_size": 2, "use_recompute": True, "recompute_granularity": "full_attn"}

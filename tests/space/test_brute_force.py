@@ -5,8 +5,7 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raytuner import InputError
-from raytuner.space.space import build_space
+from raytuner import InputError, Search
 from tests.support import make_job
 
 
@@ -69,7 +68,7 @@ def brute_force(keys):
 @given(JOBS)
 def test_enumeration_matches_brute_force(keys):
     try:
-        candidates = build_space(make_job(**keys)).candidates
+        candidates = Search(make_job(**keys)).candidates
     except InputError:
         candidates = []
     assert sorted(tuple(c.as_dict().values()) for c in candidates) == brute_force(keys)

@@ -1,19 +1,19 @@
 import pytest
 
-from raytuner import InputError
-from raytuner.space.space import build_space
+from raytuner import InputError, Search
+from raytuner.wiring.search_setup import search_engine
 from tests.support import make_job
 
 
 def layouts(model=None, **keys):
-    return build_space(make_job(model, **keys)).candidates
+    return Search(make_job(model, **keys)).candidates
 
 
 def test_the_tally_accounts_for_every_combination():
     job = make_job(
         refined_recompute=["a", "b"], sequence_parallel="auto", cp_degree="auto", constraints=["mbs < 8"], nodes=2
     )
-    space = build_space(job)
+    space = search_engine(job).space
     assert space.tally.total - sum(space.tally.removed.values()) == len(space.candidates) > 0
     assert {"gpu_count", "mp_cap", "pp_cap", "layers", "refined_order", "constraint mbs < 8"} <= set(
         space.tally.removed
@@ -94,3 +94,17 @@ def test_constraints_see_custom_axes_and_the_model():
     candidates = layouts(custom_search_dim={"kernel": ["flash", "plain"]}, constraints=[rule])
     assert {c.micro_batch_size for c in candidates if c.as_dict()["kernel"] == "flash"} == {1, 2}
     assert 16 in {c.micro_batch_size for c in candidates}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pairs"),
+    [
+        ("mp * (cp or 1) <= 2", {(1, 1), (1, 2), (2, 1)}),
+        ("(mp > 1 and cp) == 4", {(2, 4)}),
+        ("(recompute and 1 or 8) == mp and cp == 1", {(8, 1)}),
+        ("cp == 8 or 8 // (8 - cp) > 8", {(1, 8)}),
+    ],
+)
+def test_and_and_or_give_their_operands_as_in_python(constraint, pairs):
+    candidates = layouts(cp_degree="auto", use_recompute=False, constraints=[constraint])
+    assert {(c.mp_degree, c.cp_degree) for c in candidates} == pairs

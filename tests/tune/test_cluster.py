@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from raytuner.launch.node import free_ports
+from raytuner.node.node_run import free_ports
 from tests.ray_cluster import running_cluster
 from tests.support import ROOT, StubJob, is_alive, wait_until
 

@@ -123,3 +123,36 @@ def test_rule_based_launches_nothing_and_needs_no_gpu(stub):
     result = stub.run(words=[stub.path, "--search", "rule_based", "--out", stub.out])
     assert "unmeasured" in result.stdout and not stub.launches()
     assert (stub.best()["measured"], stub.best()["metric"]) == (False, None)
+
+
+LIVE_SCRIPT = """
+import threading, optuna, raytuner
+from ray import tune
+
+class Sampler(optuna.samplers.RandomSampler):
+    calls = 0
+    def sample_independent(self, *arguments):
+        self.calls, self.lock = self.calls + 1, threading.Lock()
+        return super().sample_independent(*arguments)
+
+def spy(trainable, param_space, **settings):
+    print({name: domain.categories for name, domain in param_space.items() if len(domain.categories) > 1})
+    return real_tuner(trainable, param_space=param_space, **settings)
+
+real_tuner, tune.Tuner, sampler = tune.Tuner, spy, Sampler(seed=0)
+job = raytuner.load_job("job.json", {"search_algo": {"sampler": sampler}, "task_limit": 2})
+raytuner.tune_job(job, "out", cpu=True)
+print("the sampler was asked:", sampler.calls > 0)
+"""
+
+
+def test_a_live_run_hands_tune_the_axes_and_follows_the_users_sampler(stub):
+    stub.write(custom_search_dim={"shape": [[1, 2], {"a": 1}]})
+    words = [sys.executable, "-c", LIVE_SCRIPT]
+    result = subprocess.run(
+        words, cwd=stub.folder, env=os.environ | stub.env, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    axes = {"mp_degree": [1, 2], "dp_degree": [1, 2], "micro_batch_size": [1, 2, 4], "shape": [[1, 2], {"a": 1}]}
+    assert str(axes) in result.stdout and "the sampler was asked: True" in result.stdout
+    assert [row["status"] for row in stub.history()] == ["ok", "ok"]

@@ -11,7 +11,7 @@ import pytest
 
 import raytuner
 from raytuner.frameworks import find_framework
-from raytuner.launch.command import CommandBuilder
+from raytuner.wiring.command_setup import command_builder
 
 PARSERS = Path(__file__).parent / "parsers"
 
@@ -23,7 +23,7 @@ def parsed(framework, folder, command, model, count=40, **keys):
     job = raytuner.load_job(job | axes | keys)
     candidates = raytuner.Search(job).candidates
     sample = random.Random(0).sample(candidates, min(count, len(candidates)))
-    builder, cases = CommandBuilder(job, for_launch=True), []
+    builder, cases = command_builder(job, for_launch=True), []
     for index, candidate in enumerate(sample):
         (trial := folder / str(index)).mkdir()
         rendered = builder.render(candidate, is_final=index % 2 == 1).resolve(trial_dir=trial)

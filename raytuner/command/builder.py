@@ -1,0 +1,63 @@
+"""Renders the command, environment and files of one layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+from raytuner.command.config_files import ConfigFile
+from raytuner.command.launchers import starts_own_ranks
+from raytuner.command.placeholders import filled_command, layout_names, names_in_braces
+from raytuner.command.rendered import LATE_NAMES, Command, unescape_late
+from raytuner.core.candidate import Candidate
+from raytuner.core.errors import InputError
+from raytuner.core.wording import did_you_mean
+from raytuner.job.settings import CommandSettings
+
+
+class CommandEditor(ABC):
+    """Puts a layout into the command by other means than placeholders, as a framework or Paddle's run_cmd does."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self.files: list[ConfigFile] = []
+        """The user's files that it has read."""
+        self.missing_files: list[str] = []
+        """A message for each file that it needs and did not find."""
+        self.passed_names: set[str] = set()
+        """The values of a layout that it hands to the trainer."""
+        self.uses_paddle_launcher = False
+
+    @abstractmethod
+    def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
+        """`is_final` marks the real training, as opposed to a trial."""
+
+    def variant(self, candidate: Candidate) -> str:
+        """Differs between two candidates that it edits differently, although they agree on all `passed_names`."""
+        return ""
+
+
+class CommandBuilder:
+    def __init__(
+        self, settings: CommandSettings, editors: Sequence[CommandEditor] = (), for_launch: bool = False
+    ) -> None:
+        """With `for_launch`, a missing file is an error. Otherwise it is a warning, so that a plan can be shown."""
+        self.settings = settings
+        self.editors = editors
+        self.cwd = settings.working_directory
+        self.is_per_node = starts_own_ranks(settings)
+        missing = [f"{settings.file}: {message}" for editor in editors for message in editor.missing_files]
+        if missing and for_launch:
+            raise InputError(missing[0])
+        self.warnings = [*(warning for editor in editors for warning in editor.warnings), *missing]
+        written, known = names_in_braces(settings), layout_names(settings)
+        for name in sorted(written - {*known, *LATE_NAMES}):
+            if hint := did_you_mean(name, {*known, *LATE_NAMES}, cutoff=0.7):
+                self.warnings.append(f"{{{name}}} is not a placeholder and stays as it is{hint}")
+        self.passed_names = (written & known).union(*(editor.passed_names for editor in editors))
+        """The values of a layout that reach the trainer."""
+
+    def render(self, candidate: Candidate, is_final: bool = False) -> Command:
+        command = filled_command(self.settings, candidate)
+        for editor in self.editors:
+            command = editor.edit(command, candidate, is_final)
+        return replace(command, files={name: unescape_late(text) for name, text in command.files.items()})

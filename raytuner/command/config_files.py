@@ -1,0 +1,91 @@
+"""The trainer's own JSON and YAML files. They are read once; each trial gets an edited copy."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, MutableMapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytuner.core.errors import InputError
+from raytuner.core.wording import did_you_mean
+from raytuner.job.documents import MAX_JSON_BYTES, is_yaml, parse_json, parse_yaml
+from raytuner.job.text import read_text
+
+# Where a path can stand inside a longer argument: --config=a.json, @a.json, "python t.py 'a.json'".
+_PATH_IN_TEXT = re.compile(r"""[^\s'"=@,;:]+|(?<=')[^']+(?=')|(?<=")[^"]+(?=")""")
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: Path
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "ConfigFile":
+        return cls(path, read_text(path, MAX_JSON_BYTES))
+
+    def edited(self, settings: Iterable[tuple[str, Any]]) -> str:
+        if not is_yaml(self.path):
+            document = parse_json(self.text, str(self.path))
+            for key, value in settings:
+                self._set(document, key, value)
+            return json.dumps(document, indent=2) + "\n"
+        document = parse_yaml(self.text, str(self.path), keep_style=True)
+        for key, value in settings:
+            self._set(document, key, quoted_where_needed(value))
+        return yaml_text(document)
+
+    def _set(self, node: Any, dotted_key: str, value: Any) -> None:
+        *parents, last = dotted_key.split(".")
+        for parent in parents:
+            if not isinstance(node, MutableMapping):
+                break
+            if parent not in node:
+                hint = did_you_mean(parent, map(str, node))
+                raise InputError(f"{self.path}: cannot set {dotted_key}, as it has no section {parent!r}{hint}")
+            if node.get(parent) is None:
+                node[parent] = {}
+            node = node[parent]
+        if not isinstance(node, MutableMapping):
+            raise InputError(f"{self.path}: cannot set {dotted_key}, as what should hold it has no keys")
+        node[last] = value
+
+    def repoint(self, word: str, cwd: Path, copy_path: str) -> str:
+        """`word` with every mention of this file, however it is spelled, replaced by `copy_path`."""
+        if self._is_at(word, cwd):
+            return copy_path
+        flag, equals, rest = word.partition("=")
+        if equals and self._is_at(rest, cwd):
+            return f"{flag}={copy_path}"
+        return _PATH_IN_TEXT.sub(lambda match: copy_path if self._is_at(match[0], cwd) else match[0], word)
+
+    def _is_at(self, spelling: str, cwd: Path) -> bool:
+        try:
+            return bool(spelling) and (cwd / os.path.expanduser(spelling)).samefile(self.path)  # noqa: PTH111
+        except (OSError, ValueError):
+            return False
+
+
+def yaml_text(document: Any) -> str:
+    from ruamel.yaml import YAML
+
+    writer, text = YAML(), io.StringIO()
+    writer.width = 4096
+    writer.dump(document, text)
+    return text.getvalue()
+
+
+def quoted_where_needed(value: Any) -> Any:
+    """YAML 1.1 readers, which most trainers use, take a bare `no` or `1:30` for something else than text."""
+    from ruamel.yaml.scalarstring import SingleQuotedScalarString
+
+    if isinstance(value, dict):
+        return {key: quoted_where_needed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [quoted_where_needed(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"y|n|yes|no|on|off|[-+\d:._]+", value, re.IGNORECASE):
+        return SingleQuotedScalarString(value)
+    return value

@@ -1,1 +1,0 @@
-"""Job files and the other files that users write."""

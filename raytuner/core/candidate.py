@@ -1,0 +1,88 @@
+"""One layout."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from raytuner.core.axis_table import AXES, AXES_IN_COLUMN_ORDER, AXIS_BY_NAME, effective_value
+
+_Class = TypeVar("_Class", bound=type)
+_axis_values = attrgetter(*AXIS_BY_NAME)
+
+
+def _with_a_field_for_every_axis(cls: _Class) -> _Class:
+    """The order of the declared fields is public, so a new row of the axis table becomes a field after them."""
+    for axis in AXES:
+        if axis.name not in cls.__annotations__:
+            cls.__annotations__[axis.name] = Any
+            setattr(cls, axis.name, axis.left_out_value)
+    return cls
+
+
+@dataclass(frozen=True, slots=True)
+@_with_a_field_for_every_axis
+class Candidate:
+    """A value for every axis. Get one from `Search`; read it through `as_dict()` or the axis names.
+
+    An axis that the job does not use is None.
+    """
+
+    mp_degree: int = 1
+    sharding_degree: int = 1
+    pp_degree: int = 1
+    dp_degree: int = 1
+    sharding_stage: int = 1
+    micro_batch_size: int = 1
+    vpp_degree: int = 1
+    use_recompute: bool | None = None
+    recompute_granularity: str | None = None
+    cp_degree: int | None = None
+    ep_degree: int | None = None
+    sequence_parallel: bool | None = None
+    custom: tuple[tuple[str, Any], ...] = ()
+    refined: tuple[tuple[str, int], ...] = ()
+    """For each op, the layers per stage in which it is exempt from recompute."""
+    global_batch_size: int = 1
+    nodes: int = 1
+    role: str = "layout"
+    """"layout"; "probe" for the batch size; "replica" and "twin" under dp_estimation."""
+    estimated_dp_degree: int | None = None
+    sharding_overlap: bool | None = None
+
+    @property
+    def num_gpus(self) -> int:
+        return self.dp_degree * self.sharding_degree * self.mp_degree * self.pp_degree * (self.cp_degree or 1)
+
+    @property
+    def gradient_accumulation_steps(self) -> int:
+        return self.global_batch_size // (self.dp_degree * self.sharding_degree * self.micro_batch_size)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Axis name to value, in Paddle's column order."""
+        axes = {
+            axis.name: value
+            for axis in AXES_IN_COLUMN_ORDER
+            if (value := getattr(self, axis.name)) is not None or not axis.is_optional
+        }
+        axes.update(self.custom)
+        axes.update(self.refined)
+        axes.update((name, getattr(self, name)) for name in COLUMNS_OF_ROLE.get(self.role, ()))
+        return axes
+
+
+_REPLICA_COLUMNS = ("estimated_dp_degree", "num_gpus", "nodes", "global_batch_size", "sharding_overlap")
+COLUMNS_OF_ROLE = {"probe": ("global_batch_size",), "replica": _REPLICA_COLUMNS, "twin": _REPLICA_COLUMNS}
+"""Probes and replicas differ from each other in more than their axes, so they are written with these too."""
+
+
+def identity(c: Candidate) -> tuple[Any, ...]:
+    """Equal for two spellings of one layout, such as two ZeRO stages where nothing is sharded."""
+    return _effective_values(_axis_values(c)), c.custom, c.refined, c.global_batch_size, c.role, c.sharding_overlap
+
+
+@lru_cache(maxsize=4096)
+def _effective_values(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    layout = SimpleNamespace(**dict(zip(AXIS_BY_NAME, values)))
+    return tuple(effective_value(axis, layout) for axis in AXES)

@@ -1,0 +1,202 @@
+"""The posterior of every layout's log peak memory, and its chance of fitting, given the trials so far.
+
+A Gaussian process round the estimate learns from measured peaks, and from the bare fact that a trial fitted or did
+not. Each observation is folded in by matching moments, allowing that it may mislead. Two hypotheses are weighed
+against each other: a lean trainer with fused kernels, which the estimate describes, and a plain one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, softmax
+
+from raytuner.estimate.features import Features
+
+# A width is a standard deviation in natural logarithms. The parts are those of memory.MEMORY_PARTS.
+_PART_WIDTHS = np.array([0.1, 0.35, 0.2, 0.35, 0.5, 0.4])
+RESIDUAL_WIDTH = 0.1
+NOISE_WIDTH = 0.04
+_TREND_WIDTH = 0.02
+_CUSTOM_ON_ACTIVATIONS, _CUSTOM_ON_STATE = 0.5, 0.15
+_USABLE_SHARE, _USABLE_WIDTH, _UNKNOWN_CAPACITY_WIDTH = 0.92, 0.06, 1.5
+MISLEADING_OOM_CHANCE, MISLEADING_PEAK_CHANCE = 0.03, 0.03
+_ROOT_TWO_PI = np.sqrt(2 * np.pi)
+
+
+@dataclass(frozen=True)
+class MemoryInputs:
+    parts_mib: np.ndarray
+    """[stage, part, candidate]"""
+    layer_share: np.ndarray
+    """One layer over a pipeline stage's layers; 0 without a pipeline."""
+    features: Features
+
+    @classmethod
+    def joined(cls, all_inputs: Sequence["MemoryInputs"]) -> "MemoryInputs":
+        return cls(
+            np.concatenate([each.parts_mib for each in all_inputs], axis=2),
+            np.concatenate([each.layer_share for each in all_inputs]),
+            Features.joined([each.features for each in all_inputs]),
+        )
+
+    def take(self, indices: np.ndarray | list[int]) -> "MemoryInputs":
+        return MemoryInputs(self.parts_mib[:, :, indices], self.layer_share[indices], self.features.take(indices))
+
+
+class MemoryObservation(NamedTuple):
+    fitted: bool
+    peak_mib: float | None
+
+
+class MemoryForecast(NamedTuple):
+    memory_mib: np.ndarray
+    deviation: np.ndarray
+    """Of the logarithm."""
+    chance_to_fit: np.ndarray
+
+
+class Capacity(NamedTuple):
+    """The prior of the memory that a trainer can use."""
+
+    log_mib: float
+    width: float
+
+
+class TrainerPrior(NamedTuple):
+    chance: float
+    part_scales: np.ndarray
+    overhead_mib: float
+    extra_layers: float
+    """On the fullest stage of a pipeline."""
+
+    def mean_and_loadings(self, layouts: MemoryInputs) -> tuple[np.ndarray, np.ndarray]:
+        """The log estimate, and how far it moves with each standard normal unknown, as [candidate, unknown]."""
+        first, last = layouts.parts_mib * self.part_scales[:, None]
+        parts = np.where(first.sum(axis=0) >= last.sum(axis=0), first, last)
+        parts[:4] *= 1 + self.extra_layers * layouts.layer_share
+        total = parts.sum(axis=0) + self.overhead_mib
+        shares = (parts / total).T
+        state = shares[:, :3].sum(axis=1, keepdims=True)
+        custom = layouts.features.custom
+        loadings = (
+            shares * _PART_WIDTHS,
+            np.full((len(total), 1), 0.05),
+            (self.overhead_mib / total)[:, None],
+            layouts.features.position * _TREND_WIDTH,
+            self.extra_layers * layouts.layer_share[:, None] / 2,
+            # A custom axis may be a kernel, which changes the activations, or an offload, which changes the state.
+            custom * (1 - state) * _CUSTOM_ON_ACTIVATIONS,
+            custom * state * _CUSTOM_ON_STATE,
+        )
+        return np.log(total), np.hstack(loadings)
+
+
+LEAN_TRAINER = TrainerPrior(0.51, np.ones(6), 0, 0)
+PLAIN_TRAINER = TrainerPrior(0.49, np.array([1.0, 1.0, 1.0, 1.6, 2.0, 4.0]), 1024, 0.5)
+"""Its unfused operators keep their intermediates, its caching allocator holds on to a few layers' freed blocks,
+the CUDA context takes its share, and its pipeline stages are balanced by time rather than by memory."""
+
+
+class TrainerPosterior:
+    """The Gaussian process under one hypothesis about the trainer. `seen` holds the layout of each observation."""
+
+    def __init__(
+        self, prior: TrainerPrior, capacity: Capacity, seen: MemoryInputs, observations: Sequence[MemoryObservation]
+    ) -> None:
+        self._prior, self._capacity, self._seen = prior, capacity, seen
+        mean, self._loadings = prior.mean_and_loadings(seen)
+        # An observation gives up to two updates: its peak, and the sign of the layout's memory less the capacity.
+        # The peaks come first, as they are the nearest to Gaussian.
+        updates = [(trial, False) for trial, each in enumerate(observations) if each.peak_mib]
+        updates += [(trial, True) for trial in range(len(observations))]
+        self._trials = np.array([trial for trial, _ in updates], dtype=int)
+        self._involves_capacity = np.array([is_fit for _, is_fit in updates], dtype=float)
+        covariance = self._covariance(seen, self._loadings)[:, self._trials]
+        covariance += capacity.width**2 * np.outer(self._involves_capacity, self._involves_capacity)
+        # For a covariance k with the updates, the mean moves by weights @ k and the variance by -k @ shrinkage @ k.
+        self._weights, self._shrinkage = np.zeros(len(updates)), np.zeros((len(updates), len(updates)))
+        self.log_evidence = 0.0
+        for update, (trial, is_fit) in enumerate(updates):
+            direction = -self._shrinkage @ covariance[update]
+            direction[update] += 1
+            expected = mean[trial] + self._weights @ covariance[update]
+            variance = direction @ covariance[update] + NOISE_WIDTH**2
+            fitted, peak_mib = observations[trial]
+            if is_fit:
+                likelihood, slope, curvature = _fit_moments(capacity.log_mib - expected, variance, fitted)
+            else:
+                likelihood, slope, curvature = _peak_moments(np.log(peak_mib or 1) - expected, variance)
+            self._weights += slope * direction
+            self._shrinkage += max(curvature, 0) * np.outer(direction, direction)
+            self.log_evidence += np.log(likelihood)
+
+    def forecast(self, layouts: MemoryInputs, limit_mib: float | None = None) -> MemoryForecast:
+        mean, loadings = self._prior.mean_and_loadings(layouts)
+        covariance = self._covariance(layouts, loadings)
+        shrunk = self._shrinkage @ covariance
+        mean = mean + self._weights @ covariance
+        variance = (loadings**2).sum(axis=1) + RESIDUAL_WIDTH**2 + NOISE_WIDTH**2
+        variance -= np.einsum("ij,ij->j", covariance, shrunk)
+        deviation = np.sqrt(np.maximum(variance, 1e-6))
+        # The room that a layout leaves is the capacity less its memory, and the trials have taught us about both.
+        of_capacity = self._capacity.width**2 * self._involves_capacity
+        room = self._capacity.log_mib - mean - self._weights @ of_capacity
+        room_variance = variance + self._capacity.width**2 - 2 * of_capacity @ shrunk
+        room_variance -= of_capacity @ self._shrinkage @ of_capacity
+        margin = room / np.sqrt(np.maximum(room_variance, 1e-6))
+        if limit_mib:
+            margin = np.minimum(margin, (np.log(limit_mib) - mean) / deviation)
+        return MemoryForecast(np.exp(mean), deviation, ndtr(margin))
+
+    def _covariance(self, layouts: MemoryInputs, loadings: np.ndarray) -> np.ndarray:
+        """[update, candidate]"""
+        nearness = self._seen.features.nearness(layouts.features)
+        return np.asarray((self._loadings @ loadings.T + RESIDUAL_WIDTH**2 * nearness)[self._trials])
+
+
+def _peak_moments(error: float, variance: float) -> tuple[float, float, float]:
+    """The likelihood of a measured peak, and the slope and curvature of its logarithm by the expected value."""
+    variances = np.array([variance, variance + 1])
+    densities = np.exp(-(error**2) / (2 * variances)) / (_ROOT_TWO_PI * np.sqrt(variances))
+    likelihoods = np.array([1 - MISLEADING_PEAK_CHANCE, MISLEADING_PEAK_CHANCE]) * densities + 1e-300
+    precision = likelihoods @ (1 / variances) / likelihoods.sum()
+    return float(likelihoods.sum()), error * precision, precision
+
+
+def _fit_moments(room: float, variance: float, fitted: bool) -> tuple[float, float, float]:
+    """The same for the fact that a trial fitted, or that it ran out of memory, which may have had another cause."""
+    sign, floor = (1, 1e-6) if fitted else (-1, MISLEADING_OOM_CHANCE)
+    z = sign * room / np.sqrt(variance)
+    likelihood = float(floor + (1 - floor) * ndtr(z))
+    ratio = float((1 - floor) * np.exp(-z * z / 2) / _ROOT_TWO_PI / likelihood)
+    return likelihood, -sign * ratio / np.sqrt(variance), min(ratio * (ratio + z), 0.99) / variance
+
+
+class MemoryPosterior:
+    def __init__(
+        self,
+        seen: MemoryInputs,
+        observations: Sequence[MemoryObservation],
+        capacity_mib: float | None,
+        typical_mib: float,
+    ) -> None:
+        """Where the capacity is unknown it is learned, starting from `typical_mib`."""
+        if capacity_mib:
+            capacity = Capacity(np.log(_USABLE_SHARE * capacity_mib), _USABLE_WIDTH)
+        else:
+            capacity = Capacity(np.log(typical_mib), _UNKNOWN_CAPACITY_WIDTH)
+        # The overhead is that of a large GPU. It is scaled down where it would outweigh a toy model.
+        overhead_scale = min(1.0, (capacity_mib or typical_mib) / 16_384)
+        priors = [p._replace(overhead_mib=p.overhead_mib * overhead_scale) for p in (LEAN_TRAINER, PLAIN_TRAINER)]
+        self._trainers = [TrainerPosterior(prior, capacity, seen, observations) for prior in priors]
+        self._chances = softmax([np.log(p.chance) + each.log_evidence for p, each in zip(priors, self._trainers)])
+
+    def forecast(self, layouts: MemoryInputs, limit_mib: float | None = None) -> MemoryForecast:
+        """The likelier hypothesis's figure, with a deviation and a chance that allow for both."""
+        forecasts = [trainer.forecast(layouts, limit_mib) for trainer in self._trainers]
+        likelier = forecasts[int(np.argmax(self._chances))]
+        squares = [each.deviation**2 + np.log(each.memory_mib / likelier.memory_mib) ** 2 for each in forecasts]
+        chance = self._chances @ [each.chance_to_fit for each in forecasts]
+        return MemoryForecast(likelier.memory_mib, np.sqrt(self._chances @ squares), chance)

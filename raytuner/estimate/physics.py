@@ -1,0 +1,39 @@
+"""The memory and the step time of layouts at nominal hardware speeds, before any trial has corrected them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from raytuner.core.model import Model
+from raytuner.estimate.features import Features
+from raytuner.estimate.hardware import Hardware
+from raytuner.estimate.layer import average_layer, stage_layers
+from raytuner.estimate.memory import memory_parts_mib
+from raytuner.estimate.memory_posterior import MemoryInputs
+from raytuner.estimate.speed_posterior import SpeedInputs
+from raytuner.estimate.step_time import TERMS, time_terms_s
+from raytuner.job.settings import AxisSettings
+from raytuner.space.columns import Columns
+
+
+@dataclass(frozen=True)
+class Physics:
+    speed: SpeedInputs
+    memory: MemoryInputs
+    bubble_share: np.ndarray
+
+    @classmethod
+    def of(cls, model: Model, hardware: Hardware, axes: AxisSettings, c: Columns) -> Self:
+        layer, features = average_layer(model, c, axes.refined_ops), Features.of(axes, model, c)
+        terms_s = time_terms_s(model, layer, hardware, c)
+        speed = SpeedInputs(np.stack([terms_s[name] for name in TERMS]), features)
+        memory = MemoryInputs(memory_parts_mib(model, layer, c), (c.pp > 1) / stage_layers(model, c), features)
+        return cls(speed, memory, terms_s["bubble"])
+
+    def take(self, indices: np.ndarray | list[int]) -> Self:
+        return type(self)(self.speed.take(indices), self.memory.take(indices), self.bubble_share[indices])
+
+    @property
+    def peak_mib(self) -> np.ndarray:
+        return np.asarray(self.memory.parts_mib.sum(axis=1).max(axis=0))

@@ -1,0 +1,303 @@
+"""The job file: Paddle's auto_tuner schema, with additions. Field docstrings become the JSON Schema."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from raytuner.core.axis_table import AXES, AXIS_BY_NAME
+from raytuner.core.wording import brief
+from raytuner.job import field_types as f
+from raytuner.job.settings import Selector
+
+STRATEGIES = ("optuna", "grid", "random", "rule_based", "gbs", "dp_estimation", "customize")
+
+# Placeholders and result columns, which a custom axis would shadow.
+_RESERVED_NAMES = {
+    *AXIS_BY_NAME,
+    *("global_batch_size", "local_batch_size", "gradient_accumulation_steps", "acc_steps", "num_gpus"),
+    *("trial", "trial_dir", "master_addr", "master_port", "node_rank", "nodes", "gpus_per_node"),
+    *("job_id", "status", "exec_time", "max_mem_usage", "error_info", "estimated_dp_degree"),
+    *("sharding_overlap", "refined_recompute", "search_stage", "run_best_stage"),
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
+
+
+class ModelKeys(Section):
+    num_layers: f.Whole
+    global_batch_size: f.Batch = None
+    """Sequences per optimizer step. "auto" probes for one first."""
+    hidden_size: f.Whole | None = None
+    num_attention_heads: f.Whole | None = None
+    num_key_value_heads: f.Whole | None = None
+    """Default: as many as attention heads."""
+    intermediate_size: f.Whole | None = None
+    """Width of the MLP, or of one expert."""
+    gated_mlp: f.Bool | None = None
+    """Three MLP matrices (SwiGLU). Default: true unless the MLP is four times the hidden size."""
+    vocab_size: f.Whole | None = None
+    seq_length: f.Whole | None = None
+    max_sequence_length: f.Whole | None = None
+    """Stands in for seq_length in estimates."""
+    max_seq_length: f.Whole | None = None
+    """Tokens per sample in the unified columns of dp_estimation (default 2048)."""
+    num_experts: f.Whole | None = None
+    """Experts per layer of a mixture-of-experts model."""
+    num_experts_per_tok: f.Whole = 2
+    head_dim: f.Whole | None = None
+    """Default: the hidden size over the heads."""
+    tie_word_embeddings: f.Bool = False
+    precision: Annotated[Literal["bf16", "fp16", "fp32"], f.choice("bf16", "fp16", "fp32")] = "bf16"
+    """Of weights and activations. Adam's state is always fp32."""
+    fp32_gradients: f.Bool = True
+    flash_attention: f.Bool = True
+    """False if attention keeps its score matrices."""
+    trainable_share: Annotated[f.Positive, Field(le=1)] = 1
+    """The share of the parameters that is trained; about 0.01 for LoRA."""
+
+    @property
+    def tokens_per_sample(self) -> int | None:
+        return self.seq_length or self.max_sequence_length or self.max_seq_length
+
+
+def _direction(value: Any) -> str:
+    word = str(value).strip().lower().replace("ise", "ize")
+    for direction in ("Maximize", "Minimize"):
+        if word in (direction.lower(), direction.lower()[:3]):
+            return direction
+    raise ValueError(f"expected Maximize or Minimize, got {brief(value)}")
+
+
+class MetricKeys(Section):
+    name: f.Word | None = None
+    """The label of the figure in the trainer's log, as plain text."""
+    OptimizationDirection: Annotated[Literal["Maximize", "Minimize"], BeforeValidator(_direction)] | None = None
+    pattern: f.Regex | None = None
+    """A regular expression whose first group is the figure; replaces the search for the label."""
+
+    @property
+    def maximize(self) -> bool:
+        if self.OptimizationDirection:
+            return self.OptimizationDirection == "Maximize"
+        is_duration = r"time|latency|cost|elapsed|duration|\b(m?s|sec\w*) ?(/|per )|(?<!per)_m?s$|\(m?s\)"
+        return not re.search(is_duration, self.name or "", re.IGNORECASE)
+
+    @model_validator(mode="after")
+    def _pattern_captures(self) -> Self:
+        if self.pattern and not re.compile(self.pattern).groups:
+            raise ValueError("pattern needs a (group) round the number")
+        return self
+
+
+class CustomAxisKeys(Section):
+    value: f.CustomValues = Field(min_length=1)
+    prune: f.Bool = False
+    """With search_algo.prune_slower: values are listed from fastest to slowest."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_list(cls, data: Any) -> Any:
+        return {"value": data} if isinstance(data, list) else data
+
+
+class ConversionKeys(Section):
+    step_time: f.Word | None = None
+    """The label of the seconds per step in the log."""
+    comm_bw: f.Positives = (100,)
+    """Bandwidths between replicas to predict for, in GB/s. The first one ranks."""
+    model_size_b: f.Positive = 7
+    """Billions of parameters."""
+    amp: f.Bool = False
+    need_unify: f.Bool = False
+    """Unified columns are the metric per GPU, instead of tokens per GPU."""
+
+
+class SearchKeys(Section):
+    name: Annotated[str, f.choice(*STRATEGIES), Field(json_schema_extra={"enum": [*STRATEGIES]})] | None = None
+    """Default optuna; grid where schedule_mode, schedule_prior or need_baseline asks for an order."""
+    sampler: f.Sampler = "physics"
+    """optuna: which sampler chooses the next layout. From Python, it may be any Optuna sampler."""
+    seed: f.Count = 0
+    stop_when_converged: f.Bool = True
+    """optuna: end when no untried layout is likely to be more than 2% better."""
+    prune_slower: f.Bool = False
+    """Skip layouts that Paddle guesses to be slower than one that ran. Can lose the best layout."""
+    estimated_num_gpus: f.Whole | None = None
+    """dp_estimation: the size of the cluster to predict."""
+    conversion: ConversionKeys = Field(default_factory=ConversionKeys)
+    sharding_overlap: dict[str, Any] = {}
+    """Extra run_cmd entries by kind of layout: sharding_mp, sharding_pp, sharding_mp_pp, no_overlap."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_name(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data
+
+
+if TYPE_CHECKING:
+
+    class _AxisKeys(Section):
+        def __getattr__(self, name: str) -> Selector: ...
+
+else:
+    _AxisKeys = create_model(
+        "_AxisKeys",
+        __base__=Section,
+        **{axis.name: (f.selector_type(axis), Field(None, description=axis.description)) for axis in AXES},
+    )
+
+
+class Job(_AxisKeys):
+    """A raytuner job. Make one with `raytuner.load_job`. Besides the keys below, it has one for each axis."""
+
+    command: f.CommandLine | None = None
+    """The training command. {axis} placeholders are filled in; it is never given to a shell."""
+    framework: f.Word | None = None
+    """megatron, deepspeed, huggingface, torchtitan, paddlenlp, or your own: supplies flags, rules and the metric."""
+    uneven_pipeline: f.Bool = False
+    """Also try pipelines that do not divide the layers, where the framework can run them."""
+    launcher: Annotated[Literal["per_rank", "per_node"], f.choice("per_rank", "per_node")] | None = None
+    """One process per GPU, or one per node. Default: per_node for torchrun and its like."""
+    env: dict[str, f.Text] = {}
+    """Environment variables for the command; placeholders are filled in."""
+    cwd: f.Word | None = None
+    """Where the command runs. Default: the working directory."""
+    run_cmd: dict[str, Any] = {}
+    """Paddle's way to pass axes: appended flags, and keys of JSON or YAML files."""
+    model_cfg: ModelKeys
+    metric_cfg: MetricKeys = Field(default_factory=MetricKeys)
+    oom_patterns: f.Regexes = ()
+    """More log lines that mean out of memory."""
+    builtin_oom_patterns: f.Bool = True
+    """Set false to use oom_patterns alone."""
+
+    nodes: f.Whole | None = None
+    """Nodes per trial. Default: detected."""
+    gpus_per_node: f.Whole | None = None
+    """GPUs per node and trial. Default: detected."""
+    num_gpus: f.Whole | None = None
+    """Used only where gpus_per_node is missing."""
+    gpu_name: f.Word | None = None
+    gpu_memory_gib: f.Positive | None = None
+    gpu_tflops: f.Positive | None = None
+    """Peak dense bf16 speed. This and the bandwidths default to a table of common GPUs."""
+    gpu_memory_gb_s: f.Positive | None = None
+    intra_node_gb_s: f.Positive | None = None
+    """Between two GPUs of a node, in one direction."""
+    inter_node_gb_s: f.Positive | None = None
+    """Between nodes, for each GPU, in one direction."""
+
+    refined_recompute: f.Words = ()
+    """Ops that are exempted from full recompute, layer by layer, in this order."""
+    custom_search_dim: dict[f.Word, CustomAxisKeys] = {}
+    """Your own axes."""
+    pin: dict[f.Word, Any] = {}
+    """Fixes these axes, and searches the others that the job leaves out."""
+    current_layout: dict[f.Word, Any] = {}
+    """The axis values that you train with today. They are tried first, and the winner is compared with them."""
+    configs_csv: f.Word | None = None
+    """A CSV whose rows are the candidates."""
+
+    constraints: f.Words = ()
+    """Expressions over the axes that every candidate must satisfy."""
+    invalid_strategy: f.Words = ()
+    """Patterns such as stage3_mp* that are never tried."""
+    use_sequence_parallel: f.Bool = False
+    """The trainer always uses sequence parallelism with mp."""
+    enable_mp_prune: f.Bool = True
+    """Keep an automatic mp inside one node."""
+    enable_pp_prune: f.Bool = True
+    """On several nodes, keep an automatic pp at or below nodes + 1."""
+
+    search_algo: SearchKeys = Field(default_factory=SearchKeys)
+    schedule_mode: f.Word | None = None
+    """Grid order: "memory" (smallest first) or "performance"."""
+    schedule_prior: f.Words = ()
+    """Patterns that the grid tries first."""
+    need_baseline: f.Bool = False
+    """The grid first finds a layout that runs, then goes for speed."""
+    task_limit: f.Whole = 100
+    """Most trials, resumed ones included."""
+    max_time_per_task: f.Positive = 1800
+    """Seconds after which a trial is stopped and judged on its log."""
+    warmup_time: f.Positive | None = None
+    """The same for the first trial, which may compile or download."""
+    max_stall_time: f.Positive = 600
+    """Seconds without output from any rank after which a trial counts as hung."""
+    max_search_time: f.Positive | None = None
+    """Seconds after which no new trial starts."""
+    max_mem_usage: f.Positive | None = None
+    """MiB per GPU that the winner may use."""
+    buffer: f.NotNegative | None = None
+    """MiB of max_mem_usage that the winner must leave free."""
+    memory_estimation_tool: f.Word | None = None
+    """A Python script that prints a layout's MiB; layouts above max_mem_usage are dropped."""
+    resume_csv_file_path: f.Word | None = None
+    """A history CSV, such as Paddle's, whose results are taken over."""
+    run_best: f.Bool | None = None
+    """Train with the winner afterwards. Default: only under --auto_tuner_json."""
+    best_cfg_dir: f.Word | None = None
+    """The log folder of that training."""
+    tuner_save_path: f.Word | None = None
+    """Where to save the winner as a plan."""
+    tuner_load_path: f.Word | None = None
+    """A saved plan to reuse without a trial, if the job and the cluster match."""
+    tuner_run_mode: (
+        Annotated[
+            Literal["tuner_only", "run_only", "tuner_and_run"], f.choice("tuner_only", "run_only", "tuner_and_run")
+        ]
+        | None
+    ) = None
+    """Stop after planning, train from the saved plan without searching, or do both. Overrides run_best."""
+    max_concurrent_trials: f.Whole | None = None
+    """Most trials side by side where there is room (default 4). Neighbours can disturb timings."""
+    max_retries: f.Count = 2
+    """Further attempts at a trial that failed through its node, its port or a busy GPU."""
+    max_wait_time: f.Positive = 600
+    """Seconds to wait for GPUs while no trial runs."""
+    autoscaling: f.Bool | None = None
+    """Wait for nodes that the cluster does not have yet. Default: detected."""
+    early_stop: f.Bool = True
+    """End a trial once its metric is steady, or clearly worse than the best."""
+    remeasure: f.Count = 2
+    """Most extra trials for each of the leading layouts, where they are within noise of each other."""
+    mode: f.Word | None = None
+    """Accepted for Paddle's files; no effect."""
+
+    source: Annotated[Path | None, SkipJsonSchema()] = None
+    """The file that the job was read from; set by load_job."""
+
+    @model_validator(mode="after")
+    def _check_companions(self) -> Self:
+        for key in ("buffer", "memory_estimation_tool"):
+            if getattr(self, key) is not None and self.max_mem_usage is None:
+                raise ValueError(f"{key} needs max_mem_usage, in MiB")
+        if self.buffer and self.max_mem_usage and self.buffer >= self.max_mem_usage:
+            raise ValueError("buffer leaves nothing of max_mem_usage; both are in MiB")
+        if self.search_algo.name == "customize" and not self.configs_csv:
+            raise ValueError("the strategy customize needs configs_csv")
+        if self.model_cfg.global_batch_size is None and (
+            self.configs_csv or self.search_algo.name in ("dp_estimation", "rule_based")
+        ):
+            raise ValueError("configs_csv, dp_estimation and rule_based need a number for model_cfg.global_batch_size")
+        if self.tuner_run_mode == "run_only" and not self.tuner_load_path:
+            raise ValueError("tuner_run_mode run_only needs tuner_load_path")
+        return self
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        names = [*self.custom_search_dim, *self.refined_recompute]
+        for name in names:
+            if name in _RESERVED_NAMES or names.count(name) > 1 or name == self.metric_cfg.name:
+                raise ValueError(f"the axis name {name!r} is already in use; choose another")
+            if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+                raise ValueError(f"the axis name {brief(name)} may hold only letters, digits, _, . and -")
+        for name in self.env:
+            if not name or "=" in name or "\0" in name:
+                raise ValueError(f"env: {brief(name)} is not a variable name")
+        return self

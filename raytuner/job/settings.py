@@ -1,0 +1,128 @@
+"""The small, frozen values that a job is split into. Each part of raytuner takes only those that it needs."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER
+from raytuner.core.cluster import Cluster
+from raytuner.core.model import Model
+from raytuner.job.paths import JobFile
+
+
+@dataclass(frozen=True)
+class Range:
+    """Its repr goes into the fingerprint of saved plans, so its name and its fields must stay as they are."""
+
+    min: int
+    max: int
+
+
+Selector = Literal["auto"] | Range | tuple[Any, ...] | None
+"""What a job says of one axis. None means that it leaves the axis out."""
+
+
+@dataclass(frozen=True)
+class CustomAxis:
+    """An axis of the user's own."""
+
+    values: tuple[Any, ...]
+    is_fastest_first: bool = False
+
+    @cached_property
+    def spellings(self) -> dict[str, Any]:
+        """Each value under the texts that stand for it. Exact spellings win over loose ones."""
+        loose = {str(value).strip().lower(): value for value in self.values}
+        as_json = {json.dumps(value): value for value in self.values}
+        return loose | as_json | {value: value for value in self.values if isinstance(value, str)}
+
+
+@dataclass(frozen=True)
+class AxisSettings:
+    selectors: Mapping[str, Selector]
+    """For each row of the axis table."""
+    custom: Mapping[str, CustomAxis]
+    refined_ops: tuple[str, ...]
+    always_on: tuple[str, ...]
+    """The switches that the trainer has on in every layout that leaves them blank."""
+    is_fastest_first: bool
+    """The grid starts with the layouts that should be fastest, instead of those that should be smallest."""
+    has_pins: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [*(axis.name for axis in AXES_IN_COLUMN_ORDER), *self.custom, *self.refined_ops]
+
+    @property
+    def first_custom_values(self) -> dict[str, Any]:
+        return {name: axis.values[0] for name, axis in self.custom.items()}
+
+
+@dataclass(frozen=True)
+class SpaceSettings:
+    """All that decides which layouts are valid, apart from the rules of a framework."""
+
+    file: JobFile
+    model: Model
+    cluster: Cluster
+    axes: AxisSettings
+    global_batch_size: int | None
+    """None while it is still to be probed for."""
+    constraints: tuple[str, ...]
+    caps_mp: bool
+    caps_pp: bool
+    allows_uneven_pipeline: bool
+    layouts_csv: str | None
+    current_layout: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class CommandSettings:
+    file: JobFile
+    words: tuple[str, ...]
+    """Empty if the job has no command, which is enough for a plan."""
+    env: Mapping[str, str]
+    cwd: str | None
+    launcher: str | None
+    framework: str | None
+    custom_axes: tuple[str, ...]
+    """These and the refined ops are placeholders too."""
+    refined_ops: tuple[str, ...]
+
+    @property
+    def working_directory(self) -> Path:
+        return self.file.find("cwd", self.cwd).resolve() if self.cwd else Path.cwd()
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """Every text that may hold a placeholder or a file's name."""
+        return (*self.words, *self.env.values())
+
+
+@dataclass(frozen=True)
+class StrategySettings:
+    name: str
+    sampler: Any
+    """The name of a built-in sampler, or an Optuna sampler of the user's."""
+    seed: int
+    stops_when_converged: bool
+    prunes_slower: bool
+
+
+@dataclass(frozen=True)
+class Limits:
+    trials: int
+    winner_memory_mib: float | None
+    trial_s: float
+    first_trial_s: float
+    stall_s: float
+    search_s: float | None
+    gpu_wait_s: float
+    retries: int
+    repeats: int
+    concurrent_trials: int | None
+    cluster_may_grow: bool | None
+    stops_trials_early: bool

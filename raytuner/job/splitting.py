@@ -1,0 +1,139 @@
+"""Splits a Job into the settings of settings.py. The packages that use those never see the Job."""
+
+import math
+from dataclasses import asdict, fields
+from typing import Any
+
+from raytuner.core.axis_table import AXIS_BY_NAME
+from raytuner.core.cluster import Cluster, ClusterRequest
+from raytuner.core.errors import InputError
+from raytuner.core.metric import Metric
+from raytuner.job.metric_units import unit_from_name
+from raytuner.job.model_blocks import model_of
+from raytuner.job.paths import JobFile
+from raytuner.job.schema import Job
+from raytuner.job.settings import AxisSettings, CommandSettings, CustomAxis, Limits, SpaceSettings, StrategySettings
+
+_MAX_GPUS = 1_000_000
+
+
+def require_job(job: object) -> Job:
+    if not isinstance(job, Job):
+        raise InputError(f"expected a Job, got a {type(job).__name__}; make one with raytuner.load_job(...)")
+    return job
+
+
+def cluster_request(job: Job) -> ClusterRequest:
+    return ClusterRequest(job.nodes, job.gpus_per_node, job.gpu_name, job.gpu_memory_gib)
+
+
+def with_cluster(job: Job, detected: ClusterRequest) -> Job:
+    return job.model_copy(update=asdict(detected))
+
+
+def with_batch(job: Job, global_batch_size: int | None) -> Job:
+    return job.model_copy(
+        update={"model_cfg": job.model_cfg.model_copy(update={"global_batch_size": global_batch_size})}
+    )
+
+
+def without_sampler(job: Job) -> Job:
+    """For a job that is sent to Ray's workers, as a sampler of the user's may not survive the journey."""
+    return job.model_copy(update={"search_algo": job.search_algo.model_copy(update={"sampler": "physics"})})
+
+
+def cluster_of(job: Job) -> Cluster:
+    if job.gpus_per_node is None:
+        raise InputError(
+            f"{JobFile(job.source)}: the number of GPUs is unknown and none was found here; "
+            "pass --gpus-per-node, or set gpus_per_node in the job file"
+        )
+    keys: dict[str, Any] = {field.name: getattr(job, field.name) for field in fields(Cluster)}
+    keys["nodes"] = job.nodes or 1
+    cluster = Cluster(**keys)
+    if cluster.gpus > _MAX_GPUS:
+        raise InputError(f"{JobFile(job.source)}: nodes x gpus_per_node passes the limit of {_MAX_GPUS:,} GPUs")
+    return cluster
+
+
+def space_settings(job: Job) -> SpaceSettings:
+    axes = AxisSettings(
+        selectors={name: getattr(job, name) for name in AXIS_BY_NAME},
+        custom={name: CustomAxis(axis.value, axis.prune) for name, axis in job.custom_search_dim.items()},
+        refined_ops=job.refined_recompute,
+        always_on=("sequence_parallel",) if job.use_sequence_parallel else (),
+        is_fastest_first=(job.schedule_mode or "").lower() == "performance",
+        has_pins=bool(job.pin),
+    )
+    return SpaceSettings(
+        file=JobFile(job.source),
+        model=model_of(job.model_cfg),
+        cluster=cluster_of(job),
+        axes=axes,
+        global_batch_size=job.model_cfg.global_batch_size,
+        constraints=job.constraints,
+        caps_mp=job.enable_mp_prune,
+        caps_pp=job.enable_pp_prune,
+        allows_uneven_pipeline=job.uneven_pipeline,
+        layouts_csv=job.configs_csv,
+        current_layout=job.current_layout,
+    )
+
+
+def command_settings(job: Job) -> CommandSettings:
+    return CommandSettings(
+        file=JobFile(job.source),
+        words=job.command or (),
+        env=job.env,
+        cwd=job.cwd,
+        launcher=job.launcher,
+        framework=job.framework,
+        custom_axes=tuple(job.custom_search_dim),
+        refined_ops=job.refined_recompute,
+    )
+
+
+def metric_of(job: Job) -> Metric:
+    name, maximize = job.metric_cfg.name or "metric", job.metric_cfg.maximize
+    return Metric(name, maximize, unit_from_name(name, maximize, job.framework))
+
+
+def strategy_settings(job: Job) -> StrategySettings:
+    keys = job.search_algo
+    asks_for_an_order = job.schedule_mode or job.schedule_prior or job.need_baseline
+    default = "grid" if asks_for_an_order and keys.sampler == "physics" else "optuna"
+    return StrategySettings(
+        # gbs only says that the batch size is probed for first. The default strategy follows.
+        name=default if keys.name is None or keys.name == "gbs" else keys.name,
+        sampler=keys.sampler,
+        seed=keys.seed,
+        stops_when_converged=keys.stop_when_converged,
+        prunes_slower=keys.prune_slower,
+    )
+
+
+def limits_of(job: Job) -> Limits:
+    memory_mib = max_memory_mib(job)
+    if memory_mib and job.buffer is not None:
+        # With a buffer the winner must stay strictly below the rest, as in Paddle.
+        memory_mib = math.nextafter(memory_mib - job.buffer, 0)
+    return Limits(
+        trials=job.task_limit,
+        winner_memory_mib=memory_mib,
+        trial_s=job.max_time_per_task,
+        first_trial_s=job.warmup_time or job.max_time_per_task,
+        stall_s=job.max_stall_time,
+        search_s=job.max_search_time,
+        gpu_wait_s=job.max_wait_time,
+        retries=job.max_retries,
+        repeats=job.remeasure,
+        concurrent_trials=job.max_concurrent_trials,
+        cluster_may_grow=job.autoscaling,
+        stops_trials_early=job.early_stop,
+    )
+
+
+def max_memory_mib(job: Job) -> float | None:
+    """Paddle's estimator reads max_mem_usage as GiB. No GPU has 300 of those, and no trainer fits in 300 MiB."""
+    limit = job.max_mem_usage
+    return limit * 1024 if limit and limit < 300 and job.memory_estimation_tool and job.buffer is None else limit

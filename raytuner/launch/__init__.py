@@ -1,1 +1,0 @@
-"""Runs one command on one node and reads what happens. Needs no Ray."""

@@ -1,0 +1,48 @@
+"""What to look for in a log: as a framework describes its trainer's, and as one job asks for it."""
+
+from dataclasses import dataclass, replace
+
+from raytuner.logs.figures import FigureReader, RateReader
+
+
+@dataclass(frozen=True)
+class LogStyle:
+    """How to read the trainer's log. Each pattern is a regular expression with a group round the number."""
+
+    metric: str
+    maximize: bool = True
+    metric_pattern: str | None = None
+    """Replaces the search for the label."""
+    step_pattern: str | None = None
+    """Finds the step in a line with the metric, where several ranks print each step. Only the first counts."""
+    totals: tuple[str, str] | None = None
+    """The labels of a running count and of the seconds so far. The metric is then the rate between lines."""
+    steps_metric: str | None = None
+    """With `totals`: the name under which a job asks for such lines per second instead."""
+    memory_pattern: str | None = None
+    memory_unit_mib: float = 1
+
+
+@dataclass(frozen=True)
+class LogFormat:
+    metric: str
+    metric_pattern: str | None = None
+    oom_patterns: tuple[str, ...] = ()
+    builtin_oom_patterns: bool = True
+    step_time: str | None = None
+    """The label of the seconds per step."""
+    style: LogStyle | None = None
+    time_unit: str | None = None
+    """What to convert readings such as `950ms` and `1.05s` to. Default: the first one's unit."""
+
+    def in_style(self, style: LogStyle | None) -> "LogFormat":
+        """Read as a framework's log. The metric's name may be left to the style."""
+        return replace(self, metric=self.metric or style.metric, style=style) if style else self
+
+    def metric_reader(self) -> FigureReader | RateReader:
+        style = self.style
+        if style is None or self.metric_pattern or self.metric not in (style.metric, style.steps_metric):
+            return FigureReader(self.metric, self.metric_pattern, self.time_unit)
+        if style.totals:
+            return RateReader(*style.totals, counts_lines=self.metric == style.steps_metric)
+        return FigureReader(self.metric, style.metric_pattern)

@@ -1,0 +1,239 @@
+"""One node's share of one trial: its processes, their output and their memory."""
+
+import contextlib
+import os
+import selectors
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from raytuner.logs.follower import Findings, LogFollower
+from raytuner.node.environment import Rendezvous, process_environments
+from raytuner.node.gpus import Gpu, find_gpus, installed_uuids
+from raytuner.node.orders import Orders
+from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
+
+LOG_HEAD_BYTES = 16 * 1024 * 1024
+LOG_TAIL_BYTES = 1024 * 1024
+_SAMPLE_INTERVAL_S = 0.2
+_SETTLE_S = 0.1
+"""After the first sign of failure, the rest of the message and the other ranks get this long."""
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    output: dict[int, bytes]
+    """By rank, what was printed since the last report."""
+    findings: dict[int, Findings]
+    exit_codes: dict[int, int]
+    silent_s: float
+    peak_memory_mib: float | None
+    memory_source: str
+    fault: str | None
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.bind(("", 0))
+        return [each.getsockname()[1] for each in sockets]
+
+
+class _Output:
+    """Output on its way to the driver. Of a very long log, the start and the end are kept."""
+
+    def __init__(self, keep_all: bool) -> None:
+        self._room_bytes = 2**62 if keep_all else LOG_HEAD_BYTES
+        self._waiting = bytearray()
+        self._tail = bytearray()
+        self._skipped_bytes = 0
+
+    def add(self, data: bytes) -> None:
+        head = data[: self._room_bytes]
+        self._room_bytes -= len(head)
+        self._waiting += head
+        self._tail += data[len(head) :]
+        if (excess := len(self._tail) - LOG_TAIL_BYTES) > 0:
+            del self._tail[:excess]
+            self._skipped_bytes += excess
+
+    def close(self) -> None:
+        if self._skipped_bytes:
+            self._waiting += f"\n[raytuner: {self._skipped_bytes:,} bytes were read but not kept]\n".encode()
+        self._waiting += self._tail
+
+    def take(self) -> bytes:
+        taken, self._waiting = bytes(self._waiting), bytearray()
+        return taken
+
+
+class NodeRun:
+    def __init__(
+        self,
+        orders: Orders,
+        devices: list[str],
+        meeting: Rendezvous,
+        node_rank: int,
+        is_orphaned: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """The run ends by itself once `is_orphaned` says that nobody is left to end it."""
+        self._orders = orders
+        self._is_orphaned = is_orphaned
+        self._gpus: list[Gpu] = [] if orders.logical_gpus else find_gpus(devices)
+        self._peak_mib = 0.0
+        self._last_output_at = time.monotonic()
+        self._lock = threading.Lock()
+        self._eventful = threading.Event()
+        self._stopping = threading.Event()
+        self._fault: str | None = None
+        trial_dir, scratch = _place_files(orders)
+        late = {"trial_dir": trial_dir, "node_rank": node_rank}
+        command = orders.command.resolve(master_addr=meeting.hosts[0], master_port=meeting.master_port, **late)
+        base = {**(os.environ if orders.user_env is None else orders.user_env), **command.env}
+        base |= self._device_variables(devices, base)
+        cwd = orders.cwd if orders.cwd_is_required or Path(orders.cwd).is_dir() else str(Path.cwd())
+        environments = process_environments(base, meeting, node_rank, orders.per_node, trial_dir)
+        self._ranks = [node_rank * len(environments) + index for index in range(len(environments))]
+        self._followers = [
+            LogFollower(orders.log_format, ranks=len(devices) // len(environments)) for _ in environments
+        ]
+        self._outputs = [_Output(orders.is_final) for _ in environments]
+        self._tree = ProcessTree([ProcessSpec(command.argv, env, cwd) for env in environments], scratch)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
+
+    def report(self, wait_s: float = 0.0) -> NodeReport:
+        """Waits up to `wait_s`, but no longer than until all ranks have ended or one has failed."""
+        if self._eventful.wait(wait_s) and self._needs_attention() and not self._stopping.is_set():
+            time.sleep(_SETTLE_S)
+        with self._lock:
+            return NodeReport(
+                output={rank: output.take() for rank, output in zip(self._ranks, self._outputs)},
+                findings={rank: follower.findings() for rank, follower in zip(self._ranks, self._followers)},
+                exit_codes={self._ranks[index]: code for index, code in self._tree.exit_codes.items()},
+                silent_s=time.monotonic() - self._last_output_at,
+                peak_memory_mib=round(self._peak_mib) or None,
+                memory_source="nvml" if self._gpus else "rss",
+                fault=self._fault,
+            )
+
+    def stop(self) -> NodeReport:
+        """Returns when every process is gone. What they print while dying is kept but not judged."""
+        self._stopping.set()
+        self._watcher.join()
+        return self.report()
+
+    def _device_variables(self, devices: list[str], base: dict[str, str]) -> dict[str, str]:
+        if self._orders.logical_gpus:
+            return {
+                "CUDA_VISIBLE_DEVICES": "" if installed_uuids() else ",".join(devices),
+                "PADDLE_DISTRI_BACKEND": base.get("PADDLE_DISTRI_BACKEND", "gloo"),
+            }
+        if self._gpus and not self._orders.per_node:
+            return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in self._gpus)}
+        # Some launchers parse the list as numbers, so it stays as it is and CUDA counts as NVML does.
+        return {"CUDA_VISIBLE_DEVICES": ",".join(devices), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+    def _needs_attention(self) -> bool:
+        out_of_memory = any(follower.is_out_of_memory for follower in self._followers)
+        failed = any(tuple(self._tree.exit_codes.values())) or self._fault is not None
+        return failed or (out_of_memory and not self._orders.is_final)
+
+    def _watch(self) -> None:
+        try:
+            self._follow()
+        except Exception as error:
+            self._fault = f"following the trial failed: {error!r}"
+        finally:
+            self._tree.kill()
+            with self._lock:
+                for fd, output in zip(self._tree.output_fds, self._outputs):
+                    for _ in range(64):
+                        if not (is_readable(fd, 0) and (data := os.read(fd, 1 << 16))):
+                            break
+                        output.add(data)
+                    output.close()
+                    os.close(fd)
+            self._eventful.set()
+
+    def _follow(self) -> None:
+        tree = self._tree
+        sampled_at = time.monotonic() - _SAMPLE_INTERVAL_S / 2
+        with selectors.DefaultSelector() as selector:
+            selector.register(tree.events_fd, selectors.EVENT_READ)
+            for index, fd in enumerate(tree.output_fds):
+                selector.register(fd, selectors.EVENT_READ, index)
+            while not self._stopping.is_set() and len(tree.exit_codes) < len(self._ranks):
+                ready = selector.select(timeout=0.02)
+                with self._lock:
+                    for key, _ in ready:
+                        if key.data is None:
+                            self._read_exits()
+                        elif not self._read_output(key.data):
+                            selector.unregister(key.fd)
+                    if time.monotonic() - sampled_at > _SAMPLE_INTERVAL_S:
+                        sampled_at = time.monotonic()
+                        self._sample_memory()
+                        for follower in self._followers:
+                            follower.look_at_unfinished_line()
+                if tree.guardian_gone:
+                    self._fault = "the process that guards the trial was killed"
+                    return
+                if self._is_orphaned():
+                    self._fault = "the node lost touch with the search"
+                    return
+                if self._needs_attention():
+                    self._eventful.set()
+        with self._lock:
+            for index in range(len(self._ranks)):
+                if index not in tree.exit_codes:
+                    self._drain(index, line_is_whole=False)
+
+    def _read_exits(self) -> None:
+        known = len(self._tree.exit_codes)
+        self._tree.read_events()
+        for index in [*self._tree.exit_codes][known:]:
+            self._drain(index, line_is_whole=True)
+        if len(self._tree.exit_codes) == len(self._ranks):
+            self._sample_memory()
+
+    def _drain(self, index: int, line_is_whole: bool) -> None:
+        # Bounded, as a child that is still alive may print for ever.
+        for _ in range(64):
+            if not (is_readable(self._tree.output_fds[index], 0) and self._read_output(index)):
+                break
+        self._followers[index].finish(line_is_whole)
+
+    def _read_output(self, index: int) -> bool:
+        """Returns False at the end of the stream."""
+        fd = self._tree.output_fds[index]
+        if not is_readable(fd, 0):
+            return True
+        if data := os.read(fd, 1 << 16):
+            self._last_output_at = time.monotonic()
+            self._outputs[index].add(data)
+            self._followers[index].feed(data)
+        return bool(data)
+
+    def _sample_memory(self) -> None:
+        used_mib = [gpu.used_mib() or 0.0 for gpu in self._gpus] or [self._tree.peak_resident_mib()]
+        self._peak_mib = max(self._peak_mib, *used_mib)
+
+
+def _place_files(orders: Orders) -> tuple[str, str | None]:
+    """Returns the trial's folder on this node, and then the scratch folder to remove afterwards, if there is one."""
+    scratch = None
+    if not os.access(orders.trial_dir, os.W_OK):
+        scratch = tempfile.mkdtemp(prefix="raytuner-trial-")
+    folder = Path(scratch or orders.trial_dir)
+    for name, text in orders.command.files.items():
+        # On a shared file system the driver has written it, and another node may be reading it.
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text.replace(orders.trial_dir, str(folder)), encoding="utf-8")
+    return str(folder), scratch

@@ -1,0 +1,51 @@
+"""What the driver sends to each node to start one trial."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from raytuner.command.builder import CommandBuilder
+from raytuner.command.rendered import Command
+from raytuner.core.candidate import Candidate
+from raytuner.logs.formats import LogFormat
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that a node needs to run a trial, apart from its place in it."""
+
+    command: Command
+    log_format: LogFormat
+    trial_dir: str
+    cwd: str
+    per_node: bool = False
+    logical_gpus: bool = False
+    user_env: dict[str, str] | None = field(default=None, repr=False)
+    """The environment to build on. None means the node's own."""
+    cwd_is_required: bool = False
+    is_final: bool = False
+    """The real training: its log is kept whole, and no line in it ends the run."""
+
+
+@dataclass(frozen=True)
+class OrderWriter:
+    """Makes the orders for any layout of one job."""
+
+    builder: CommandBuilder
+    log_format: LogFormat
+    logical_gpus: bool
+    user_env: dict[str, str] | None = field(repr=False)
+
+    def orders(self, candidate: Candidate, folder: Path, is_final: bool = False) -> Orders:
+        command = self.builder.render(candidate, is_final)
+        return Orders(
+            # The files are written before the nodes fill in the rest.
+            replace(command, files=command.resolve(trial_dir=folder).files),
+            self.log_format,
+            trial_dir=str(folder),
+            cwd=str(self.builder.cwd),
+            per_node=self.builder.is_per_node,
+            logical_gpus=self.logical_gpus,
+            user_env=self.user_env,
+            cwd_is_required=self.builder.settings.cwd is not None,
+            is_final=is_final,
+        )

@@ -1,0 +1,115 @@
+"""The owner's side of a guardian: a tree of processes that cannot outlive this one."""
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_MARKER = "RAYTUNER_PROCESS_TREE"
+_GUARDIAN = Path(__file__).with_name("guardian.py")
+_KILL_WAIT_S = 30.0
+
+
+@dataclass(frozen=True)
+class ProcessSpec:
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+
+
+class ProcessTree:
+    """Starts the processes at once. `scratch` is a folder that the guardian removes at the end."""
+
+    def __init__(self, specs: list[ProcessSpec], scratch: str | None = None) -> None:
+        self.exit_codes: dict[int, int] = {}
+        """By position in `specs`, in order of exit. Processes that `kill` ended are not listed."""
+        self.guardian_gone = False
+        self._peak_rss_kib = 0
+        self._guardian_pid: int | None = None
+        self._unfinished = b""
+        self._marker = uuid.uuid4().hex
+        pipes = [os.pipe() for _ in specs]
+        self.output_fds = [read for read, _ in pipes]
+        """Standard output and error of each process. The caller reads and closes them."""
+        write_fds = [write for _, write in pipes]
+        orders_read, self._orders_fd = os.pipe()
+        self.events_fd, events_write = os.pipe()
+        try:
+            subprocess.run(
+                [sys.executable, "-I", "-S", str(_GUARDIAN)],
+                stdin=orders_read,
+                stdout=events_write,
+                stderr=subprocess.DEVNULL,
+                pass_fds=write_fds,
+                cwd="/",
+                start_new_session=True,
+                check=True,
+            )
+        finally:
+            for fd in (orders_read, events_write, *write_fds):
+                os.close(fd)
+        processes = [
+            {"argv": spec.argv, "env": spec.env | {_MARKER: self._marker}, "cwd": spec.cwd, "fd": fd}
+            for spec, fd in zip(specs, write_fds)
+        ]
+        with os.fdopen(self._orders_fd, "w", closefd=False) as orders:
+            orders.write(json.dumps({"processes": processes, "scratch": scratch}) + "\n")
+
+    def read_events(self) -> None:
+        """Call when `events_fd` is readable."""
+        data = os.read(self.events_fd, 1 << 16)
+        self.guardian_gone = not data
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        for event in map(json.loads, lines):
+            if "guardian" in event:
+                self._guardian_pid = event["guardian"]
+            else:
+                self.exit_codes[event["index"]] = event["code"]
+                self._peak_rss_kib = max(self._peak_rss_kib, event["peak_rss_kib"])
+
+    def peak_resident_mib(self) -> float:
+        """The most that any one process has held so far."""
+        with contextlib.suppress(psutil.Error):
+            if self._guardian_pid and not self.guardian_gone:
+                for process in psutil.Process(self._guardian_pid).children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        self._peak_rss_kib = max(self._peak_rss_kib, process.memory_info().rss // 1024)
+        return self._peak_rss_kib / 1024
+
+    def kill(self) -> None:
+        """Returns when every process is gone."""
+        if self._orders_fd < 0:
+            return
+        was_lost = self.guardian_gone
+        # Closing is not enough, as a fork of this process may hold the pipe open. So a byte is sent too.
+        with contextlib.suppress(OSError):
+            os.write(self._orders_fd, b"\n")
+        os.close(self._orders_fd)
+        self._orders_fd = -1
+        deadline = time.monotonic() + _KILL_WAIT_S
+        while not self.guardian_gone and is_readable(self.events_fd, deadline - time.monotonic()):
+            self.read_events()
+        os.close(self.events_fd)
+        if was_lost or not self.guardian_gone:
+            self._kill_by_marker()
+
+    def _kill_by_marker(self) -> None:
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARKER) == self._marker:
+                    process.kill()
+
+
+def is_readable(fd: int, timeout_s: float) -> bool:
+    # This uses poll, as select cannot take the high descriptors that a Ray process reaches.
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(max(timeout_s, 0) * 1000))

@@ -1,0 +1,84 @@
+"""The files that Paddle's tuner writes, under its names. All but history.csv belong to a mode or to the drop-in."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytuner.command.builder import CommandBuilder
+from raytuner.core.history import History, Standing
+from raytuner.core.measurement import Kind, Trial
+from raytuner.paddle.conversion import converted_columns, overlap_gains, projection, replica_key
+from raytuner.paddle.run_cmd_editor import RunCmdEditor
+from raytuner.store.entries import RunEntry
+from raytuner.store.folder import OutputFolder
+from raytuner.store.history_csv import history_row, write_csv
+
+_PROBE_HISTORY = "tuner_gbs_history.csv"
+
+
+@dataclass(frozen=True)
+class PaddleFiles:
+    folder: OutputFolder
+    probe_history: Path
+    history: Path | None = None
+    """The copy of history.csv beside the job file. Only the drop-in has this and the log."""
+    log: Path | None = None
+
+    @classmethod
+    def within(cls, folder: OutputFolder) -> "PaddleFiles":
+        return cls(folder, folder.root / _PROBE_HISTORY)
+
+    @classmethod
+    def beside(cls, job_file: Path, root: Path | None) -> "PaddleFiles":
+        """For the drop-in: Paddle's files where Paddle puts them, and ours in a folder of their own."""
+        home, stem = job_file.absolute().parent, job_file.name.partition(".")[0]
+        folder = OutputFolder(root.absolute() if root else home / f"{stem}_raytuner", home, home / "best_cfg")
+        return cls(folder, Path.cwd() / _PROBE_HISTORY, home / f"{stem}_history.csv", home / f"{stem}_auto_tuner.log")
+
+    @property
+    def histories(self) -> list[Path]:
+        return [self.folder.history, *filter(None, [self.history])]
+
+    @property
+    def tables(self) -> list[Path]:
+        """Every CSV that `write_tables` may write."""
+        return [*self.histories, *map(_enhanced_path, self.histories), self.probe_history]
+
+    def write_tables(self, history: History, run: RunEntry) -> None:
+        if probes := [Standing([probe]) for probe in history.of_kind(Kind.PROBE)]:
+            write_csv(self.probe_history, _rows(history, run, probes))
+        rows = _rows(history, run, history.standings())
+        for path in self.histories if rows else ():
+            write_csv(path, rows)
+            if run.strategy == "dp_estimation":
+                write_csv(_enhanced_path(path), _rows(history, run, history.ranking()), columns=[*rows[0]])
+
+    def leave_config_copies(self, builder: CommandBuilder, trial: Trial) -> None:
+        """Paddle leaves each trial's edited files beside the originals. Here they are only for the record."""
+        for editor in builder.editors if self.history else ():
+            if isinstance(editor, RunCmdEditor) and editor.leaves_copies:
+                command = builder.render(trial.layout)
+                for file in editor.files:
+                    joint = "_" if file.path.suffix == ".json" else ""
+                    copy = file.path.with_stem(f"{file.path.stem}{joint}{trial.name}")
+                    with contextlib.suppress(OSError):
+                        copy.write_text(command.files[command.copies[file.path]], encoding="utf-8")
+
+
+def _enhanced_path(history: Path) -> Path:
+    return history.with_name(f"{history.stem}_enhanced.csv")
+
+
+def _rows(history: History, run: RunEntry, standings: list[Standing]) -> list[dict[str, Any]]:
+    gains = overlap_gains(history)
+    first_number = min((standing.deciding.trial.number for standing in standings), default=0)
+    rows = []
+    for standing in standings:
+        replica, columns = standing.deciding, dict[str, Any]()
+        if run.conversion and replica.trial.kind == Kind.REPLICA:
+            columns |= converted_columns(run.conversion, replica, gains.get(replica_key(replica.layout)))
+            is_first = replica.trial.number == first_number
+            columns["additional_metric_key"] = projection(run.conversion).name if is_first else None
+        rows.append(history_row(standing, run, columns))
+    return rows

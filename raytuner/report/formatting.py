@@ -1,0 +1,26 @@
+"""Figures and outcomes as short texts."""
+
+ENDINGS = {"steady": "ended once steady", "slow": "stopped as slower", "time_limit": "ended at the time limit"}
+MEMORY_SOURCES = {"nvml": "GPU", "rss": "resident", "trainer": "reported"}
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.1f}".removesuffix(".0") if abs(value) >= 1000 else f"{value:.5g}"
+
+
+def spread(measurements: list[float]) -> str:
+    if len(measurements) < 2:
+        return ""
+    return f"spread {figure(min(measurements))} to {figure(max(measurements))} in {len(measurements)} runs"
+
+
+def with_spread(mean: float | None, measurements: list[float]) -> str:
+    return f"{figure(mean)} ({spread(measurements)})" if mean is not None and len(measurements) > 1 else figure(mean)
+
+
+def memory(mib: float | None) -> str:
+    if mib is None:
+        return ""
+    return f"{mib / 1024:,.1f} GiB" if mib >= 2048 else f"{mib:,.0f} MiB"

@@ -1,0 +1,74 @@
+"""What `raytuner plan` shows: the space, and the estimates for its best layouts."""
+
+from rich.console import Console
+
+from raytuner.core.candidate import Candidate
+from raytuner.core.labels import layout_label
+from raytuner.core.wording import counted
+from raytuner.estimate.estimator import Estimate
+from raytuner.report import formatting
+from raytuner.report.terminal import print_table
+from raytuner.search.engine import SearchEngine
+
+_MEMORY_HEADERS = {
+    "weights": "wts",
+    "gradients": "grads",
+    "optimizer": "optim",
+    "activations": "activ",
+    "logits": "logits",
+    "workspace": "work",
+}
+_NUMBERS_WIDTH = 90
+
+
+def show_space(console: Console, engine: SearchEngine) -> None:
+    cluster, tally, count = engine.space.settings.cluster, engine.space.tally, len(engine.space.candidates)
+    console.print(
+        f"{counted(count, 'valid candidate')} of {tally.total:,} combinations, on "
+        f"{counted(cluster.nodes, 'node')} x {counted(cluster.gpus_per_node, 'GPU')}; strategy {engine.settings.name}"
+    )
+    if (distinct := engine.availability.is_distinct.sum()) < count:
+        console.print(f"Only {distinct:,} of them differ in something that the trainer sees.")
+    if tally.removed:
+        console.print()
+        rows = [[name, f"{removed:,}", tally.reasons[name]] for name, removed in tally.removed.items()]
+        print_table(console, ["rule", "removed", "why"], rows, {1})
+
+
+def show_estimates(console: Console, engine: SearchEngine, ranked: list[Candidate]) -> None:
+    estimator = engine.estimator()
+    estimates = [estimator.estimate(candidate) for candidate in ranked]
+    hardware, name = estimator.hardware, engine.space.settings.cluster.gpu_name
+    gpu = name if hardware.is_known else f"{name or 'an unnamed GPU'} (taken to be as fast as an A100; set gpu_name)"
+    size = formatting.memory(hardware.memory_mib) or "unknown memory (set gpu_memory_gib)"
+    console.print(f"\nEstimates for {gpu}, with {size}. They are unmeasured.")
+    unit, unit_mib = ("GiB", 1024) if estimates[0].memory_mib >= 2048 else ("MiB", 1)
+    rows = [
+        [
+            layout_label(candidate),
+            f"{estimate.step_time_s:.3g}",
+            f"{candidate.global_batch_size * estimator.model.tokens / estimate.step_time_s / candidate.num_gpus:,.0f}",
+            f"{estimate.chance_to_fit:.0%}" if hardware.memory_mib else "?",
+            f"{estimate.memory_mib / unit_mib:.1f}",
+            *(f"{estimate.memory_parts_mib[part] / unit_mib:.1f}" for part in _MEMORY_HEADERS),
+        ]
+        for candidate, estimate in zip(ranked, estimates)
+    ]
+    headers = ["layout", "s/step", "tok/s/GPU", "fits", unit, *_MEMORY_HEADERS.values()]
+    if console.width >= max(len(row[0]) for row in rows) + _NUMBERS_WIDTH:
+        print_table(console, headers, rows, set(range(1, len(headers))))
+    else:
+        for label, seconds, tokens, fits, total, *parts in rows:
+            console.print(label, style="bold")
+            console.print(f"  {seconds} s/step, {tokens} tok/s/GPU, {total} {unit}, fits: {fits}")
+            console.print(
+                "  " + ", ".join(f"{name} {size}" for name, size in zip(_MEMORY_HEADERS.values(), parts)), style="dim"
+            )
+    console.print(f"\nThe first one's step: {describe_time(estimates[0])}")
+    if hardware.memory_mib and max(estimate.chance_to_fit for estimate in estimates) < 0.2:
+        console.print("This is unlikely to fit. Allow recompute or more sharding, or use more GPUs.", style="yellow")
+
+
+def describe_time(estimate: Estimate) -> str:
+    shares = {name: seconds / estimate.step_time_s for name, seconds in estimate.step_time_parts_s.items()}
+    return ", ".join(f"{name.replace('_', ' ')} {share:.0%}" for name, share in shares.items() if share >= 0.005)

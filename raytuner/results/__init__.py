@@ -1,1 +1,0 @@
-"""The journal, and the files that are derived from it."""

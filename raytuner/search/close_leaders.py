@@ -1,0 +1,34 @@
+"""Whether the leading layouts can be told apart, and which to measure again if not."""
+
+import math
+import statistics
+
+from raytuner.core.history import Standing
+
+_MOST_LEADERS = 3
+_RUN_TO_RUN = 0.005
+"""Two runs of one layout differ by at least this share, however steady each is."""
+
+
+def _standard_error(standing: Standing, unknown_noise: float) -> float:
+    noises = [each.outcome.noise for each in standing.measurements]
+    # A noise of exactly 0 is kept, as readings that never vary at all do not come from a real clock.
+    within = max(unknown_noise if noise is None else noise and max(noise, _RUN_TO_RUN) for noise in noises)
+    values = standing.metrics
+    between = statistics.stdev(values) if len(values) > 1 else 0
+    return max(within * abs(standing.metric or 0), between) / math.sqrt(len(values))
+
+
+def next_to_remeasure(contenders: list[Standing], most_repeats: int, unknown_noise: float) -> Standing | None:
+    """`unknown_noise` stands in where a trial printed too few readings to show its own."""
+    if len(contenders) < 2:
+        return None
+    first = contenders[0]
+
+    def is_close(other: Standing) -> bool:
+        error = math.hypot(_standard_error(first, unknown_noise), _standard_error(other, unknown_noise))
+        return abs((first.metric or 0) - (other.metric or 0)) < 2 * error
+
+    close = [other for other in contenders[1:_MOST_LEADERS] if is_close(other)]
+    open_to_repeat = [standing for standing in (first, *close) if len(standing.measurements) <= most_repeats]
+    return min(open_to_repeat, key=lambda standing: len(standing.measurements)) if close and open_to_repeat else None

@@ -1,0 +1,224 @@
+"""Ask and tell over one history. The public `Search` and the trial queue both work through this."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from raytuner.core.candidate import Candidate
+from raytuner.core.errors import InputError
+from raytuner.core.history import History
+from raytuner.core.measurement import Kind, Measurement, Outcome, Trial, measure
+from raytuner.job.settings import StrategySettings
+from raytuner.search.availability import Availability
+from raytuner.search.crashes import most_unlike
+from raytuner.search.strategies import EXHAUSTED, GridStrategy, RandomStrategy, RuleBasedStrategy, Strategy
+from raytuner.search.told_layouts import Layout, trial_of
+from raytuner.space.space import Space
+
+if TYPE_CHECKING:
+    from optuna import Study
+
+    from raytuner.estimate.estimator import Estimate, Estimator
+    from raytuner.search.study_link import StudyLink
+
+logger = logging.getLogger("raytuner")
+
+_IN_THE_SPACE = (Kind.SEARCH, Kind.PROBE, Kind.REPLICA, Kind.TWIN)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One space to search, with what the upper floors know about it. A batch-size probe is a phase of its own."""
+
+    space: Space
+    representatives: Callable[[], Sequence[int]]
+    """For each candidate, the position of the one that is launched for all that give the same command."""
+    current_layout: Candidate | None = None
+    """It is tried first."""
+    is_fixed_list: bool = False
+    """Every candidate is run as listed, so none is pruned."""
+    strategy: Callable[[Availability, History], Strategy] | None = None
+    """Takes the place of the strategy that the settings name."""
+    next_phase: Callable[[History], "Phase | None"] | None = None
+    """Is asked after each result. It raises InputError, with the reason, if the search cannot go on."""
+
+
+class SearchEngine:
+    """The parts that are slow to build or to import, such as the estimator and the study, are made on first use."""
+
+    def __init__(self, phase: Phase, history: History, settings: StrategySettings) -> None:
+        self.history, self.settings = history, settings
+        self.stop_reason: str | None = None
+        """Why the last `ask` gave None. None if it gave a candidate, or only waits for pending results."""
+        self._dead_end: str | None = None
+        self._begin(phase)
+
+    def _begin(self, phase: Phase) -> None:
+        self.phase, self.space = phase, phase.space
+        self._availability: Availability | None = None
+        self._estimator: Estimator | None = None
+        self._strategy: Strategy | None = None
+        self._link: StudyLink | None = None
+
+    @property
+    def is_probing(self) -> bool:
+        return self.space.settings.global_batch_size is None
+
+    @property
+    def availability(self) -> Availability:
+        if self._availability is None:
+            prunes = not self.phase.is_fixed_list
+            representatives = self.phase.representatives()
+            self._availability = Availability(
+                self.space, representatives, prunes, prunes and self.settings.prunes_slower
+            )
+        return self._availability
+
+    @property
+    def current_index(self) -> int | None:
+        """The position of the user's current layout, or of the candidate that is launched for it."""
+        if self.phase.current_layout is None or self.settings.name == "rule_based":
+            return None
+        return int(self.availability.representative[self.space.index_of(self.phase.current_layout)])
+
+    @property
+    def limit_reached(self) -> str | None:
+        """Says so if the budget is spent. Pending trials count, as their results are still to come."""
+        if self.is_probing or self.history.trials_left > len(self.availability.pending):
+            return None
+        return f"the task_limit of {self.history.task_limit} trials is reached"
+
+    def ask(self) -> Candidate | None:
+        self.take_results_from_study()
+        availability, index = self.availability, None
+        if reason := self._dead_end or self.limit_reached:
+            pass
+        elif (current := self.current_index) is not None and availability.available[current]:
+            index = current
+        elif not availability.available.any():
+            reason = EXHAUSTED
+        else:
+            strategy = self._the_strategy()
+            index, reason = strategy.choose(), strategy.stop_reason
+        self.stop_reason = reason if index is None and not availability.pending else None
+        return None if index is None else self._hand_out(index)
+
+    def ask_for_something_different(self) -> Candidate:
+        """The available candidate that is least like those tried so far."""
+        tried = [index for index, _ in self._results_in_space()]
+        return self._hand_out(most_unlike(self.availability.columns, tried, self.availability.available))
+
+    def tell(self, trial: Trial, outcome: Outcome) -> None:
+        self.take_results_from_study()
+        self.record(measure(trial, outcome, self.history.objective.metric))
+
+    def record(self, measurement: Measurement, is_in_study: bool = False) -> None:
+        self.history.add(measurement)
+        if (index := self._index_of(measurement.trial)) is not None:
+            self.availability.close(index)
+            if measurement.is_evidence:
+                self.availability.prune(index, measurement.status)
+            if self._link and not is_in_study:
+                self._link.publish(index, measurement)
+        if self.phase.next_phase:
+            try:
+                if following := self.phase.next_phase(self.history):
+                    self._begin(following)
+            except InputError as error:
+                self._dead_end = str(error)
+
+    def abandon(self, layout: Layout) -> None:
+        if (index := self._index_of(trial_of(self.space, layout))) is not None:
+            self.availability.close(index)
+            if self._link:
+                self._link.abandon(index)
+
+    def find(self, axes: dict[str, Any], global_batch_size: int) -> Candidate | None:
+        """The candidate with these stored values, if the space has it."""
+        try:
+            index = self._index_of(trial_of(self.space, axes | {"global_batch_size": global_batch_size}))
+        except InputError:
+            return None
+        return None if index is None else self.space.candidates[index]
+
+    def take_results_from_study(self) -> None:
+        for parameters, outcome in self._link.results_from_user() if self._link else ():
+            trial = trial_of(self.space, parameters)
+            self.record(measure(trial, outcome, self.history.objective.metric), is_in_study=True)
+
+    def study(self) -> "Study":
+        # The default strategy gives the study its sampler.
+        self._the_strategy()
+        return self._the_link().study
+
+    def estimator(self) -> "Estimator":
+        """The estimator, calibrated on all results so far."""
+        self.take_results_from_study()
+        estimator = self._the_estimator()
+        outside = self.history.of_kind(Kind.EARLIER, Kind.UNLISTED)
+        estimator.learn([*outside, *(each for _, each in self._results_in_space())])
+        return estimator
+
+    def estimate(self, layout: Layout) -> "Estimate":
+        return self.estimator().estimate(trial_of(self.space, layout).layout)
+
+    def ranked_by_estimate(self) -> list[Candidate]:
+        from raytuner.search.prospects import rank_by_estimate
+
+        # The twins of dp_estimation only serve to measure, and cannot win.
+        eligible = self.availability.is_distinct & (self.availability.columns.overlap < 0)
+        return [self.space.candidates[index] for index in rank_by_estimate(self.estimator(), eligible)]
+
+    def _hand_out(self, index: int) -> Candidate:
+        self.availability.hand_out(index)
+        return self.space.candidates[index]
+
+    def _index_of(self, trial: Trial) -> int | None:
+        """None for a repeat too. Repeats only settle the ranking, so that a search that has ended stays ended."""
+        return self.space.index_of(trial.layout) if trial.kind in _IN_THE_SPACE else None
+
+    def _results_in_space(self) -> list[tuple[int, Measurement]]:
+        indexed = ((self._index_of(each.trial), each) for each in self.history.measurements if each.is_evidence)
+        return [(index, each) for index, each in indexed if index is not None]
+
+    def _the_estimator(self) -> "Estimator":
+        from raytuner.estimate.estimator import Estimator
+
+        if self._estimator is None:
+            settings = self.space.settings
+            self._estimator = Estimator(settings, self.availability.columns, self.history.objective, self.settings.seed)
+            if settings.model.missing:
+                logger.warning(
+                    "model_cfg has no %s, so memory and speed cannot be estimated; the search orders the layouts as "
+                    "for a typical model, and learns the rest from its trials",
+                    " or ".join(settings.model.missing),
+                )
+        return self._estimator
+
+    def _the_link(self) -> "StudyLink":
+        from raytuner.search.study_link import StudyLink
+
+        if self._link is None:
+            self._link = StudyLink(self.space, self.history.objective)
+            for index, measurement in self._results_in_space():
+                self._link.publish(index, measurement)
+        return self._link
+
+    def _the_strategy(self) -> Strategy:
+        if self._strategy is None:
+            self._strategy = self._new_strategy()
+        return self._strategy
+
+    def _new_strategy(self) -> Strategy:
+        if self.phase.strategy:
+            return self.phase.strategy(self.availability, self.history)
+        if self.settings.name == "optuna":
+            from raytuner.search.study_strategy import StudyStrategy
+
+            return StudyStrategy(
+                self._the_link(), self.availability, self.history, self._the_estimator(), self.settings
+            )
+        if self.settings.name == "random":
+            return RandomStrategy(self.availability, self.settings.seed)
+        return RuleBasedStrategy() if self.settings.name == "rule_based" else GridStrategy(self.availability)

@@ -1,0 +1,162 @@
+"""The Optuna study of a search: layouts as its parameters, and measurements as its trials."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from raytuner.core.candidate import Candidate
+from raytuner.core.history import Objective
+from raytuner.core.measurement import STATUSES, Measurement, Outcome
+from raytuner.space.layout_parsing import candidate_from_values
+from raytuner.space.space import Space
+
+logger = logging.getLogger("raytuner")
+
+# Optuna's samplers pass over failed trials, but steer away from pruned ones, as they should after an out-of-memory.
+_STATES = {"ok": TrialState.COMPLETE, "oom": TrialState.PRUNED}
+_VOID = "void"
+"""The status of a trial from which nothing is learned."""
+
+
+class LayoutParameters:
+    """Each axis as a categorical parameter. Not every mix of their values is a valid layout."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self.choices = {name: [*map(_as_parameter, values)] for name, values in space.values_by_axis.items()}
+        self.distributions: dict[str, BaseDistribution] = {
+            name: CategoricalDistribution(values) for name, values in self.choices.items()
+        }
+        self._indices: dict[str, int | None] = {}
+
+    def of(self, candidate: Candidate) -> dict[str, Any]:
+        return {name: _as_parameter(value) for name, value in candidate.as_dict().items()}
+
+    def index_of(self, parameters: Mapping[str, Any]) -> int | None:
+        """The layout's position in the space, if the parameters describe a valid one."""
+        if (key := repr(parameters)) not in self._indices:
+            try:
+                self._indices[key] = self.space.index_of(candidate_from_values(self.space.settings, parameters))
+            except ValueError:
+                self._indices[key] = None
+        return self._indices[key]
+
+    @cached_property
+    def choice_numbers(self) -> dict[str, np.ndarray]:
+        """For each parameter, the position of every candidate's value among its choices."""
+        numbers = {name: {v: i for i, v in enumerate(values)} for name, values in self.space.values_by_axis.items()}
+        rows = [[numbers[name][value] for name, value in c.as_dict().items()] for c in self.space.candidates]
+        return dict(zip(numbers, np.array(rows).T))
+
+
+def _as_parameter(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list | dict) else value
+
+
+def outcome_of(trial: FrozenTrial) -> Outcome | None:
+    """What a finished trial of the study showed. None if nothing is to be learned from it."""
+    by_state = next((status for status, state in _STATES.items() if state == trial.state), "error")
+    status = trial.user_attrs.get("status", by_state)
+    if status not in STATUSES:
+        return None
+    if status == "ok" and (trial.value is None or not math.isfinite(trial.value)):
+        status = "no_metric"
+    return Outcome(
+        status, trial.value if status == "ok" else None, peak_memory_mib=trial.user_attrs.get("peak_memory_mib")
+    )
+
+
+class StudyLink:
+    """Writes a search's results to its study, and finds the results that the user has put there."""
+
+    def __init__(self, space: Space, objective: Objective) -> None:
+        self.parameters = LayoutParameters(space)
+        self._memory_limit_mib = objective.memory_limit_mib
+        self._running: dict[int, optuna.Trial] = {}
+        """By the layout's position in the space."""
+        self._accounted: set[int] = set()
+        """The numbers of the finished trials that the search knows of."""
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        direction = StudyDirection.MAXIMIZE if objective.metric.maximize else StudyDirection.MINIMIZE
+        self.study = optuna.create_study(direction=direction, study_name=str(space.settings.file))
+        optuna.logging.set_verbosity(verbosity)
+
+    def has_enqueued_trials(self) -> bool:
+        return bool(self.study.get_trials(deepcopy=False, states=[TrialState.WAITING]))
+
+    def ask(self, eligible: np.ndarray) -> int | None:
+        """Starts a trial of the study. None if it was an enqueued one that cannot run."""
+        was_enqueued, trial = self.has_enqueued_trials(), self.study.ask()
+        try:
+            parameters = {name: trial.suggest_categorical(name, v) for name, v in self.parameters.choices.items()}
+            index = self.parameters.index_of(parameters)
+        except ValueError:
+            # Optuna raises this for an enqueued value that is none of the choices. Any other is the sampler's own.
+            if not was_enqueued:
+                self._void(trial)
+                raise
+            index = None
+        if index is None or not eligible[index]:
+            logger.warning("trial %d of the study is passed over, as no valid, untried layout matches it", trial.number)
+            self._void(trial)
+            return None
+        self._running[index] = trial
+        return index
+
+    def publish(self, index: int, measurement: Measurement) -> None:
+        if not measurement.is_evidence:
+            self.abandon(index)
+            return
+        state, peak_mib = _STATES.get(measurement.status, TrialState.FAIL), measurement.gpu_peak_mib
+        attributes: dict[str, Any] = {"status": measurement.status, "peak_memory_mib": peak_mib}
+        # This keeps `study.best_trial` within the job's memory limit.
+        constraints = {}
+        if self._memory_limit_mib and state == TrialState.COMPLETE:
+            constraints["memory_over_limit_mib"] = (measurement.outcome.peak_memory_mib or 0) - self._memory_limit_mib
+        if trial := self._running.pop(index, None):
+            for name, value in attributes.items():
+                trial.set_user_attr(name, value)
+            for name, value in constraints.items():
+                trial.set_constraint(name, value)
+            self._accounted.add(trial.number)
+            self.study.tell(trial, measurement.metric, state)
+            return
+        self._accounted.add(len(self.study.get_trials(deepcopy=False)))
+        self.study.add_trial(
+            optuna.trial.create_trial(
+                state=state,
+                value=measurement.metric,
+                params=self.parameters.of(self.parameters.space.candidates[index]),
+                distributions=self.parameters.distributions,
+                user_attrs=attributes,
+                constraints=constraints,
+            )
+        )
+
+    def abandon(self, index: int) -> None:
+        if trial := self._running.pop(index, None):
+            self._void(trial)
+
+    def results_from_user(self) -> Iterator[tuple[dict[str, Any], Outcome]]:
+        """The parameters and the outcome of each trial that was finished through the study since the last call."""
+        for trial in self.study.get_trials(deepcopy=False):
+            if trial.state.is_finished() and trial.number not in self._accounted:
+                self._accounted.add(trial.number)
+                self._running = {index: own for index, own in self._running.items() if own.number != trial.number}
+                if trial.params and (outcome := outcome_of(trial)):
+                    yield trial.params, outcome
+
+    def _void(self, trial: optuna.Trial) -> None:
+        trial.set_user_attr("status", _VOID)
+        self._accounted.add(trial.number)
+        self.study.tell(trial, state=TrialState.FAIL)

@@ -1,0 +1,72 @@
+"""`optuna`, the default strategy: a sampler chooses each trial, until the estimates promise no further gain."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
+
+from raytuner.core.errors import InputError
+from raytuner.core.history import History
+from raytuner.core.measurement import Kind
+from raytuner.estimate.estimator import Estimator
+from raytuner.job.settings import StrategySettings
+from raytuner.search.availability import Availability
+from raytuner.search.prospects import WORTHWHILE_GAIN
+from raytuner.search.samplers import LayoutChoice, LayoutSampler, NearestValidSampler, PhysicsSampler
+from raytuner.search.strategies import Strategy
+from raytuner.search.study_link import StudyLink
+
+_FEWEST_RESULTS = 3
+_UNLIKELY = 0.035
+"""Low, as a missed winner costs weeks of training and one more trial costs minutes."""
+_OPTUNA_SAMPLERS: dict[str, Callable[..., BaseSampler]] = {"tpe": TPESampler, "gp": GPSampler, "random": RandomSampler}
+
+
+class StudyStrategy(Strategy):
+    def __init__(
+        self,
+        link: StudyLink,
+        availability: Availability,
+        history: History,
+        estimator: Estimator,
+        settings: StrategySettings,
+    ) -> None:
+        self._link, self._history, self._settings = link, history, settings
+        self._choice = LayoutChoice(link.parameters, availability, estimator)
+        self._physics = PhysicsSampler(self._choice, estimator, history, settings.seed)
+        link.study.sampler = self._physics if settings.sampler == "physics" else self._kept_valid(settings.sampler)
+
+    def choose(self) -> int | None:
+        study = self._link.study
+        if not isinstance(study.sampler, LayoutSampler):
+            # The user has assigned another sampler to the study.
+            study.sampler = self._kept_valid(study.sampler)
+        while self._link.has_enqueued_trials():
+            if (index := self._link.ask(self._choice.eligible(study))) is not None:
+                return index
+        if not (eligible := self._choice.eligible(study)).any():
+            self.stop_reason = "in every layout that is left, the weights alone exceed the GPU's memory"
+            return None
+        # A study cannot decline a trial once it is asked for one, so the decision to stop comes first.
+        if self._settings.stops_when_converged and self._has_evidence():
+            chance = float(self._physics.prospects(study, eligible).chance_of_gain.max())
+            if chance < _UNLIKELY:
+                self.stop_reason = (
+                    f"no untried layout is likely to be more than {WORTHWHILE_GAIN:.0%} better "
+                    f"(the most promising has a {chance:.0%} chance)"
+                )
+                return None
+        return self._link.ask(eligible)
+
+    def _has_evidence(self) -> bool:
+        results = sum(each.is_evidence for each in self._history.of_kind(Kind.SEARCH, Kind.UNLISTED))
+        first_runs = History(self._history.objective, self._history.of_kind(Kind.SEARCH))
+        return results >= _FEWEST_RESULTS and first_runs.best() is not None
+
+    def _kept_valid(self, sampler: str | BaseSampler) -> NearestValidSampler:
+        if not isinstance(sampler, str):
+            return NearestValidSampler(self._choice, lambda _: sampler, self._settings.seed)
+        if sampler == "gp" and find_spec("torch") is None:
+            raise InputError("search_algo.sampler: Optuna's gp needs PyTorch; install torch, or choose another sampler")
+        # A fresh sampler for each trial has no state of its own, so a resumed search goes on as it would have.
+        return NearestValidSampler(self._choice, lambda seed: _OPTUNA_SAMPLERS[sampler](seed=seed), self._settings.seed)

@@ -1,0 +1,1 @@
+"""A whole run: it resumes the journal, runs the trials, names the winner and may train with it."""

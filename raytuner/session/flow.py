@@ -1,0 +1,220 @@
+"""The whole way from a job to its best layout."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from raytuner.command.builder import CommandBuilder
+from raytuner.command.visibility import warn_of_unseen_axes
+from raytuner.core.candidate import Candidate
+from raytuner.core.errors import InputError, RunError
+from raytuner.core.wording import counted, short_path
+from raytuner.job.paths import JobFile
+from raytuner.job.schema import Job
+from raytuner.job.splitting import cluster_request, limits_of, require_job, with_batch, with_cluster
+from raytuner.node.orders import OrderWriter
+from raytuner.paddle.history_import import history_to_take_over
+from raytuner.paddle.mode_settings import paddle_settings
+from raytuner.paddle.output_files import PaddleFiles
+from raytuner.paddle.replicas import scaled_up, target_nodes
+from raytuner.report.margins import Margin, margins
+from raytuner.report.page import write_report
+from raytuner.report.terminal import Terminal
+from raytuner.search.trial_queue import TrialQueue
+from raytuner.session.options import Options, output_files
+from raytuner.session.progress import Progress
+from raytuner.session.resume import cluster_entry, resume, take_over
+from raytuner.store.best_json import MEASURED_KEYS, export_command, measured_entries, rank_mesh
+from raytuner.store.digests import Fingerprint, cluster_fingerprint
+from raytuner.store.entries import RunEntry
+from raytuner.store.journal import Journal
+from raytuner.store.safe_writes import replace_file
+from raytuner.store.saved_plan import load_plan, save_plan
+from raytuner.tune.connection import user_environment
+from raytuner.tune.site import Site, is_ray_running
+from raytuner.wiring.command_setup import check_launchable, check_program_exists, command_builder, log_format
+from raytuner.wiring.job_fingerprint import job_fingerprint, space_fingerprint
+from raytuner.wiring.search_setup import search_engine
+
+logger = logging.getLogger("raytuner")
+
+
+class Winner(NamedTuple):
+    layout: Candidate
+    entry: dict[str, Any]
+    """The content of best.json."""
+    margins: Sequence[Margin] = ()
+
+
+def tune_job(
+    job: Job,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    cpu: bool = False,
+    address: str | None = None,
+    callbacks: Sequence[Any] = (),
+) -> dict[str, Any] | None:
+    """Does what `raytuner run` does. Returns the content of best.json, or None if no layout ran.
+
+    `callbacks` are Ray Tune callbacks, such as its TensorBoard, MLflow and W&B loggers.
+    """
+    return run_session(job, Options(Path(out) if out else None, cpu, address, callbacks=callbacks))
+
+
+def run_session(job: Job, options: Options) -> dict[str, Any] | None:
+    check_launchable(require_job(job))
+    # A bad command is to be refused before Ray is started or joined, which takes seconds.
+    builder = command_builder(job, for_launch=True)
+    if not (options.cluster_address or is_ray_running()):
+        check_program_exists(builder)
+    files = output_files(job, options)
+    with Site(cluster_request(job), limits_of(job), options.cpu, options.cluster_address, options.devices) as site:
+        if (surveyed := with_cluster(job, site.survey())) != job and job.framework:
+            # An adapter may read the cluster's keys from the job.
+            builder = command_builder(surveyed, for_launch=True)
+        session = _Session(surveyed, builder, site, files, options)
+        with files.folder.locked(), session.terminal:
+            return session.run()
+
+
+class _Session:
+    def __init__(self, job: Job, builder: CommandBuilder, site: Site, files: PaddleFiles, options: Options) -> None:
+        self._job, self._builder, self._site, self._options = job, builder, site, options
+        self._files, self._folder = files, files.folder
+        self._engine = search_engine(job)
+        for warning in builder.warnings:
+            logger.warning("%s", warning)
+        warn_of_unseen_axes(builder, self._engine.space.candidates)
+        self._cluster = cluster_entry(job)
+        self._fingerprint = job_fingerprint(job, builder) | cluster_fingerprint(self._cluster)
+        self.terminal = Terminal(job.metric_cfg.name or "", self._folder.trials, files.log)
+
+    def run(self) -> dict[str, Any] | None:
+        job = self._job
+        plan_fingerprint = self._fingerprint | space_fingerprint(job)
+        winner = self._reuse_plan(job.tuner_load_path, plan_fingerprint) if job.tuner_load_path else None
+        if winner is None and job.tuner_run_mode == "run_only":
+            raise InputError("tuner_run_mode is run_only, but there is no plan to run; use tuner_and_run to search")
+        winner = winner or (self._estimate_best() if self._engine.settings.name == "rule_based" else self._find_best())
+        if winner is None:
+            self.terminal.say(f"No layout ran. The logs are in {short_path(self._folder.trials)}", "red")
+            return None
+        replace_file(self._folder.best, json.dumps(winner.entry, indent=2) + "\n")
+        self.terminal.show_best(*winner)
+        self.terminal.say(f"Results are in {short_path(self._folder.root)}")
+        if job.tuner_save_path:
+            save_plan(JobFile(job.source).output_path(job.tuner_save_path), winner.entry, plan_fingerprint)
+        if self._goes_on_to_train() and winner.layout.role == "layout":
+            self._train(winner.layout)
+        return winner.entry
+
+    def _reuse_plan(self, name: str, fingerprint: Fingerprint) -> Winner | None:
+        path, engine = JobFile(self._job.source).output_path(name), self._engine
+        if (plan := load_plan(path, fingerprint, self._cluster)) is None:
+            return None
+        if plan["metric"] is None and engine.settings.name != "rule_based":
+            logger.warning("the saved plan %s is not used: it is only an unmeasured estimate", path)
+            return None
+        if engine.is_probing:
+            engine = search_engine(with_batch(self._job, plan["global_batch_size"]))
+        if (layout := engine.find(plan["candidate"], plan["global_batch_size"])) is None:
+            logger.warning("the saved plan %s is not used: its layout is not valid for this job", path)
+            return None
+        self.terminal.say(f"Reusing the saved plan {short_path(path)}; no trial is needed")
+        return self._winner(layout, {key: plan[key] for key in MEASURED_KEYS if key in plan})
+
+    def _estimate_best(self) -> Winner:
+        layout = self._engine.ranked_by_estimate()[0]
+        return self._winner(layout, {"metric": None, "estimate": asdict(self._engine.estimate(layout))})
+
+    def _find_best(self) -> Winner | None:
+        history = self._engine.history
+        self._site.check_capacity(max(self._engine.space.candidates, key=lambda c: (c.nodes, c.num_gpus)))
+        journal = self._folder.open_journal(self._fingerprint, self._files.tables)
+        queue, run = self._resume(journal)
+        if queue.has_work():
+            self._folder.best.unlink(missing_ok=True)
+            try:
+                self._run_trials(queue)
+            except (KeyboardInterrupt, RunError):
+                with contextlib.suppress(RunError):
+                    write_report(history, run, {}, self._folder.report)
+                raise
+        self._files.write_tables(history, run)
+        self.terminal.show_ranking(history)
+        self.terminal.say(f"The search ended: {queue.stop_reason}")
+        winner = None
+        if leaders := history.contenders():
+            winner = self._winner(leaders[0].layout, measured_entries(history, leaders[0]))
+            winner = winner._replace(margins=margins(history, run))
+        ending = journal.end_run(queue.stop_reason or "", winner.entry if winner else None)
+        write_report(history, run, ending, self._folder.report)
+        return winner
+
+    def _resume(self, journal: Journal) -> tuple[TrialQueue, RunEntry]:
+        job, engine, history = self._job, self._engine, self._engine.history
+        paddle = paddle_settings(job)
+        csv = history_to_take_over(JobFile(job.source), paddle, self._files, has_results=bool(journal.found.trials))
+        run = resume(job, engine, journal, csv.digest if csv else None, self._options.retry_failed)
+        noun = "batch-size probe" if engine.is_probing else "valid layout"
+        self.terminal.say(f"{counted(len(engine.space.candidates), noun)}; strategy {engine.settings.name}")
+        if history.measurements:
+            crashed = sum(each.status not in ("ok", "oom") for each in history.measurements)
+            hint = f"; --retry-failed would run the {crashed} that failed again" if crashed else ""
+            self.terminal.say(f"Resuming after {counted(len(history.measurements), 'finished trial')}{hint}")
+        progress = Progress(self.terminal, self._files, self._builder, history, run)
+        queue = TrialQueue(engine, limits_of(job), journal.add, progress)
+        if csv and (count := take_over(queue, csv.results(engine.space.settings, run.metric, paddle.step_time_label))):
+            progress.note(
+                f"Took {counted(count, 'result')} over from {short_path(csv.path)}. It does not record the "
+                f"model or the command; if they have changed since, remove it and {short_path(self._folder.root)}"
+            )
+        return queue, run
+
+    def _run_trials(self, queue: TrialQueue) -> None:
+        self._site.connect()
+        # Tune is slow to import, so it is loaded only now, while Ray's workers start.
+        from raytuner.tune.driver import run_trials
+
+        run_trials(queue, self._site, self._order_writer(), self._folder, self._options.callbacks)
+
+    def _order_writer(self) -> OrderWriter:
+        return OrderWriter(self._builder, log_format(self._job), self._site.cpu, user_environment())
+
+    def _winner(self, layout: Candidate, measured: dict[str, Any]) -> Winner:
+        to_train = layout
+        if layout.role == "replica":
+            # A replica stands for a layout of the large cluster, and that is the one to train with.
+            to_train = scaled_up(layout, target_nodes(self._engine.space.settings, paddle_settings(self._job)))
+        entry = {
+            "candidate": layout.as_dict(),
+            "global_batch_size": layout.global_batch_size,
+            "metric_name": self._job.metric_cfg.name,
+            "measured": measured["metric"] is not None,
+            **measured,
+            **export_command(self._builder, to_train, self._folder.best_files, self._options.like_paddle),
+            "cluster": self._cluster,
+            "mesh": rank_mesh(to_train),
+        }
+        return Winner(layout, entry)
+
+    def _goes_on_to_train(self) -> bool:
+        if os.environ.get("PADDLE_AUTO_PARALLEL_STAGE", "run") != "run":
+            return False
+        if self._job.tuner_run_mode:
+            return self._job.tuner_run_mode != "tuner_only"
+        return self._options.like_paddle if self._job.run_best is None else self._job.run_best
+
+    def _train(self, layout: Candidate) -> None:
+        log_dir = Path(self._job.best_cfg_dir).absolute() if self._job.best_cfg_dir else self._folder.final_logs
+        self.terminal.say(f"Training with it; the logs are in {short_path(log_dir)}")
+        self._site.connect()
+        self.terminal.end_live_display()
+        from raytuner.tune.final_run import train
+
+        train(self._site, self._order_writer(), layout, log_dir)

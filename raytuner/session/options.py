@@ -1,0 +1,58 @@
+"""How a run is to be made, apart from its job, and where it then writes."""
+
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raytuner.job.ready_made import ready_made_jobs
+from raytuner.job.schema import Job
+from raytuner.paddle.output_files import PaddleFiles
+from raytuner.store.folder import OutputFolder
+
+logger = logging.getLogger("raytuner")
+
+
+@dataclass
+class Options:
+    out: Path | None = None
+    cpu: bool = False
+    address: str | None = None
+    devices: list[str] | None = None
+    like_paddle: bool = False
+    retry_failed: bool = False
+    callbacks: Sequence[Any] = ()
+
+    @property
+    def cluster_address(self) -> str | None:
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return None if address == "local" else address or None
+
+
+def output_files(job: Job, options: Options) -> PaddleFiles:
+    name = Path("raytuner-results", job.source.stem if job.source else "job")
+    # `ray job submit` unpacks the working directory there, and removes it some time after the job.
+    is_temporary = "working_dir_files" in Path.cwd().parts
+    root = options.out or (Path.home() / name if is_temporary else None)
+    if options.like_paddle and job.source:
+        # A ready-made job lies in the package, which is no place for results.
+        job_file = Path(job.source.name) if job.source in ready_made_jobs().values() else job.source
+        files = PaddleFiles.beside(job_file, root)
+    else:
+        files = PaddleFiles.within(OutputFolder.at(root or name))
+    folder = files.folder
+    if is_temporary and folder.root.is_relative_to(Path.cwd()):
+        logger.warning(
+            "%s lies in the job's temporary working directory; pass an absolute --out to keep it", folder.root
+        )
+    elif is_temporary:
+        logger.warning(
+            "the job's working directory is temporary; results go to %s on %s", folder.root, socket.gethostname()
+        )
+    if job.search_algo.name == "rule_based" and folder.journal.exists():
+        # An estimate must not replace a measured winner.
+        return PaddleFiles.within(OutputFolder.at(folder.root / "estimate"))
+    return files

@@ -1,0 +1,31 @@
+"""What is shown and written as each trial starts and ends."""
+
+from dataclasses import dataclass
+
+from raytuner.command.builder import CommandBuilder
+from raytuner.core.history import History
+from raytuner.core.measurement import Measurement, Trial
+from raytuner.paddle.output_files import PaddleFiles
+from raytuner.report.terminal import Terminal
+from raytuner.search.trial_queue import Listener
+from raytuner.store.entries import RunEntry
+
+
+@dataclass(frozen=True)
+class Progress(Listener):
+    terminal: Terminal
+    files: PaddleFiles
+    builder: CommandBuilder
+    history: History
+    run: RunEntry
+
+    def started(self, trial: Trial) -> None:
+        self.terminal.started(trial)
+        self.files.leave_config_copies(self.builder, trial)
+
+    def finished(self, measurement: Measurement) -> None:
+        self.terminal.finished(measurement)
+        self.files.write_tables(self.history, self.run)
+
+    def note(self, message: str) -> None:
+        self.terminal.say(message, "yellow")

@@ -1,0 +1,84 @@
+"""Hands a search the results that its journal holds, and those of a history CSV such as Paddle's."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+
+from raytuner.core.candidate import Candidate
+from raytuner.core.measurement import Outcome, measure
+from raytuner.job.schema import Job
+from raytuner.job.splitting import cluster_request
+from raytuner.paddle.mode_settings import paddle_settings
+from raytuner.search.engine import SearchEngine
+from raytuner.search.trial_queue import TrialQueue
+from raytuner.store.entries import RunEntry, TrialEntry
+from raytuner.store.journal import Journal
+
+
+def cluster_entry(job: Job) -> dict[str, object]:
+    """The cluster, as the journal and best.json describe it."""
+    return asdict(replace(cluster_request(job), nodes=job.nodes or 1))
+
+
+def resume(
+    job: Job, engine: SearchEngine, journal: Journal, imported: str | None = None, retry_failed: bool = False
+) -> RunEntry:
+    """Replays the journal into the engine, and opens a new run in it."""
+    stored, objective = journal.found, engine.history.objective
+    outside_space, forgotten = [], []
+    for entry in stored.trials:
+        layout = None
+        if entry.job_id in stored.forgotten:
+            pass
+        elif _deserves_another_try(entry, stored.trials, retry_failed):
+            forgotten.append(entry.job_id)
+        elif (layout := engine.find(entry.candidate, entry.global_batch_size)) is None:
+            outside_space.append(entry.job_id)
+        settings = engine.space.settings
+        measurement = measure(entry.trial(settings.model, settings.cluster, layout), entry.outcome, objective.metric)
+        if layout:
+            engine.record(measurement)
+        else:
+            engine.history.set_aside.append(measurement)
+    paddle, candidates, current = paddle_settings(job), engine.space.candidates, engine.current_index
+    run = RunEntry(
+        metric=objective.metric.name,
+        maximize=objective.metric.maximize,
+        cluster=cluster_entry(job),
+        strategy=engine.settings.name,
+        candidates=len(candidates),
+        memory_limit_mib=objective.memory_limit_mib,
+        conversion=paddle.conversion,
+        step_time_label=paddle.step_time_label if paddle.step_time_label != objective.metric.name else None,
+        current_layout=None if current is None else candidates[current].as_dict(),
+        imported=imported,
+        outside_space=outside_space,
+        forgotten=forgotten,
+        metric_unit=objective.metric.unit,
+        model_cfg=job.model_cfg.model_dump(exclude_defaults=True),
+    )
+    journal.begin_run(run)
+    return run
+
+
+def take_over(queue: TrialQueue, results: Iterable[tuple[Candidate, Outcome]]) -> int:
+    """Adds results from elsewhere, for the layouts of this space that have none. Returns how many."""
+    known = {measurement.layout for measurement in queue.engine.history.measurements}
+    count_before = len(known)
+    for layout, outcome in results:
+        candidate = queue.engine.find(layout.as_dict(), layout.global_batch_size)
+        if candidate is not None and candidate not in known:
+            known.add(candidate)
+            queue.take_over(candidate, outcome)
+    return len(known) - count_before
+
+
+def _deserves_another_try(entry: TrialEntry, entries: Sequence[TrialEntry], retry_failed: bool) -> bool:
+    """Where nothing has ever run, the cause was most likely not the layout, and may have been mended by now."""
+    outcome, is_probe = entry.outcome, entry.role == "probe"
+    if outcome.status == "ok" or outcome.fault:
+        return outcome.fault
+    has_success = any(other.outcome.status == "ok" and (other.role == "probe") == is_probe for other in entries)
+    if is_probe:
+        # A failed probe fixed the batch size, on which all later results rest.
+        return not has_success
+    return retry_failed or not (has_success or (outcome.status == "oom" and outcome.exhausted != "killed"))

@@ -1,0 +1,170 @@
+"""Walks the axes in the order of their table, and counts what each rule removes.
+
+The outer axes are walked one by one, so that a rule can cut a whole branch off. Rules seldom concern the inner
+axes, from recompute on, so their combinations are made once and appended to each outer combination that is left.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from math import prod
+from operator import attrgetter, itemgetter
+from types import SimpleNamespace
+from typing import Any
+
+from raytuner.core.axis import Axis
+from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
+from raytuner.core.candidate import Candidate
+from raytuner.core.errors import InputError
+from raytuner.core.rule import WHOLE_CANDIDATE, Rule
+from raytuner.job.settings import SpaceSettings
+from raytuner.space.axis_values import AxisValues
+from raytuner.space.tally import Tally
+
+MAX_CANDIDATES = 1_000_000
+_MAX_STEPS = 2_000_000
+
+_FIRST_INNER = AXES.index(AXIS_BY_NAME["use_recompute"])
+OUTER_AXES, _INNER_AXES = AXES[:_FIRST_INNER], AXES[_FIRST_INNER:]
+_outer_values = attrgetter(*(axis.name for axis in OUTER_AXES))
+# The inner combinations depend on the layers per stage, and on any outer axis that an inner one needs.
+_inner_key = attrgetter(
+    "pp_degree", *(axis.needs for axis in _INNER_AXES if axis.needs in [a.name for a in OUTER_AXES])
+)
+_FIELDS = [field.name for field in fields(Candidate)]
+_WALKED = [*AXIS_BY_NAME, "custom", "refined"]
+_UNWALKED = [name for name in _FIELDS if name not in _WALKED]
+_in_field_order = itemgetter(*map([*_WALKED, *_UNWALKED].index, _FIELDS))
+
+
+class Grid:
+    def __init__(self, settings: SpaceSettings, values: AxisValues, rules: list[Rule]) -> None:
+        self._settings = settings
+        self._values = values
+        self._rules: dict[str, list[tuple[int, Rule]]] = {axis.name: [] for axis in OUTER_AXES} | {WHOLE_CANDIDATE: []}
+        ranks = itertools.count()
+        for level, ranked in self._rules.items():
+            ranked += [(next(ranks), rule) for rule in rules if rule.level == level]
+        axes = settings.axes
+        self._custom_count = prod(len(axis.values) for axis in axes.custom.values())
+        self._own_count = self._custom_count * (settings.model.layer_count + 1) ** len(axes.refined_ops)
+        self._steps = 0
+        self._heads: list[tuple[tuple[Any, ...], Any]] = []
+        """Each outer combination that is left, with the key of its inner combinations."""
+        self._examples: dict[Any, dict[str, Any]] = {}
+        """One outer combination for each such key."""
+        self.tally = Tally(total=prod(map(len, values.values())) * self._own_count)
+
+    def candidates(self) -> list[Candidate]:
+        # A rule that is tested early may read an optional axis that the job does not use.
+        draft = SimpleNamespace(**{axis.name: None for axis in AXES if axis.is_optional})
+        self._walk_outer(0, draft, self.tally.total)
+        tails = self._tails()
+        candidates = [Candidate(*_in_field_order(head + tail)) for head, key in self._heads for tail in tails[key]]
+        if not self._rules[WHOLE_CANDIDATE]:
+            return candidates
+        return [kept for candidate in candidates if (kept := self._filter(candidate))]
+
+    def _walk_outer(self, depth: int, draft: Any, count: int) -> None:
+        """`count` is how many combinations lie below the values that `draft` has so far."""
+        axis = OUTER_AXES[depth]
+        options = self._values[axis.name]
+        count //= len(options)
+        if axis.needs:
+            options = self._distinct_options(axis, draft, count)
+        self._steps += len(options)
+        if self._steps > _MAX_STEPS:
+            raise self._too_large()
+        drafted, name, is_last = vars(draft), axis.name, depth + 1 == len(OUTER_AXES)
+        rules = self._rules[name]
+        for drafted[name] in options:
+            for rank, rule in rules:
+                if not rule.holds(draft):
+                    self.tally.remove(rule.name, rule.reason, count, rank)
+                    break
+            else:
+                if not is_last:
+                    self._walk_outer(depth + 1, draft, count)
+                    continue
+                self._heads.append((_outer_values(draft), key := _inner_key(draft)))
+                if key not in self._examples:
+                    self._examples[key] = dict(drafted)
+
+    def _distinct_options(self, axis: Axis, draft: Any, count: int) -> tuple[Any, ...]:
+        """While an axis is inert, all its values give the same layout, so only one is kept."""
+        options = self._values[axis.name]
+        if options == (None,) or not is_inert(axis, draft):
+            return options
+        name = f"inert_{axis.name if axis.is_optional else axis.short_name}"
+        self.tally.remove(name, axis.inert_reason or f"{axis.name} needs {axis.needs}", count * (len(options) - 1))
+        return (axis.inert_value(options) if axis.inert_value else axis.neutral,)
+
+    def _tails(self) -> dict[Any, list[tuple[Any, ...]]]:
+        """For each key, the values of all the remaining fields of the candidates."""
+        heads_per_key = dict.fromkeys(self._examples, 0)
+        for _, key in self._heads:
+            heads_per_key[key] += 1
+        drafts = {key: self._inner_drafts(self._examples[key], heads) for key, heads in heads_per_key.items()}
+        ops = len(self._settings.axes.refined_ops)
+        weighted = [(heads_per_key[key], draft) for key in drafts for draft in drafts[key]]
+        kept = self._custom_count * sum(heads * (ops * self._ladder_height(draft) + 1) for heads, draft in weighted)
+        if kept > MAX_CANDIDATES:
+            raise self._too_large()
+        reason = "refined ops are exempted in order, and only under full recompute in a pipeline"
+        self.tally.remove("refined_order", reason, self._own_count * sum(heads for heads, _ in weighted) - kept)
+        return {key: [tail for draft in drafts[key] for tail in self._tails_of(draft)] for key in drafts}
+
+    def _inner_drafts(self, head: dict[str, Any], heads: int) -> list[SimpleNamespace]:
+        drafts = [SimpleNamespace(**head)]
+        count = heads * self._own_count * prod(len(self._values[axis.name]) for axis in _INNER_AXES)
+        for axis in _INNER_AXES:
+            count //= len(self._values[axis.name])
+            drafts = [
+                SimpleNamespace(**vars(draft) | {axis.name: value})
+                for draft in drafts
+                for value in self._distinct_options(axis, draft, count)
+            ]
+        return drafts
+
+    def _ladder_height(self, draft: SimpleNamespace) -> int:
+        """The most layers per stage in which an op can be exempted from recompute."""
+        has_ladder = draft.pp_degree > 1 and draft.use_recompute and draft.recompute_granularity in ("full", None)
+        return int(self._settings.model.layer_count // draft.pp_degree) if has_ladder else 0
+
+    def _tails_of(self, draft: SimpleNamespace) -> Iterator[tuple[Any, ...]]:
+        settings, axes = self._settings, self._settings.axes
+        shared = Candidate(global_batch_size=settings.global_batch_size or 1, nodes=settings.cluster.nodes)
+        rest = tuple(getattr(shared, name) for name in _UNWALKED)
+        inner = tuple(getattr(draft, axis.name) for axis in _INNER_AXES)
+        ladder = _refined_ladder(axes.refined_ops, self._ladder_height(draft))
+        for custom in itertools.product(*([(name, v) for v in axis.values] for name, axis in axes.custom.items())):
+            for refined in reversed(ladder) if axes.is_fastest_first else ladder:
+                yield (*inner, custom, refined, *rest)
+
+    def _filter(self, candidate: Candidate) -> Candidate | None:
+        rules = self._rules[WHOLE_CANDIDATE]
+        broken = next(((rank, rule) for rank, rule in rules if not rule.holds(candidate)), None)
+        if broken is None:
+            return candidate
+        # Forbidding one ZeRO stage must not lose the layouts without sharding, which are only written with it.
+        for axis in (axis for axis in AXES if axis.inert_value and is_inert(axis, candidate)):
+            for value in sorted(set(self._values[axis.name]) - {getattr(candidate, axis.name)}):
+                respelled = replace(candidate, **{axis.name: value})
+                if all(rule.holds(respelled) for _, rule in rules):
+                    return respelled
+        self.tally.remove(broken[1].name, broken[1].reason, 1, broken[0])
+        return None
+
+    def _too_large(self) -> InputError:
+        return InputError(
+            f"{self._settings.file}: the space passes the limit of {MAX_CANDIDATES:,} candidates; "
+            "list fewer values on some axes"
+        )
+
+
+def _refined_ladder(ops: tuple[str, ...], layers_per_stage: int) -> list[tuple[tuple[str, int], ...]]:
+    """Each step exempts one more layer. An op starts only when the one before it is exempt in every layer."""
+    return [
+        tuple((op, min(max(step - i * layers_per_stage, 0), layers_per_stage)) for i, op in enumerate(ops))
+        for step in range(len(ops) * layers_per_stage + 1)
+    ]

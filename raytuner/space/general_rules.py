@@ -1,0 +1,134 @@
+"""The rules that a valid layout satisfies under any trainer, unless its framework waives them."""
+
+from raytuner.core.candidate import Candidate
+from raytuner.core.rule import Rule
+from raytuner.job.settings import SpaceSettings
+
+MUST_ADD_UP = {"gpu_count", "batch", "layers"}
+"""A layout that breaks one of these is a mistake, even where the user lists it."""
+CANNOT_RUN = {"attention_heads", "hidden_size", "experts", "expert_ranks"}
+CAPS = {"mp_cap", "pp_cap"}
+"""These only narrow what `auto` stands for."""
+
+_DIVIDED_BY_MP = {
+    "attention_heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "hidden_size": "hidden_size",
+    "vocab_size": "vocab_size",
+}
+
+
+def general_rules(settings: SpaceSettings) -> list[Rule]:
+    return [*_cluster_rules(settings), *_model_rules(settings), *_schedule_rules(settings.global_batch_size or 1)]
+
+
+def _cluster_rules(settings: SpaceSettings) -> list[Rule]:
+    nodes, gpus_per_node, gpus = settings.cluster.nodes, settings.cluster.gpus_per_node, settings.cluster.gpus
+    selectors = settings.axes.selectors
+    count = f"dp x sharding x mp x pp{' x cp' if selectors['cp_degree'] else ''} must equal the {gpus} GPUs"
+    rules = [
+        # The partial product only saves work: it cuts the loops short.
+        Rule("gpu_count", count, lambda c: gpus % (c.mp_degree * c.sharding_degree * c.pp_degree) == 0, "pp_degree"),
+        Rule(
+            "gpu_count",
+            count,
+            lambda c: c.dp_degree * c.sharding_degree * c.mp_degree * c.pp_degree * (c.cp_degree or 1) == gpus,
+            "cp_degree" if selectors["cp_degree"] or settings.layouts_csv else "dp_degree",
+        ),
+    ]
+    if selectors["mp_degree"] == "auto" and settings.caps_mp:
+        reason = f"an automatic mp must divide a node's {gpus_per_node} GPUs (enable_mp_prune)"
+        rules.append(Rule("mp_cap", reason, lambda c: gpus_per_node % c.mp_degree == 0, "mp_degree"))
+    if selectors["pp_degree"] == "auto" and settings.caps_pp and nodes > 1:
+        reason = f"an automatic pp is at most nodes + 1 = {nodes + 1} (enable_pp_prune)"
+        rules.append(Rule("pp_cap", reason, lambda c: c.pp_degree <= nodes + 1, "pp_degree"))
+    return rules
+
+
+def _mp_divides(name: str, key: str, size: int) -> Rule:
+    return Rule(name, f"mp must divide {key} = {size}", lambda c: size % c.mp_degree == 0, "mp_degree")
+
+
+def _layer_rules(layers: int, may_be_uneven: bool) -> list[Rule]:
+    def chunks_are_even(c: Candidate) -> bool:
+        return (may_be_uneven and c.vpp_degree == 1) or layers % (c.pp_degree * c.vpp_degree) == 0
+
+    if may_be_uneven:
+        reason = f"pp is at most num_layers = {layers}, and with vpp above 1, pp x vpp must divide it"
+        stages = Rule("layers", reason, lambda c: c.pp_degree <= layers, "pp_degree")
+    else:
+        reason = f"pp x vpp must divide num_layers = {layers}"
+        stages = Rule("layers", reason, lambda c: layers % c.pp_degree == 0, "pp_degree")
+    return [stages, Rule("layers", reason, chunks_are_even, "vpp_degree")]
+
+
+def _model_rules(settings: SpaceSettings) -> list[Rule]:
+    stated = settings.model.stated
+    rules = [_mp_divides(name, key, stated[key]) for name, key in _DIVIDED_BY_MP.items() if key in stated]
+    rules += [
+        *_layer_rules(settings.model.layer_count, settings.allows_uneven_pipeline),
+        Rule(
+            "expert_ranks",
+            "ep must divide dp x sharding x cp, whose ranks it reuses",
+            lambda c: c.dp_degree * c.sharding_degree * (c.cp_degree or 1) % (c.ep_degree or 1) == 0,
+            "ep_degree",
+        ),
+    ]
+    if experts := stated.get("num_experts"):
+        reason = f"ep must divide num_experts = {experts}"
+        rules.append(Rule("experts", reason, lambda c: experts % (c.ep_degree or 1) == 0, "ep_degree"))
+    if tokens := stated.get("seq_length"):
+        always = "sequence_parallel" in settings.axes.always_on and not settings.axes.selectors["sequence_parallel"]
+        rules += [
+            Rule(
+                "context_length",
+                f"2 x cp must divide seq_length = {tokens}",
+                lambda c: (c.cp_degree or 1) == 1 or tokens % (2 * (c.cp_degree or 1)) == 0,
+                "cp_degree",
+            ),
+            Rule(
+                "sequence_length",
+                f"under sequence parallelism, mp x cp must divide seq_length = {tokens}",
+                lambda c: not (always or c.sequence_parallel) or tokens % (c.mp_degree * (c.cp_degree or 1)) == 0,
+                "sequence_parallel",
+            ),
+        ]
+    return rules
+
+
+def _schedule_rules(batch: int) -> list[Rule]:
+    def micro_batches(c: Candidate) -> int:
+        return batch // (c.dp_degree * c.sharding_degree * c.micro_batch_size)
+
+    return [
+        Rule(
+            "pipeline_stage",
+            "a pipeline with sharding needs ZeRO stage 1",
+            lambda c: c.sharding_stage <= 1 or c.pp_degree == 1 or c.sharding_degree == 1,
+            "sharding_stage",
+        ),
+        Rule(
+            "batch",
+            f"dp x sharding x micro batch must divide global_batch_size = {batch}",
+            lambda c: batch % (c.dp_degree * c.sharding_degree * c.micro_batch_size) == 0,
+            "micro_batch_size",
+        ),
+        Rule(
+            "pipeline_fill",
+            "a step needs at least as many micro-batches as pipeline stages",
+            lambda c: micro_batches(c) >= c.pp_degree,
+            "micro_batch_size",
+        ),
+        Rule(
+            "interleaving_depth",
+            "vpp above 1 needs pp of 3 or more",
+            lambda c: c.vpp_degree == 1 or c.pp_degree >= 3,
+            "vpp_degree",
+        ),
+        Rule(
+            "interleaving_batches",
+            "vpp above 1 needs pp to divide the number of micro-batches",
+            lambda c: c.vpp_degree == 1 or micro_batches(c) % c.pp_degree == 0,
+            "vpp_degree",
+        ),
+    ]

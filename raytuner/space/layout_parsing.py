@@ -1,0 +1,61 @@
+"""Makes a candidate of axis values that came from outside: a CSV row, a journal or a dict."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from raytuner.core import values
+from raytuner.core.axis_table import AXES
+from raytuner.core.candidate import Candidate
+from raytuner.core.wording import brief
+from raytuner.job.settings import CustomAxis, SpaceSettings
+
+
+def candidate_from_values(settings: SpaceSettings, cells: Mapping[str, Any]) -> Candidate:
+    """An absent degree is 1. Raises ValueError, naming the axis, for a value that cannot be read."""
+    parsed: dict[str, Any] = {"global_batch_size": settings.global_batch_size or 1, "nodes": settings.cluster.nodes}
+    custom, refined = [], []
+    name = ""
+    try:
+        for axis in AXES:
+            may_be_blank = axis.left_out_value is None or axis.needs
+            if (name := axis.name) in cells and not (may_be_blank and values.is_blank(cells[name])):
+                parsed[name] = axis.kind.parse(cells[name])
+        for name, custom_axis in settings.axes.custom.items():
+            custom.append((name, custom_value(cells.get(name), custom_axis)))
+        for name in settings.axes.refined_ops:
+            refined.append((name, values.parse_whole(cells.get(name) or 0, lowest=0)))
+        for name in ("global_batch_size", "nodes", "estimated_dp_degree"):
+            if not values.is_blank(cells.get(name)):
+                parsed[name] = values.parse_whole(cells[name])
+        if not values.is_blank(cells.get(name := "sharding_overlap")):
+            parsed[name] = values.parse_bool(cells[name])
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if "sharding_overlap" in parsed:
+        parsed["role"] = "twin"
+    elif "estimated_dp_degree" in parsed:
+        parsed["role"] = "replica"
+    elif settings.global_batch_size is None:
+        parsed["role"] = "probe"
+    return Candidate(**parsed, custom=tuple(custom), refined=tuple(refined))
+
+
+def custom_value(cell: Any, axis: CustomAxis) -> Any:
+    """The listed value that a cell spells."""
+    listed = axis.values
+    text = "" if cell is None else str(cell).strip()
+    spellings = axis.spellings
+    for spelling in (cell if isinstance(cell, str) else json.dumps(cell, default=str), text, text.lower()):
+        if spelling in spellings:
+            return spellings[spelling]
+    for value in listed:
+        parse = values.parse_bool if isinstance(value, bool) else values.parse_number
+        try:
+            if (value is None and not text) or (isinstance(value, int | float) and parse(text) == value):
+                return value
+        except ValueError:
+            continue
+    if not text and len(listed) == 1:
+        return listed[0]
+    raise ValueError(f"{brief(text)} is not among the values in custom_search_dim")

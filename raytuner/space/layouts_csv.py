@@ -1,0 +1,80 @@
+"""The candidates that a job lists in `configs_csv`."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from raytuner.core.axis_table import AXES, is_inert
+from raytuner.core.candidate import Candidate, identity
+from raytuner.core.errors import InputError
+from raytuner.core.rule import WHOLE_CANDIDATE, Rule, broken_rules
+from raytuner.core.wording import did_you_mean
+from raytuner.job.settings import SpaceSettings
+from raytuner.job.tables import read_table
+from raytuner.space.enumeration import MAX_CANDIDATES
+from raytuner.space.general_rules import CANNOT_RUN, CAPS, MUST_ADD_UP
+from raytuner.space.layout_parsing import candidate_from_values
+from raytuner.space.tally import Tally
+
+logger = logging.getLogger("raytuner")
+
+_MOST_ROWS_NAMED = 10
+
+
+def read_candidates(settings: SpaceSettings, rules: list[Rule]) -> tuple[list[Candidate], Tally]:
+    """The rows of the file, in order."""
+    path, names = settings.file.find("configs_csv", settings.layouts_csv or ""), settings.axes.names
+    table = read_table(path, names)
+    if len(table.rows) > MAX_CANDIDATES:
+        raise InputError(f"{path}: more rows than the limit of {MAX_CANDIDATES:,} candidates")
+    if not table.rows:
+        raise InputError(f"{path}: no rows under the header; add one line per layout")
+    for column in table.other_columns:
+        if hint := did_you_mean(column, set(names) - set(table.columns), cutoff=0.8):
+            logger.warning("%s: the column %r is not an axis and is ignored%s", path, column, hint)
+    rules = [rule for rule in rules if rule.name not in CAPS]
+    tally = Tally(total=len(table.rows))
+    kept: dict[tuple[Any, ...], Candidate] = {}
+    errors, notes = [], []
+    for row in table.rows:
+        where = f"{path}, line {row.line}"
+        try:
+            candidate = candidate_from_values(settings, row.cells)
+        except ValueError as error:
+            errors.append(f"{where}: {error}")
+            continue
+        broken = broken_rules(rules, candidate)
+        if wrong := [rule for rule in broken if rule.name in MUST_ADD_UP]:
+            errors += [f"{where}: breaks the rule {rule.name}: {rule.reason}" for rule in wrong]
+        elif barred := [rule for rule in broken if rule.name in CANNOT_RUN or rule.level == WHOLE_CANDIDATE]:
+            tally.remove(barred[0].name, barred[0].reason, 1, rank=0)
+            notes.append(f"{where}: skipped, as it breaks the rule {barred[0].name}: {barred[0].reason}")
+        elif kept.setdefault(identity(candidate), candidate) is not candidate:
+            tally.remove("repeated_row", "the same layout as an earlier row", 1)
+        elif broken:
+            notes.append(f"{where}: kept as listed, though it breaks the rule {broken[0].name}: {broken[0].reason}")
+    if errors:
+        raise InputError("\n".join(_shorten(errors)))
+    for note in _shorten(notes):
+        logger.warning("%s", note)
+    return _spell_alike(list(kept.values())), tally
+
+
+def _shorten(messages: list[str]) -> list[str]:
+    hidden = len(messages) - _MOST_ROWS_NAMED
+    return messages[:_MOST_ROWS_NAMED] + [f"... and {hidden:,} more rows"] * (hidden > 0)
+
+
+def _spell_alike(candidates: list[Candidate]) -> list[Candidate]:
+    """Gives inert and blank cells one spelling throughout."""
+    changes: list[dict[str, Any]] = [{} for _ in candidates]
+    for axis in AXES:
+        cells = [(getattr(c, axis.name), is_inert(axis, c)) for c in candidates]
+        # A column that some row fills is filled in all rows. The granularity is filled only where it is inert.
+        is_filled = any(value is not None and (inert or axis.is_off_when_blank) for value, inert in cells)
+        for change, (value, inert) in zip(changes, cells):
+            if inert and axis.inert_value:
+                change[axis.name] = axis.inert_value((value, axis.left_out_value))
+            elif inert or (value is None and axis.is_off_when_blank):
+                change[axis.name] = axis.neutral if is_filled else None
+    return [replace(candidate, **change) for candidate, change in zip(candidates, changes)]

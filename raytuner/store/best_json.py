@@ -1,0 +1,79 @@
+"""The winner, as best.json describes it."""
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raytuner.command.builder import CommandBuilder
+from raytuner.command.launchers import with_gpu_count, with_launcher
+from raytuner.core.candidate import Candidate
+from raytuner.core.history import History, Standing
+from raytuner.store.safe_writes import replace_file
+
+MEASURED_KEYS = ("metric", "measurements", "peak_memory_mib", "over_memory_limit", "estimate")
+"""The keys that a reused plan hands on to best.json. All others are made afresh."""
+_ALONE = {"master_addr": "127.0.0.1", "master_port": 29500, "node_rank": 0}
+
+
+def rank_mesh(c: Candidate) -> dict[str, Any]:
+    """Global ranks in the usual order: tensor-parallel ranks are neighbours, pipeline stages far apart."""
+    sizes = {
+        "pp": c.pp_degree,
+        "dp": c.dp_degree,
+        "sharding": c.sharding_degree,
+        "cp": c.cp_degree,
+        "mp": c.mp_degree,
+    }
+    shape = {axis: size for axis, size in sizes.items() if size is not None}
+    ranks = np.arange(c.num_gpus).reshape([*shape.values()])
+    return {"axes": [*shape], "shape": [*shape.values()], "ranks": ranks.tolist()}
+
+
+def measured_entries(history: History, winner: Standing) -> dict[str, Any]:
+    peak_mib = winner.peak_memory_mib
+    entries: dict[str, Any] = {
+        "metric": winner.metric,
+        "peak_memory_mib": peak_mib,
+        "job_id": winner.deciding.trial.number,
+    }
+    if not history.is_within_limit(winner):
+        entries["over_memory_limit"] = max((peak_mib or 0) - (history.objective.memory_limit_mib or 0), 1)
+    return entries | {"measurements": winner.metrics}
+
+
+def export_command(
+    builder: CommandBuilder, candidate: Candidate, files_dir: Path, uses_paddle_launcher: bool = False
+) -> dict[str, Any]:
+    """The command for the real training. Its edited config files are written to `files_dir`."""
+    command = builder.render(candidate, is_final=True)
+    resolved = command.resolve(trial_dir=files_dir, **(_ALONE if candidate.nodes == 1 else {}))
+    for name, text in resolved.files.items():
+        replace_file(files_dir / name, text)
+    uses_paddle_launcher |= any(editor.uses_paddle_launcher for editor in builder.editors)
+    words = with_launcher(resolved.argv, candidate, builder.is_per_node, uses_paddle_launcher)
+    if builder.settings.framework:
+        words = with_gpu_count(words, candidate)
+    needed_env = {name: resolved.env[name] for name in command.framework_env}
+    # A variable that is one placeholder holds part of the layout, and nothing of the user's.
+    needed_env |= {
+        name: resolved.env[name] for name, text in builder.settings.env.items() if re.fullmatch(r"\{[\w.-]+\}", text)
+    }
+    assignments = [f"{name}={_quote(value)}" for name, value in needed_env.items()]
+    return {
+        "command": resolved.argv,
+        "launcher": "per_node" if builder.is_per_node else "per_rank",
+        "shell_command": " ".join([*assignments, *map(_quote, words)]),
+        "nodes": candidate.nodes,
+        "cwd": str(builder.cwd),
+        "env_names": sorted(command.env.keys() - needed_env.keys()),
+        **({"env": needed_env} if needed_env else {}),
+    }
+
+
+def _quote(word: str) -> str:
+    parts = re.split(r"\{(master_addr|master_port|node_rank)\}", word)
+    quoted = [f'"${p.upper()}"' if i % 2 else p and shlex.quote(p) for i, p in enumerate(parts)]
+    return "".join(quoted) or "''"

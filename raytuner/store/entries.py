@@ -1,0 +1,103 @@
+"""The entries of the journal, as docs/results.md describes them. A key may be added, but never changed or removed."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from raytuner.core.axis_table import AXIS_BY_NAME
+from raytuner.core.candidate import COLUMNS_OF_ROLE, Candidate
+from raytuner.core.cluster import Cluster
+from raytuner.core.measurement import Kind, Measurement, Outcome, Prediction, Trial
+from raytuner.core.model import Model
+from raytuner.core.values import parse_custom_value
+
+
+@dataclass(frozen=True)
+class ConversionEntry:
+    """What dp_estimation needs to predict a large cluster's speed from that of one replica."""
+
+    metric: str
+    bandwidths_gb_s: list[float]
+    """Empty if the job names no step time."""
+    gradients_gb: float
+    """Paddle's measure of one step's traffic: billions of parameters times 4, or 6 with amp."""
+    tokens_per_sample: int | None
+    """None under need_unify, which leaves the metric's unit alone."""
+
+
+@dataclass(frozen=True)
+class RunEntry:
+    """The context of the results, and what is needed to rank them. Each run over the folder appends its own."""
+
+    metric: str
+    maximize: bool
+    cluster: dict[str, Any]
+    strategy: str
+    candidates: int
+    memory_limit_mib: float | None = None
+    """The most that the winner may use."""
+    conversion: ConversionEntry | None = None
+    step_time_label: str | None = None
+    current_layout: dict[str, Any] | None = None
+    imported: str | None = None
+    """The digest of a history CSV whose results were taken over."""
+    outside_space: list[int] = field(default_factory=list)
+    """Trials of layouts that the job no longer allows. They are kept, but not ranked."""
+    forgotten: list[int] = field(default_factory=list)
+    """Failed trials that are to be tried again."""
+    metric_unit: str | None = None
+    model_cfg: dict[str, Any] | None = None
+    """The job's keys of that name. Not every journal has them."""
+
+
+@dataclass(frozen=True)
+class TrialEntry:
+    job_id: int
+    name: str
+    candidate: dict[str, Any]
+    acc_steps: int
+    global_batch_size: int
+    num_gpus: int
+    outcome: Outcome
+    role: str = "layout"
+    repeat_of: int | None = None
+    tool_memory_mib: int | None = None
+    predicted_metric: float | None = None
+    predicted_memory_mib: float | None = None
+
+    @classmethod
+    def of(cls, measurement: Measurement) -> "TrialEntry":
+        trial, layout = measurement.trial, measurement.layout
+        return cls(
+            trial.number,
+            trial.name,
+            layout.as_dict(),
+            layout.gradient_accumulation_steps,
+            layout.global_batch_size,
+            layout.num_gpus,
+            measurement.outcome,
+            layout.role,
+            trial.repeat_of,
+            tool_memory_mib=trial.prediction.tool_memory_mib,
+            predicted_metric=trial.prediction.metric,
+            predicted_memory_mib=trial.prediction.memory_mib,
+        )
+
+    def layout(self) -> Candidate:
+        """The layout without its job, so a refined op counts as a custom axis. Raises ValueError if it is damaged."""
+        role_columns = COLUMNS_OF_ROLE.get(self.role, ())
+        values = {name: value for name, value in self.candidate.items() if name in role_columns and name != "num_gpus"}
+        custom = []
+        for name, value in self.candidate.items():
+            if name not in AXIS_BY_NAME and name not in role_columns:
+                custom.append((name, parse_custom_value(value)))
+            elif name in AXIS_BY_NAME and value is not None:
+                values[name] = AXIS_BY_NAME[name].kind.parse(value)
+        values |= {"global_batch_size": self.global_batch_size, "role": self.role}
+        return Candidate(**values, custom=tuple(custom))
+
+    def trial(self, model: Model | None, cluster: Cluster, layout: Candidate | None = None) -> Trial:
+        """`layout` is the job's own spelling of the stored one, where the job is at hand."""
+        layout = layout or replace(self.layout(), nodes=self.candidate.get("nodes", cluster.nodes))
+        kind = Kind.REPEAT if self.repeat_of else Kind.of_role(self.role)
+        prediction = Prediction(self.predicted_metric, self.predicted_memory_mib, self.tool_memory_mib)
+        return Trial(layout, model, cluster.sized_for(layout), kind, self.job_id, self.name, self.repeat_of, prediction)

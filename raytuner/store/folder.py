@@ -1,0 +1,103 @@
+"""The output folder: its paths, its lock, and the setting apart of results that no longer hold."""
+
+import fcntl
+import itertools
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from raytuner.core.errors import InputError
+from raytuner.core.labels import safe_name
+from raytuner.store.digests import Fingerprint, differences
+from raytuner.store.journal import Journal
+from raytuner.store.safe_writes import write_failure
+
+logger = logging.getLogger("raytuner")
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    root: Path
+    trials: Path
+    final_logs: Path
+
+    @classmethod
+    def at(cls, root: Path) -> "OutputFolder":
+        root = root.absolute()
+        return cls(root, root / "trials", root / "best")
+
+    @property
+    def history(self) -> Path:
+        return self.root / "history.csv"
+
+    @property
+    def journal(self) -> Path:
+        return self.root / "journal.jsonl"
+
+    @property
+    def best(self) -> Path:
+        return self.root / "best.json"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def best_files(self) -> Path:
+        return self.root / "best"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel drops the lock with the process, so a crash leaves none behind."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock = (self.root / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"cannot write to {self.root}: {error.strerror}; choose another --out") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"another search is already running in {self.root}; wait for it, or choose another --out"
+                ) from None
+            except OSError as error:
+                logger.warning("%s cannot be locked (%s); run one search at a time there", self.root, error.strerror)
+            yield
+
+    def open_journal(self, fingerprint: Fingerprint, tables: list[Path]) -> Journal:
+        """If the stored results belong to another job, they are first set apart, along with these CSV files."""
+        journal = Journal(self.journal)
+        found = journal.found
+        changed = differences(found.fingerprint, fingerprint)
+        if changed or (found.trials and not found.fingerprint):
+            what = f"the {' and the '.join(changed)} changed" if changed else "the journal's header is damaged"
+            kept_in = self._set_apart([trial.name for trial in found.trials], tables)
+            logger.warning("%s, so the earlier results do not apply; they are kept in %s", what, kept_in)
+            journal = Journal(self.journal)
+        if not journal.found.fingerprint:
+            journal.start(fingerprint)
+        return journal
+
+    def was_imported_earlier(self, csv_digest: str) -> bool:
+        """Whether a history CSV went into results that have since been set apart."""
+        return any(csv_digest.encode() in path.read_bytes() for path in self.root.glob("earlier/*/journal.jsonl"))
+
+    def _set_apart(self, trial_names: list[str], tables: list[Path]) -> Path:
+        folders = (self.root / "earlier" / str(number) for number in itertools.count(1))
+        target = next(folder for folder in folders if not folder.exists())
+        moves = {self.trials / safe_name(name): target / "trials" / safe_name(name) for name in trial_names if name}
+        # The journal goes last: until it has moved, a new start does all this again.
+        for path in (*tables, self.best, self.best_files, self.report, self.journal):
+            moves[path] = target / path.name
+        try:
+            (target / "trials").mkdir(parents=True)
+            for source, destination in moves.items():
+                if source.exists():
+                    shutil.move(source, destination)
+        except OSError as error:
+            raise write_failure(target, error) from None
+        return target

@@ -1,0 +1,165 @@
+"""A private Ray that contacts no other host, or a connection to a running cluster."""
+
+import contextlib
+import logging
+import os
+import secrets
+import signal
+import site
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from raytuner.core.errors import InputError, RunError
+from raytuner.node.gpus import visible_devices
+from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
+
+_START_LIMIT_S = 180
+_LONGEST_TEMP_DIR_CHARS = 16
+"""Ray's sockets lie below it, and a socket's whole path may have 107 bytes."""
+_TOKEN = secrets.token_hex(32)
+_PRIVATE = {
+    # Keeps Ray on loopback; otherwise it finds its address by a route to a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": _TOKEN,
+}
+
+_user_environment: dict[str, str] | None = None
+
+
+def user_environment() -> dict[str, str] | None:
+    """Under `local_ray`, the environment as it was before; trainers get this one, not Ray's."""
+    return _user_environment
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def private_head_environment(home: Path) -> dict[str, str]:
+    """For any process that starts a Ray head which must not contact another host."""
+    # With this file in HOME, the head does not probe the clouds' metadata addresses.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    # Packages installed with --user are found through HOME.
+    user_base = {"PYTHONUSERBASE": site.getuserbase()}
+    return inherited | _PRIVATE | user_base | {"HOME": str(home), "RAY_worker_niceness": "0"}
+
+
+@contextlib.contextmanager
+def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iterator[None]:
+    """Starts and connects to a Ray on loopback that ends with this block, or with this process.
+
+    It offers the `devices` given, or else `gpus` logical GPUs, or else all that are visible.
+    """
+    global _user_environment
+    short_temp = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR_CHARS else "/tmp"
+    scratch = tempfile.mkdtemp(prefix="rt-", dir=short_temp)
+    devices = devices or ([str(index) for index in range(gpus)] if gpus else visible_devices())
+    env = private_head_environment(Path(scratch)) | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    script = Path(__file__).with_name("head.py")
+    argv = [sys.executable, "-P", str(script), str(len(devices)), scratch]
+    head = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], scratch)
+    _user_environment = dict(os.environ)
+    try:
+        with environment(_PRIVATE), _loopback_driver(), _connection(_await_address(head)):
+            yield
+    finally:
+        _user_environment = None
+        head.kill()
+
+
+@contextlib.contextmanager
+def _loopback_driver() -> Iterator[None]:
+    """Ray reads its settings once, and may have been imported before we set them."""
+    import ray.tune  # noqa: F401  (slow, so it loads while the head starts)
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+        AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _await_address(head: ProcessTree) -> str:
+    from raytuner.tune.head import READY
+
+    (fd,) = head.output_fds
+    output = ""
+    deadline = time.monotonic() + _START_LIMIT_S
+    while "\n" not in output.partition(READY)[2]:
+        if not is_readable(fd, deadline - time.monotonic()) or not (data := os.read(fd, 1 << 16)):
+            os.close(fd)
+            raise RunError(f"Ray did not start. Its last output:\n{output[-2000:]}")
+        output += data.decode(errors="replace")
+    threading.Thread(target=_discard_output, args=(fd,), daemon=True).start()
+    return output.partition(READY)[2].split()[0]
+
+
+def _discard_output(fd: int) -> None:
+    while os.read(fd, 1 << 16):
+        pass
+    os.close(fd)
+
+
+@contextlib.contextmanager
+def attached_ray(address: str) -> Iterator[None]:
+    if "://" in address:
+        raise InputError(
+            f"{address} is not the address of a Ray head. Give HOST:PORT as `ray start` printed it, on a node of "
+            "the cluster; from outside, use `ray job submit -- python -m raytuner.run ...`"
+        )
+    host, _, port = address.rpartition(":")
+    try:
+        # Ray itself would keep trying for many minutes.
+        if address != "auto":
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(f"no Ray head answers at {address} ({error}); check --address or RAY_ADDRESS") from None
+    from ray.exceptions import RayError
+
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_connection(address))
+        except (ConnectionError, RuntimeError, RayError) as error:
+            raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
+        yield
+
+
+@contextlib.contextmanager
+def _connection(address: str) -> Iterator[None]:
+    import ray
+
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    # Even without log_to_driver, Ray prints pages about each lost worker. We report the loss ourselves.
+    ray._private.worker._worker_logs_enabled = False
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+        # Ray installs a handler of its own.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_terminate)
+        yield
+    finally:
+        ray.shutdown()
+        ray._private.worker._worker_logs_enabled = True

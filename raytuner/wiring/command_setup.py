@@ -1,0 +1,47 @@
+"""From a Job to what renders its commands and reads their logs."""
+
+import os
+import shutil
+
+from raytuner.command.builder import CommandBuilder, CommandEditor
+from raytuner.core.errors import InputError
+from raytuner.frameworks.adaptation import FrameworkEditor
+from raytuner.frameworks.registry import job_framework
+from raytuner.job.paths import JobFile
+from raytuner.job.schema import Job
+from raytuner.job.splitting import command_settings, without_sampler
+from raytuner.logs.formats import LogFormat
+from raytuner.paddle.mode_settings import paddle_settings
+from raytuner.paddle.run_cmd_editor import RunCmdEditor
+
+
+def command_builder(job: Job, for_launch: bool = False) -> CommandBuilder:
+    settings, framework = command_settings(job), job_framework(job)
+    editors: list[CommandEditor] = [FrameworkEditor(without_sampler(job), framework)] if framework else []
+    return CommandBuilder(settings, [*editors, RunCmdEditor(settings, paddle_settings(job))], for_launch)
+
+
+def log_format(job: Job) -> LogFormat:
+    metric, framework = job.metric_cfg, job_framework(job)
+    step_time_label = job.search_algo.conversion.step_time
+    own = LogFormat(metric.name or "", metric.pattern, job.oom_patterns, job.builtin_oom_patterns, step_time_label)
+    return own.in_style(framework.log_style if framework else None)
+
+
+def check_launchable(job: Job) -> None:
+    if not job.command:
+        raise InputError(f"{JobFile(job.source)}: no command; add the key `command`, or end the line with -- COMMAND")
+    if not job.metric_cfg.name:
+        raise InputError(
+            f"{JobFile(job.source)}: metric_cfg.name is missing; give the label of the speed figure in your "
+            "trainer's log, and try it with `raytuner check-log`"
+        )
+
+
+def check_program_exists(builder: CommandBuilder) -> None:
+    """Only meaningful where the trials run on this machine."""
+    program = builder.settings.words[0]
+    where = str(builder.cwd / program) if os.sep in program else program
+    if "{" not in program and not shutil.which(where, path=builder.settings.env.get("PATH")):
+        hint = "; start a script as `python script.py`" if program.endswith(".py") else ""
+        raise InputError(f"the command's program {program!r} was not found or is not executable{hint}")

@@ -1,0 +1,54 @@
+import pytest
+
+from raytuner import Candidate
+from raytuner.store.best_json import export_command, rank_mesh
+from raytuner.wiring.command_setup import command_builder
+from tests.support import make_job
+
+LAYOUT = Candidate(mp_degree=2, dp_degree=4, micro_batch_size=2, global_batch_size=16, nodes=2)
+
+
+def test_placeholders_are_filled_and_other_braces_stay():
+    command = ["t", "{mp_degree}x{gradient_accumulation_steps}", '{"a": {nodes}}', "{other}", "${nodes}", "{node_rank}"]
+    rendered = (
+        command_builder(make_job(command=command, env={"G": "{gpus_per_node}"})).render(LAYOUT).resolve(node_rank=1)
+    )
+    assert rendered.argv == ["t", "2x2", '{"a": 2}', "{other}", "${nodes}", "1"]
+    assert rendered.env == {"G": "4"}
+
+
+def test_a_misspelled_placeholder_gets_a_warning():
+    assert "did you mean 'micro_batch_size'" in command_builder(make_job(command="t {micro_batch}")).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "per_node"),
+    [
+        ({"command": "python t.py"}, False),
+        ({"command": "/opt/bin/torchrun t.py"}, True),
+        ({"command": "python -m torch.distributed.run t.py"}, True),
+        ({"command": "bash t.sh", "launcher": "per_node"}, True),
+    ],
+)
+def test_known_launchers_run_once_per_node(keys, per_node):
+    assert command_builder(make_job(**keys)).is_per_node is per_node
+
+
+def test_the_exported_line_can_be_pasted_on_every_node(tmp_path):
+    builder = command_builder(make_job(command=["torchrun", "--nproc_per_node", "4", "t.py", "a b", "{master_addr}:1"]))
+    assert export_command(builder, LAYOUT, tmp_path)["shell_command"] == (
+        'torchrun --nnodes=2 --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" --node-rank="$NODE_RANK" '
+        "--nproc_per_node 4 t.py 'a b' \"$MASTER_ADDR\":1"
+    )
+
+
+def test_tensor_parallel_ranks_are_neighbours():
+    mesh = rank_mesh(LAYOUT)
+    assert mesh["shape"] == [1, 4, 1, 2] and mesh["ranks"][0][1] == [[2, 3]]
+
+
+def test_the_exported_line_has_the_layouts_variables_and_not_the_users(tmp_path):
+    best = export_command(
+        command_builder(make_job(command="t", env={"MBS": "{micro_batch_size}", "KEY": "k"})), LAYOUT, tmp_path
+    )
+    assert best["shell_command"].startswith("MBS=2 torchrun") and best["env_names"] == ["KEY"]

@@ -1,0 +1,140 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+
+from raytuner.command.rendered import Command, late
+from raytuner.core.cluster import ClusterRequest
+from raytuner.core.errors import RunError
+from raytuner.logs.formats import LogFormat
+from raytuner.logs.verdict import judge
+from raytuner.node import gpus
+from raytuner.node.environment import Rendezvous
+from raytuner.node.node_run import NodeRun
+from raytuner.node.orders import Orders
+from tests.support import is_alive, wait_until
+
+MIB = 1024 * 1024
+
+
+def start(stub, devices=("0", "1"), argv=None, node_rank=0, **options):
+    command = Command(argv or stub.command, {}, {})
+    options = {"logical_gpus": True, "user_env": os.environ | stub.env} | options
+    orders = Orders(command, LogFormat("tps"), str(stub.folder), str(stub.folder), **options)
+    meeting = Rendezvous(["127.0.0.1"] * (node_rank + 1), 1234, [[1] * len(devices)] * (node_rank + 1))
+    return NodeRun(orders, list(devices), meeting, node_rank)
+
+
+def finish(run):
+    run.report(wait_s=100)
+    report = run.stop()
+    return report, judge(report.findings, report.exit_codes, "tps")
+
+
+@pytest.fixture
+def fake_nvml(monkeypatch):
+    """Four GPUs whose used memory the test sets, by UUID."""
+    used_mib = dict.fromkeys(("GPU-aaa1", "GPU-bbb2", "GPU-ccc3", "GPU-ddd4"), 500)
+    functions = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(used_mib),
+        "nvmlDeviceGetHandleByIndex": lambda index: [*used_mib][index],
+        "nvmlDeviceGetHandleByUUID": lambda uuid: uuid,
+        "nvmlDeviceGetUUID": lambda handle: handle,
+        "nvmlDeviceGetName": lambda handle: "NVIDIA L4" if handle == "GPU-ddd4" else "NVIDIA H100 80GB HBM3",
+        "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(used=used_mib[handle] * MIB, total=81559 * MIB),
+    }
+    for name, function in functions.items():
+        monkeypatch.setattr(pynvml, name, function)
+    return used_mib
+
+
+def test_each_rank_learns_its_place(stub):
+    finish(start(stub, node_rank=1))
+    for launch in stub.launches(rank=None):
+        env = launch["env"]
+        assert int(env["RANK"]) == int(env["PADDLE_TRAINER_ID"]) == 2 + int(env["LOCAL_RANK"])
+        assert (env["WORLD_SIZE"], env["MASTER_PORT"], env["FLAGS_selected_gpus"]) == ("4", "1234", env["LOCAL_RANK"])
+    assert len(stub.launches(rank=None)) == 2
+
+
+def test_per_node_starts_one_process(stub):
+    finish(start(stub, per_node=True))
+    (launch,) = stub.launches(rank=None)
+    assert launch["env"]["PET_NPROC_PER_NODE"] == "2" and "RANK" not in launch["env"]
+
+
+def test_the_metric_may_come_from_the_last_rank(stub):
+    stub.script(reporting_rank=1, speed=7)
+    report, outcome = finish(start(stub))
+    assert (outcome.metric, outcome.log) == (7, "workerlog.1")
+    assert report.memory_source == "rss" and report.peak_memory_mib > 1
+
+
+def test_the_whole_tree_dies_and_nothing_else(stub):
+    stub.script(hang=True, daemon=True, ignore_sigterm=True)
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander:
+        run = start(stub)
+        wait_until(lambda: len([*stub.folder.glob("daemon-*")]) == 2)
+        assert len(stub.processes()) == 4
+        run.stop()
+        assert not stub.processes() and is_alive(bystander.pid)
+        bystander.communicate(b"\n")
+
+
+def test_a_missing_program_is_an_error_with_a_cause(stub):
+    _, outcome = finish(start(stub, argv=["no-such-trainer"]))
+    assert outcome.status == "error" and "no-such-trainer" in outcome.cause
+
+
+def test_out_of_memory_is_seen_without_a_line_end(stub):
+    code = "import time; print('RuntimeError: CUDA out of memory', end=''); time.sleep(600)"
+    assert finish(start(stub, argv=[sys.executable, "-c", code]))[1].status == "oom"
+
+
+def test_peak_memory_is_that_of_the_trials_own_gpus(stub, fake_nvml):
+    stub.script(hang=True)
+    run = start(stub, devices=("1", "GPU-ccc"), logical_gpus=False)
+    fake_nvml.update({"GPU-aaa1": 70_000, "GPU-ccc3": 30_000})
+    wait_until(lambda: run.report().peak_memory_mib == 30_000 and stub.launches())
+    fake_nvml["GPU-ccc3"] = 600
+    report = run.stop()
+    assert (report.peak_memory_mib, report.memory_source) == (30_000, "nvml")
+    assert stub.launches()[0]["env"]["CUDA_VISIBLE_DEVICES"] == "GPU-bbb2,GPU-ccc3"
+
+
+def test_logical_gpus_hide_the_real_ones(stub, fake_nvml):
+    finish(start(stub))
+    assert stub.launches()[0]["env"]["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_the_cluster_is_detected_from_gpus_of_one_model(fake_nvml):
+    assert gpus.with_local_gpus(ClusterRequest()) == ClusterRequest(None, 3, "NVIDIA H100 80GB HBM3", 79.6)
+
+
+@pytest.mark.parametrize("device", ["4", "GPU-", "GPU-eee"])
+def test_an_unknown_device_is_named(fake_nvml, device):
+    with pytest.raises(RunError, match=f"'{device}' is not one of"):
+        gpus.find_gpus([device])
+
+
+def test_a_node_without_the_drivers_folder_gets_its_own_copy_of_the_files(stub):
+    command = Command([*stub.command, f"{late('trial_dir')}/a.json"], {}, {"a.json": '{"out": "/no/such/trial/x"}'})
+    orders = Orders(command, LogFormat("tps"), "/no/such/trial", "/no/such/cwd", logical_gpus=True)
+    finish(NodeRun(orders, ["0"], Rendezvous(["127.0.0.1"], 1, [[1]]), 0))
+    ((path, text),) = stub.launches()[0]["files"].items()
+    assert text == f'{{"out": "{Path(path).parent}/x"}}' and not Path(path).parent.exists()
+
+
+def test_the_ranks_die_even_if_their_guardian_is_killed(stub):
+    stub.script(hang=True)
+    run = start(stub)
+    wait_until(lambda: len(stub.launches(rank=None)) == 2)
+    psutil.Process(stub.launches()[0]["pid"]).parent().kill()
+    assert "guards the trial was killed" in finish(run)[0].fault
+    wait_until(lambda: not stub.processes(), limit_s=5)
