@@ -32,7 +32,7 @@ class CommandEditor(ABC):
         """`is_final` marks the real training, as opposed to a trial."""
 
     def variant(self, candidate: Candidate) -> str:
-        """Differs between two candidates that it edits differently, although they agree on all `passed_names`."""
+        """Any part of the edit that does not follow from `passed_names`, as text by which to tell commands apart."""
         return ""
 
 

@@ -46,7 +46,7 @@ def warn_of_unseen_axes(builder: CommandBuilder, candidates: Sequence[Candidate]
 
 
 def representatives(builder: CommandBuilder, candidates: Sequence[Candidate]) -> list[int]:
-    """For each candidate, the position of the one that is launched for all that have its command."""
+    """Of candidates that give the same command, only one is launched. This gives its position for each candidate."""
     has_twins = candidates[-1].role == "twin"
     if not has_twins and not unseen_axes(builder, candidates):
         return list(range(len(candidates)))
@@ -66,7 +66,7 @@ def representatives(builder: CommandBuilder, candidates: Sequence[Candidate]) ->
 
 
 def _distance_from_defaults(c: Candidate) -> tuple[int, ...]:
-    """A trainer that is not told of a feature leaves it off, so the result is filed under that layout."""
+    """A trainer leaves off what it is not told of, so the layout with the fewest features describes its run best."""
     exempt = sum(count for _, count in c.refined)
     granularity = AXIS_BY_NAME["recompute_granularity"].number(c.recompute_granularity) if c.use_recompute else 0
     # Recompute that is switched on without a granularity is full.

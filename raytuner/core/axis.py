@@ -95,7 +95,10 @@ class Axis:
     memory: Memory = Memory.UNKNOWN
     blame: Blame = Blame.VALUE
     feature: Callable[[Any], Any] | None
-    """From `Columns` to the axis's entry in the feature vector. A result says little about layouts over 1 away."""
+    """From `Columns` to the axis's entry in the feature vector.
+
+    Scale it so that two layouts whose entries differ by about 1 still run somewhat alike. A doubled degree is 0.8.
+    """
     label: Callable[[Any], str] | None = None
     """From a layout to the axis's part of its label. The default is `mp4`, `sp` or `name=word`, unless neutral."""
     label_place: int = 100

@@ -28,7 +28,7 @@ class Kind(StrEnum):
     TWIN = "twin"
     """A sharded replica, which only shows what overlapping the communication gains."""
     UNLISTED = "unlisted"
-    """Measured on this cluster with this batch size, but not in the job's space. It only informs the estimates."""
+    """Measured on this cluster with this batch size, but not in the job's space. It is charged, but cannot win."""
     EARLIER = "earlier"
     """Measured on another cluster or with another batch size. It only informs the estimates."""
 

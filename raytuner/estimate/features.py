@@ -18,7 +18,7 @@ _MOST_LEVELS = 32
 @dataclass(frozen=True)
 class Features:
     position: np.ndarray
-    """[candidate, axis]: a result says little about layouts that are more than 1 away."""
+    """[candidate, axis]: where each layout lies. Layouts much more than 1 apart teach each other little."""
     custom: np.ndarray
     """[candidate, column]: a dot product of 1 for each custom axis on which two layouts agree."""
 

@@ -33,6 +33,10 @@ class CustomAxis:
     is_fastest_first: bool = False
 
     @cached_property
+    def typed_values(self) -> set[tuple[type, Any]]:
+        return {(type(value), value) for value in self.values}
+
+    @cached_property
     def spellings(self) -> dict[str, Any]:
         """Each value under the texts that stand for it. Exact spellings win over loose ones."""
         loose = {str(value).strip().lower(): value for value in self.values}

@@ -1,5 +1,7 @@
 """dp_estimation: from one replica's speed to the speed per GPU of a large cluster."""
 
+from functools import partial
+
 from raytuner.core.candidate import COLUMNS_OF_ROLE, Candidate
 from raytuner.core.history import History, Projection
 from raytuner.core.measurement import Kind, Measurement
@@ -10,7 +12,11 @@ def projection(conversion: ConversionEntry) -> Projection:
     """Replicas are ranked by their speed per GPU at the first bandwidth."""
     first = f"bw_{conversion.bandwidths_gb_s[0]:g}_" if conversion.bandwidths_gb_s else ""
     name = f"unified_{first}{conversion.metric}"
-    return Projection(name, lambda replica: converted_columns(conversion, replica)[name])
+    return Projection(name, partial(_converted_column, conversion, name))
+
+
+def _converted_column(conversion: ConversionEntry, name: str, replica: Measurement) -> float | None:
+    return converted_columns(conversion, replica)[name]
 
 
 def converted_columns(

@@ -41,12 +41,13 @@ class BaselineStrategy(GridStrategy):
 
     def __init__(self, availability: Availability, history: History, schedule_prior: tuple[str, ...]) -> None:
         super().__init__(availability)
-        self._history, self._is_late, self._has_baseline = history, _prior_key(schedule_prior), False
+        self._history, self._schedule_prior, self._has_baseline = history, schedule_prior, False
 
     def choose(self) -> int:
         if not self._has_baseline and any(m.status == "ok" for m in self._history.of_kind(Kind.SEARCH, Kind.UNLISTED)):
             self._has_baseline, candidates = True, self.availability.space.candidates
+            is_late = _prior_key(self._schedule_prior)
             self.order = np.array(
-                sorted(self.order, key=lambda i: (self._is_late(candidates[i]), -candidates[i].micro_batch_size))
+                sorted(self.order, key=lambda i: (is_late(candidates[i]), -candidates[i].micro_batch_size))
             )
         return super().choose()

@@ -18,7 +18,7 @@ class Availability:
         self.columns = Columns.of(space.settings.axes, space.candidates)
         self.pending: list[int] = []
         self.representative = np.array(representatives)
-        """For each candidate, the one that is launched for all that have its command."""
+        """Of candidates that give the same command, only one is launched. This is that one, for each candidate."""
         self.is_distinct = self.representative == np.arange(count)
         self._prunes_larger, self._prunes_slower = prunes_larger, prunes_slower
         self._untried = self.is_distinct.copy()

@@ -12,7 +12,7 @@ _RUN_TO_RUN = 0.005
 
 def _standard_error(standing: Standing, unknown_noise: float) -> float:
     noises = [each.outcome.noise for each in standing.measurements]
-    # A noise of exactly 0 is kept, as readings that never vary at all do not come from a real clock.
+    # If the readings never varied at all, the figure is computed and not timed, so a repeat would only give it again.
     within = max(unknown_noise if noise is None else noise and max(noise, _RUN_TO_RUN) for noise in noises)
     values = standing.metrics
     between = statistics.stdev(values) if len(values) > 1 else 0

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from raytuner.logs.averaging import WARM_UP_READINGS, averaged_readings
 
 _SLOW_READINGS, _STEADY_READINGS = 3, 6
-"""Counted after the warm-up. That proves nothing, as a trainer that is compiling can be slow and steady at once."""
+"""Both are counted after the warm-up, during which a trainer that is compiling can look slow and steady."""
 _STEADY_ERROR = 0.005
 _DRIFT = 0.01
 _CLEARLY_WORSE = 0.1

@@ -13,7 +13,7 @@ from raytuner.job.settings import StrategySettings
 from raytuner.search.availability import Availability
 from raytuner.search.crashes import most_unlike
 from raytuner.search.strategies import EXHAUSTED, GridStrategy, RandomStrategy, RuleBasedStrategy, Strategy
-from raytuner.search.told_layouts import Layout, trial_of
+from raytuner.search.told_layouts import Layout, trial_of, warn_of_guessed_context
 from raytuner.space.space import Space
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Phase:
 
     space: Space
     representatives: Callable[[], Sequence[int]]
-    """For each candidate, the position of the one that is launched for all that give the same command."""
+    """Of candidates that give the same command, only one is launched. This gives its position for each candidate."""
     current_layout: Candidate | None = None
     """It is tried first."""
     is_fixed_list: bool = False
@@ -109,8 +109,9 @@ class SearchEngine:
         tried = [index for index, _ in self._results_in_space()]
         return self._hand_out(most_unlike(self.availability.columns, tried, self.availability.available))
 
-    def tell(self, trial: Trial, outcome: Outcome) -> None:
+    def tell(self, layout: Layout, outcome: Outcome) -> None:
         self.take_results_from_study()
+        warn_of_guessed_context(layout, trial := trial_of(self.space, layout))
         self.record(measure(trial, outcome, self.history.objective.metric))
 
     def record(self, measurement: Measurement, is_in_study: bool = False) -> None:
@@ -175,7 +176,7 @@ class SearchEngine:
         return self.space.candidates[index]
 
     def _index_of(self, trial: Trial) -> int | None:
-        """None for a repeat too. Repeats only settle the ranking, so that a search that has ended stays ended."""
+        """None for a layout outside the space. Also None for a repeat, which must not restart a search that ended."""
         return self.space.index_of(trial.layout) if trial.kind in _IN_THE_SPACE else None
 
     def _results_in_space(self) -> list[tuple[int, Measurement]]:

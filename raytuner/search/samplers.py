@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution
-from optuna.samplers import BaseSampler
+from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from raytuner.core.errors import InputError
@@ -21,6 +21,8 @@ from raytuner.search.crashes import chance_to_run
 from raytuner.search.prospects import Prospects, Situation, can_hold_weights, weigh
 from raytuner.search.study_link import LayoutParameters, outcome_of
 from raytuner.space.space import are_numbers
+
+_BY_NAME: dict[str, Callable[..., BaseSampler]] = {"tpe": TPESampler, "gp": GPSampler, "random": RandomSampler}
 
 
 class LayoutChoice:
@@ -36,11 +38,12 @@ class LayoutChoice:
         eligible = self.availability.available & self._can_hold_weights
         # The user may run trials through the study itself, of which the search has not heard yet.
         for other in study.get_trials(deepcopy=False):
-            is_whole = other.params.keys() == self.parameters.choices.keys()
-            if is_whole and (index := self.parameters.index_of(other.params)) is not None:
+            if (index := self.parameters.index_of(self.parameters.cells_of(other))) is not None:
                 eligible[index] = False
         fixed = trial.system_attrs.get("fixed_params", {}) if trial else {}
-        for name in fixed.keys() & self.parameters.choices.keys():
+        for name in fixed:
+            if name not in self.parameters.choices:
+                return np.zeros_like(eligible)
             is_match = np.array([choice == fixed[name] for choice in self.parameters.choices[name]])
             eligible &= is_match[self.parameters.choice_numbers[name]]
         return np.asarray(eligible)
@@ -97,9 +100,9 @@ class PhysicsSampler(LayoutSampler):
     def _results_in(self, study: Study) -> list[tuple[int, Measurement]]:
         """The study's finished trials in the order in which they ended, each with its layout's position."""
         finished = [trial for trial in study.get_trials(deepcopy=False) if trial.state.is_finished()]
-        space, results = self.choice.parameters.space, []
+        parameters, space, results = self.choice.parameters, self.choice.parameters.space, []
         for trial in sorted(finished, key=lambda trial: (trial.datetime_complete, trial.number)):
-            index, outcome = self.choice.parameters.index_of(trial.params), outcome_of(trial)
+            index, outcome = parameters.index_of(parameters.cells_of(trial)), outcome_of(trial)
             if index is not None and outcome is not None:
                 tried = Trial(space.candidates[index], space.settings.model, space.settings.cluster, Kind.SEARCH)
                 results.append((index, measure(tried, outcome, self._history.objective.metric)))
@@ -123,10 +126,9 @@ class PhysicsSampler(LayoutSampler):
 class NearestValidSampler(LayoutSampler):
     """Lets any Optuna sampler propose a value for each axis, and draws the eligible layout nearest to that."""
 
-    def __init__(self, choice: LayoutChoice, sampler_for: Callable[[int], BaseSampler], seed: int) -> None:
-        """`sampler_for` gives the proposing sampler, from a seed that depends only on the trial's number."""
+    def __init__(self, choice: LayoutChoice, sampler: str | BaseSampler, seed: int) -> None:
         super().__init__(choice)
-        self._sampler_for, self._seed = sampler_for, seed
+        self._sampler, self._seed = sampler, seed
 
     def choose(self, study: Study, trial: FrozenTrial, eligible: np.ndarray) -> int:
         parameters = self.choice.parameters
@@ -147,7 +149,12 @@ class NearestValidSampler(LayoutSampler):
             self._proposer(trial).after_trial(study, trial, state, values)
 
     def _proposer(self, trial: FrozenTrial) -> BaseSampler:
-        return self._sampler_for(int(np.random.SeedSequence([self._seed, trial.number]).generate_state(1)[0]))
+        if not isinstance(self._sampler, str):
+            return self._sampler
+        # A fresh sampler for each trial has no state of its own, so a resumed search goes on as it would have.
+        return _BY_NAME[self._sampler](
+            seed=int(np.random.SeedSequence([self._seed, trial.number]).generate_state(1)[0])
+        )
 
     def _proposal(self, study: Study, trial: FrozenTrial) -> dict[str, Any]:
         """Asks the sampler as Optuna would, but for a copy of the trial, as the answer may not be a valid layout."""

@@ -15,14 +15,16 @@ from optuna.trial import FrozenTrial, TrialState
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.history import Objective
-from raytuner.core.measurement import STATUSES, Measurement, Outcome
-from raytuner.space.layout_parsing import candidate_from_values
+from raytuner.core.measurement import STATUSES, Kind, Measurement, Outcome
+from raytuner.search.told_layouts import trial_of
 from raytuner.space.space import Space
 
 logger = logging.getLogger("raytuner")
 
 # Optuna's samplers pass over failed trials, but steer away from pruned ones, as they should after an out-of-memory.
 _STATES = {"ok": TrialState.COMPLETE, "oom": TrialState.PRUNED}
+_CONTEXT = ("global_batch_size", "nodes")
+"""Kept with each trial, so that one which is copied to another search's study is not taken for that search's own."""
 _VOID = "void"
 """The status of a trial from which nothing is learned."""
 
@@ -41,11 +43,21 @@ class LayoutParameters:
     def of(self, candidate: Candidate) -> dict[str, Any]:
         return {name: _as_parameter(value) for name, value in candidate.as_dict().items()}
 
-    def index_of(self, parameters: Mapping[str, Any]) -> int | None:
+    def cells_of(self, trial: FrozenTrial) -> dict[str, Any] | None:
+        """The trial's layout with its context. None if it leaves out an axis that the job varies."""
+        fixed = {name: values[0] for name, values in self.choices.items() if len(values) == 1}
+        context = {name: trial.user_attrs[name] for name in _CONTEXT if name in trial.user_attrs}
+        cells = fixed | context | trial.params
+        return cells if cells.keys() >= self.choices.keys() else None
+
+    def index_of(self, parameters: Mapping[str, Any] | None) -> int | None:
         """The layout's position in the space, if the parameters describe a valid one."""
+        if parameters is None:
+            return None
         if (key := repr(parameters)) not in self._indices:
             try:
-                self._indices[key] = self.space.index_of(candidate_from_values(self.space.settings, parameters))
+                trial = trial_of(self.space, parameters)
+                self._indices[key] = None if trial.kind == Kind.EARLIER else self.space.index_of(trial.layout)
             except ValueError:
                 self._indices[key] = None
         return self._indices[key]
@@ -119,6 +131,7 @@ class StudyLink:
             return
         state, peak_mib = _STATES.get(measurement.status, TrialState.FAIL), measurement.gpu_peak_mib
         attributes: dict[str, Any] = {"status": measurement.status, "peak_memory_mib": peak_mib}
+        attributes |= {name: getattr(measurement.layout, name) for name in _CONTEXT}
         # This keeps `study.best_trial` within the job's memory limit.
         constraints = {}
         if self._memory_limit_mib and state == TrialState.COMPLETE:
@@ -153,8 +166,11 @@ class StudyLink:
             if trial.state.is_finished() and trial.number not in self._accounted:
                 self._accounted.add(trial.number)
                 self._running = {index: own for index, own in self._running.items() if own.number != trial.number}
-                if trial.params and (outcome := outcome_of(trial)):
-                    yield trial.params, outcome
+                if (cells := self.parameters.cells_of(trial)) is None:
+                    varied = [name for name, values in self.parameters.choices.items() if len(values) > 1]
+                    logger.warning("trial %d of the study is ignored, as it needs all of %s", trial.number, varied)
+                elif outcome := outcome_of(trial):
+                    yield cells, outcome
 
     def _void(self, trial: optuna.Trial) -> None:
         trial.set_user_attr("status", _VOID)

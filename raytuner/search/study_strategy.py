@@ -1,9 +1,8 @@
 """`optuna`, the default strategy: a sampler chooses each trial, until the estimates promise no further gain."""
 
-from collections.abc import Callable
 from importlib.util import find_spec
 
-from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
+from optuna.samplers import BaseSampler
 
 from raytuner.core.errors import InputError
 from raytuner.core.history import History
@@ -19,7 +18,6 @@ from raytuner.search.study_link import StudyLink
 _FEWEST_RESULTS = 3
 _UNLIKELY = 0.035
 """Low, as a missed winner costs weeks of training and one more trial costs minutes."""
-_OPTUNA_SAMPLERS: dict[str, Callable[..., BaseSampler]] = {"tpe": TPESampler, "gp": GPSampler, "random": RandomSampler}
 
 
 class StudyStrategy(Strategy):
@@ -56,6 +54,7 @@ class StudyStrategy(Strategy):
                     f"(the most promising has a {chance:.0%} chance)"
                 )
                 return None
+        self.stop_reason = "the sampler drew no valid layout"
         return self._link.ask(eligible)
 
     def _has_evidence(self) -> bool:
@@ -64,9 +63,6 @@ class StudyStrategy(Strategy):
         return results >= _FEWEST_RESULTS and first_runs.best() is not None
 
     def _kept_valid(self, sampler: str | BaseSampler) -> NearestValidSampler:
-        if not isinstance(sampler, str):
-            return NearestValidSampler(self._choice, lambda _: sampler, self._settings.seed)
         if sampler == "gp" and find_spec("torch") is None:
             raise InputError("search_algo.sampler: Optuna's gp needs PyTorch; install torch, or choose another sampler")
-        # A fresh sampler for each trial has no state of its own, so a resumed search goes on as it would have.
-        return NearestValidSampler(self._choice, lambda seed: _OPTUNA_SAMPLERS[sampler](seed=seed), self._settings.seed)
+        return NearestValidSampler(self._choice, sampler, self._settings.seed)

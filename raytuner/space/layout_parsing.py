@@ -43,6 +43,8 @@ def candidate_from_values(settings: SpaceSettings, cells: Mapping[str, Any]) -> 
 
 def custom_value(cell: Any, axis: CustomAxis) -> Any:
     """The listed value that a cell spells."""
+    if isinstance(cell, int | float | None) and (type(cell), cell) in axis.typed_values:
+        return cell
     listed = axis.values
     text = "" if cell is None else str(cell).strip()
     spellings = axis.spellings

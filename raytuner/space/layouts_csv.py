@@ -70,7 +70,7 @@ def _spell_alike(candidates: list[Candidate]) -> list[Candidate]:
     changes: list[dict[str, Any]] = [{} for _ in candidates]
     for axis in AXES:
         cells = [(getattr(c, axis.name), is_inert(axis, c)) for c in candidates]
-        # A column that some row fills is filled in all rows. The granularity is filled only where it is inert.
+        # Blank and inert cells get the neutral value if the file uses the column, and are otherwise left as None.
         is_filled = any(value is not None and (inert or axis.is_off_when_blank) for value, inert in cells)
         for change, (value, inert) in zip(changes, cells):
             if inert and axis.inert_value:

@@ -25,7 +25,8 @@ class RuleBook:
         """`forbidden` holds further rules of the user's."""
         self.trainer = trainer
         self.general = [rule for rule in general_rules(settings) if rule.name not in trainer.waived]
-        # A CSV row may break a general rule, with a warning. Only a rule on the whole candidate bars it.
+        # A CSV row is kept with a warning if it breaks a rule that has a level. The trainer's rules must bar the
+        # row, so for a CSV they lose their levels.
         early_levels = () if settings.layouts_csv else [axis.name for axis in OUTER_AXES]
         added = [r if r.level in early_levels else replace(r, level=WHOLE_CANDIDATE) for r in trainer.added]
         self.all = [*self.general, *added, *forbidden, *constraint_rules(settings)]

@@ -35,7 +35,7 @@ class Space:
     @cached_property
     def values_by_axis(self) -> dict[str, list[Any]]:
         """For each key of `Candidate.as_dict`, the values that some candidate has. Numbers are sorted."""
-        # The first candidate with each value of each field shows them all, and spares making a dict of every one.
+        # Making a dict of every candidate is slow, so only those are looked at in which some field has a new value.
         backwards, firsts = self.candidates[::-1], set[int]()
         for name in ("num_gpus", *(each.name for each in fields(Candidate))):
             firsts.update(dict(zip(map(attrgetter(name), backwards), reversed(range(len(backwards))))).values())

@@ -83,7 +83,7 @@ class TrialEntry:
         )
 
     def layout(self) -> Candidate:
-        """The layout without its job, so a refined op counts as a custom axis. Raises ValueError if it is damaged."""
+        """Raises ValueError if it is damaged. Without the job, refined ops are taken for custom axes."""
         role_columns = COLUMNS_OF_ROLE.get(self.role, ())
         values = {name: value for name, value in self.candidate.items() if name in role_columns and name != "num_gpus"}
         custom = []

@@ -43,7 +43,8 @@ class QueueSearcher(Searcher):
             "faults_so_far": self._faults,
             "time_unit": self._queue.time_unit,
         }
-        # Tune would pass on the tune.choice itself for a key that has no value, and probes differ in their keys.
+        # Every key of param_space needs a value, or the trial would get the tune.choice object in its place.
+        # A batch-size probe lacks some keys of the later layouts, and they lack one of its own.
         others = {name: getattr(layout, name, None) for name in self._searched}
         return others | layout.as_dict() | {"trial": details}
 

@@ -9,7 +9,7 @@ from raytuner.core.measurement import STATUSES, Outcome
 from raytuner.job.schema import Job
 from raytuner.job.splitting import with_batch
 from raytuner.search.engine import SearchEngine
-from raytuner.search.told_layouts import Layout, trial_of
+from raytuner.search.told_layouts import Layout
 from raytuner.wiring.search_setup import search_engine, with_gpus_detected
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Search:
             status = "no_metric"
         memory_mib = memory_mib if memory_mib and memory_mib > 0 else None
         outcome = Outcome(status, metric if status == "ok" else None, peak_memory_mib=memory_mib)
-        self._engine.tell(trial_of(self._engine.space, candidate), outcome)
+        self._engine.tell(candidate, outcome)
 
     def estimate(self, candidate: Layout) -> "Estimate":
         """The expected `memory_mib` and `step_time_s`, with parts and uncertainties. Each `tell` improves it."""

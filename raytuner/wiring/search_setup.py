@@ -58,21 +58,24 @@ def rule_book(job: Job, settings: SpaceSettings) -> RuleBook:
     return RuleBook(settings, trainer, forbidding_rules(job.invalid_strategy))
 
 
+# A Search can be pickled, so a Phase gets only functions of this module, and no closures.
 def _probing_phase(job: Job) -> Phase:
     def rules_for_batch(batch: int) -> RuleBook:
         return rule_book(with_batch(job, batch), replace(settings, global_batch_size=batch))
 
-    def next_phase(history: History) -> Phase | None:
-        if (batch := batch_found(history)) is None:
-            return None
-        try:
-            return _searching_phase(with_batch(job, batch), paddle_settings(job))
-        except InputError as error:
-            raise InputError(f"the probes found a global batch size of {batch}, but: {error}") from None
-
     settings = space_settings(job)
     space = probe_space(settings, rules_for_batch, has_framework=bool(job.framework))
-    return Phase(space, lambda: range(len(space.candidates)), strategy=ProbeStrategy, next_phase=next_phase)
+    all_distinct = partial(range, len(space.candidates))
+    return Phase(space, all_distinct, strategy=ProbeStrategy, next_phase=partial(_phase_after_probes, job))
+
+
+def _phase_after_probes(job: Job, history: History) -> Phase | None:
+    if (batch := batch_found(history)) is None:
+        return None
+    try:
+        return _searching_phase(with_batch(job, batch), paddle_settings(job))
+    except InputError as error:
+        raise InputError(f"the probes found a global batch size of {batch}, but: {error}") from None
 
 
 def _searching_phase(job: Job, paddle: PaddleSettings) -> Phase:
@@ -88,12 +91,13 @@ def _searching_phase(job: Job, paddle: PaddleSettings) -> Phase:
         current = current_candidate(settings, rules, space.candidates[0]) if settings.current_layout else None
         if current and space.index_of(current) is None:
             space = replace(space, candidates=[*space.candidates, current])
-
-    def same_commands() -> Sequence[int]:
-        # Without a command there is no telling what the trainer sees.
-        return representatives(command_builder(job), space.candidates) if job.command else range(len(space.candidates))
-
+    same_commands = partial(_representatives, job, space)
     return Phase(space, same_commands, current, paddle.mode == "customize", _paddle_strategy(settings, paddle))
+
+
+def _representatives(job: Job, space: Space) -> Sequence[int]:
+    # Without a command there is no telling what the trainer sees.
+    return representatives(command_builder(job), space.candidates) if job.command else range(len(space.candidates))
 
 
 def _valid_layouts(settings: SpaceSettings, rules: RuleBook, paddle: PaddleSettings) -> Space:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from raytuner import Search
+from raytuner import Candidate, InputError, Search
 from tests.support import make_job
 
 MODEL = {"num_layers": 24, "hidden_size": 2048, "seq_length": 2048, "global_batch_size": 256}
@@ -60,3 +60,23 @@ def test_such_a_result_uses_no_trial_and_never_wins(elsewhere):
 def test_a_gpu_count_that_contradicts_the_degrees_gets_a_warning(caplog):
     search_on(4).tell({"dp_degree": 32, "num_gpus": 8}, "ok", 1.0)
     assert "num_gpus 8 is ignored, as the layout's degrees multiply to 32" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("layout", "is_warned_of"),
+    [({"mp_degree": 2}, True), (Candidate(dp_degree=4), True), ({"nodes": 1, "global_batch_size": 64}, False)],
+)
+def test_a_context_that_had_to_be_guessed_gets_a_warning(caplog, layout, is_warned_of):
+    search_on(4).tell(layout, "ok", 1.0)
+    assert ("is taken for a result from another cluster" in caplog.text) == is_warned_of
+
+
+def test_such_a_result_is_not_taken_for_a_batch_size_probe():
+    search = search_on(4, batch="auto")
+    search.tell({"dp_degree": 8, "global_batch_size": 64}, "oom")
+    assert search.ask() == search.candidates[0]
+
+
+def test_a_layout_from_a_job_with_other_custom_values_is_refused():
+    with pytest.raises(InputError, match="kernel: 'c' is not among the values"):
+        search_on(4, custom_search_dim={"kernel": ["a", "b"]}).tell(Candidate(custom=(("kernel", "c"),)), "ok", 1.0)

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -141,3 +143,26 @@ def test_repeated_results_count_by_their_mean_and_a_failure_bars_a_layout():
             {"mp_degree": np.int64(8), "micro_batch_size": mbs, "recompute_granularity": np.nan}, status, metric
         )
     assert search.best.micro_batch_size == 2
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"search_algo": {"sampler": "tpe"}},
+        {"need_baseline": True, "schedule_prior": ["mp2"], "command": "t {mp_degree} {micro_batch_size}"},
+        {"model": {"global_batch_size": "auto"}, "search_algo": "random"},
+        {"search_algo": {"name": "dp_estimation", "estimated_num_gpus": 16}},
+    ],
+    ids=["default", "tpe", "baseline", "probing", "replicas"],
+)
+def test_a_pickled_search_goes_on_as_the_original_does(keys):
+    search = Search(make_job(task_limit=5, **keys))
+    search.tell(search.ask(), "ok", 100.0)
+    assert drain(pickle.loads(pickle.dumps(search))) == drain(search) != []
+
+
+def test_custom_values_that_are_spelled_alike_are_all_tried():
+    keys = {"mp_degree": 8, "micro_batch_size": 1, "use_recompute": False}
+    values = ["1", 1, None, "null", "false", False]
+    assert len(drain(make_search("optuna", custom_search_dim={"k": values}, **keys))) == len(values)

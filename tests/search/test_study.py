@@ -118,11 +118,18 @@ def test_the_study_can_be_optimized_directly():
 def test_enqueued_layouts_come_first_and_invalid_ones_are_passed_over(sampler, caplog):
     search = make_search(sampler)
     whole = search.candidates[3].as_dict()
-    for layout in (whole, {"mp_degree": 4, "pp_degree": 4}, {"mp_degree": 3}, whole, {"pp_degree": 2, "mp_degree": 2}):
+    for layout in (
+        whole,
+        {"mp_degree": 4, "pp_degree": 4},
+        {"mp_degree": 3},
+        {"mp": 1},
+        whole,
+        {"pp_degree": 2, "mp_degree": 2},
+    ):
         search.study.enqueue_trial(layout)
     first, second = search.ask(), search.ask()
     assert first.as_dict() == whole and (second.pp_degree, second.mp_degree) == (2, 2)
-    assert caplog.text.count("is passed over") == 3
+    assert caplog.text.count("is passed over") == 4
 
 
 @pytest.mark.parametrize(
@@ -207,3 +214,18 @@ def test_optunas_plots_work(plot, strategy):
     search = make_search(search_algo=algo, task_limit=12, custom_search_dim={"shape": [[1, 2], [3]]})
     drain(search)
     assert getattr(visualization, f"plot_{plot}")(search.study).data
+
+
+def test_a_trial_that_leaves_axes_out_is_ignored_with_a_warning(caplog):
+    search = make_search()
+    before = search.estimate(search.candidates[0])
+    search.study.optimize(lambda trial: trial.suggest_categorical("micro_batch_size", [1, 2, 4, 8, 16]), n_trials=2)
+    assert search.best is None and search.estimate(search.candidates[0]) == before
+    assert "trial 1 of the study is ignored, as it needs all of ['mp_degree'," in caplog.text
+
+
+def test_trials_copied_from_a_search_with_another_batch_size_do_not_become_its_own():
+    small, large = make_search(task_limit=3), make_search(model={"global_batch_size": 32}, task_limit=3)
+    drain(small)
+    large.study.add_trials(small.study.trials)
+    assert large.best is None and len(drain(large)) == 3
