@@ -36,6 +36,8 @@ spec:
                 env:
                   # Ray would otherwise run the trainer at nice 15.
                   - {name: RAY_worker_niceness, value: "0"}
+                  # Ray would otherwise kill raytuner's agent when the trainer fills the host's memory.
+                  - {name: RAY_memory_monitor_refresh_ms, value: "0"}
                 resources:
                   limits: {nvidia.com/gpu: 8, cpu: 64, memory: 512Gi}
                 volumeMounts:

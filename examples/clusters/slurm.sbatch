@@ -17,6 +17,8 @@ export RAY_ADDRESS="$head:6379"
 # Every node inherits the token. Without the niceness, Ray would run the trainer at nice 15.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_worker_niceness=0
+# Ray would otherwise kill raytuner's agent when the trainer fills the host's memory.
+export RAY_memory_monitor_refresh_ms=0
 
 srun --nodes=1 --ntasks=1 --nodelist="$head" \
     ray start --head --port=6379 --num-gpus="$gpus_per_node" --include-dashboard=false --block &

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from raytuner.command.config_files import ConfigFile
 from raytuner.command.launchers import starts_own_ranks
-from raytuner.command.placeholders import filled_command, layout_names, names_in_braces
+from raytuner.command.placeholders import filled_command, filled_trial_args, layout_names, names_in_braces
 from raytuner.command.rendered import LATE_NAMES, Command, unescape_late
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
@@ -21,11 +21,12 @@ class CommandEditor(ABC):
         self.warnings: list[str] = []
         self.files: list[ConfigFile] = []
         """The user's files that it has read."""
-        self.missing_files: list[str] = []
-        """A message for each file that it needs and did not find."""
+        self.obstacles: list[str] = []
+        """A message for each thing that must be mended before a trial can run, such as a missing file."""
         self.passed_names: set[str] = set()
         """The values of a layout that it hands to the trainer."""
         self.uses_paddle_launcher = False
+        self.prepares_data_once = False
 
     @abstractmethod
     def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
@@ -40,15 +41,15 @@ class CommandBuilder:
     def __init__(
         self, settings: CommandSettings, editors: Sequence[CommandEditor] = (), for_launch: bool = False
     ) -> None:
-        """With `for_launch`, a missing file is an error. Otherwise it is a warning, so that a plan can be shown."""
+        """With `for_launch`, an obstacle is an error. Otherwise it is a warning, so that a plan can be shown."""
         self.settings = settings
         self.editors = editors
         self.cwd = settings.working_directory
         self.is_per_node = starts_own_ranks(settings)
-        missing = [f"{settings.file}: {message}" for editor in editors for message in editor.missing_files]
-        if missing and for_launch:
-            raise InputError(missing[0])
-        self.warnings = [*(warning for editor in editors for warning in editor.warnings), *missing]
+        obstacles = [f"{settings.file}: {message}" for editor in editors for message in editor.obstacles]
+        if obstacles and for_launch:
+            raise InputError(obstacles[0])
+        self.warnings = [*(warning for editor in editors for warning in editor.warnings), *obstacles]
         written, known = names_in_braces(settings), layout_names(settings)
         for name in sorted(written - {*known, *LATE_NAMES}):
             if hint := did_you_mean(name, {*known, *LATE_NAMES}, cutoff=0.7):
@@ -56,8 +57,11 @@ class CommandBuilder:
         self.passed_names = (written & known).union(*(editor.passed_names for editor in editors))
         """The values of a layout that reach the trainer."""
 
-    def render(self, candidate: Candidate, is_final: bool = False) -> Command:
-        command = filled_command(self.settings, candidate)
+    def render(self, candidate: Candidate, is_final: bool = False, steps: int | None = None) -> Command:
+        """`steps` is the length of a trial that is to be longer than usual."""
+        steps = 0 if is_final else steps or self.settings.trial_steps
+        command = filled_command(self.settings, candidate, steps)
         for editor in self.editors:
             command = editor.edit(command, candidate, is_final)
-        return replace(command, files={name: unescape_late(text) for name, text in command.files.items()})
+        argv = command.argv + ([] if is_final else filled_trial_args(self.settings, candidate, steps))
+        return replace(command, argv=argv, files={name: unescape_late(text) for name, text in command.files.items()})

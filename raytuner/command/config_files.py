@@ -69,6 +69,11 @@ class ConfigFile:
             return False
 
 
+def paths_in(word: str) -> list[str]:
+    """All that may be a path in an argument: the whole of it, what follows its `=`, and each of its pieces."""
+    return [word, word.partition("=")[2], *_PATH_IN_TEXT.findall(word)]
+
+
 def yaml_text(document: Any) -> str:
     from ruamel.yaml import YAML
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from raytuner.command.rendered import LATE_NAMES, Command, late
@@ -36,14 +37,20 @@ def names_in_braces(settings: CommandSettings) -> set[str]:
     return {name for text in settings.texts for name in _PLACEHOLDER.findall(text)}
 
 
-def filled_command(settings: CommandSettings, candidate: Candidate) -> Command:
-    texts = {name: _as_text(value) for name, value in layout_values(candidate).items()}
-    texts |= {name: late(name) for name in LATE_NAMES}
+def filled_command(settings: CommandSettings, candidate: Candidate, steps: int) -> Command:
+    fill = _filler(layout_values(candidate))
+    return Command(
+        [*map(fill, settings.words)], {name: fill(text) for name, text in settings.env.items()}, {}, steps=steps
+    )
 
-    def fill(text: str) -> str:
-        return _PLACEHOLDER.sub(lambda match: texts.get(match[1], match[0]), text)
 
-    return Command([*map(fill, settings.words)], {name: fill(value) for name, value in settings.env.items()}, {})
+def filled_trial_args(settings: CommandSettings, candidate: Candidate, steps: int) -> list[str]:
+    return [*map(_filler({"trial_steps": steps} | layout_values(candidate)), settings.trial_args)]
+
+
+def _filler(values: dict[str, Any]) -> Callable[[str], str]:
+    texts = {name: _as_text(value) for name, value in values.items()} | {name: late(name) for name in LATE_NAMES}
+    return lambda text: _PLACEHOLDER.sub(lambda match: texts.get(match[1], match[0]), text)
 
 
 def _as_text(value: Any) -> str:

@@ -33,6 +33,8 @@ class Command:
     """The variables that the framework set. Unlike the user's, they hold no secret."""
     copies: dict[Path, str] = field(default_factory=dict)
     """Which of `files` stands for which file of the user's."""
+    steps: int = 0
+    """How many steps the trial is asked to run. 0 for the real training."""
 
     def resolve(self, **values: object) -> "Command":
         """Replaces the markers by values. Those not given go back to `{name}`, for display."""
@@ -47,4 +49,5 @@ class Command:
             {name: fill(text, lambda value: json.dumps(str(value))[1:-1]) for name, text in self.files.items()},
             self.framework_env,
             self.copies,
+            self.steps,
         )

@@ -1,17 +1,18 @@
 """All measurements of a search, with the one ranking of layouts and the one budget of trials."""
 
+import math
 import statistics
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.measurement import Kind, Measurement
+from raytuner.core.measurement import DISAGREEMENT, LONG_KINDS, Kind, Measurement, measure
 from raytuner.core.metric import Metric
 
 _FREE_OF_CHARGE = (Kind.PROBE, Kind.EARLIER)
-_LISTED = (Kind.SEARCH, Kind.REPEAT, Kind.REPLICA, Kind.TWIN)
+_LISTED = (Kind.SEARCH, Kind.REPEAT, *LONG_KINDS, Kind.REPLICA, Kind.TWIN)
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,29 @@ class Objective:
 
 @dataclass(frozen=True)
 class Standing:
-    """A layout with all its measurements."""
+    """A layout with its measurements."""
 
     measurements: list[Measurement]
+    """Those that count. A longer run takes the place of the earlier ones that it contradicts."""
+    overruled: tuple[Measurement, ...] = ()
+
+    @property
+    def runs(self) -> list[Measurement]:
+        return sorted([*self.overruled, *self.measurements], key=lambda each: each.trial.number)
+
+    @property
+    def first(self) -> Measurement:
+        return self.runs[0]
+
+    @property
+    def longest_run_steps(self) -> int:
+        return max(each.outcome.steps for each in self.measurements)
+
+    @property
+    def error(self) -> float | None:
+        """The standard error of the metric as a share of it, going by the readings within each run."""
+        errors = [each.outcome.noise for each in self.measurements if each.outcome.noise is not None]
+        return math.hypot(*errors) / len(errors) if errors else None
 
     @property
     def deciding(self) -> Measurement:
@@ -65,7 +86,7 @@ class Standing:
 
     @property
     def peak_memory_mib(self) -> float | None:
-        return max(each.outcome.peak_memory_mib or 0 for each in self.measurements) or None
+        return max(each.outcome.peak_memory_mib or 0 for each in self.runs) or None
 
 
 class History:
@@ -87,6 +108,11 @@ class History:
         self.measurements.append(measurement)
         self.trials_left -= measurement.trial.kind not in _FREE_OF_CHARGE
 
+    def use_metric(self, metric: Metric) -> None:
+        """Reads all the measurements again, as when it turns out that the printed figure counts micro-batches."""
+        self.objective = replace(self.objective, metric=metric)
+        self.measurements = [measure(each.trial, each.outcome, metric) for each in self.measurements]
+
     def of_kind(self, *kinds: Kind) -> list[Measurement]:
         return [each for each in self.measurements if each.trial.kind in kinds]
 
@@ -95,10 +121,7 @@ class History:
         by_layout: dict[tuple[Any, ...], list[Measurement]] = {}
         for each in self.of_kind(*_LISTED):
             by_layout.setdefault(each.layout_identity, []).append(each)
-        # A fault of the machine is shown only while there is nothing else to show for the layout.
-        standings = [
-            Standing([each for each in group if not each.outcome.fault] or group) for group in by_layout.values()
-        ]
+        standings = [_standing(runs, self.objective.metric) for runs in by_layout.values()]
         sign = -1 if self.objective.metric.maximize else 1
         return sorted(standings, key=lambda standing: (standing.metric is None, sign * (standing.metric or 0)))
 
@@ -125,3 +148,23 @@ class History:
         """The layouts that may win, best first. If all are over the memory limit, the one that is least so."""
         ran = self.ranking()
         return [*filter(self.is_within_limit, ran)] or sorted(ran, key=lambda each: each.peak_memory_mib or 0)[:1]
+
+
+def _standing(runs: list[Measurement], metric: Metric) -> Standing:
+    # A fault of the machine is shown only while there is nothing else to show for the layout.
+    runs = [each for each in runs if not each.outcome.fault] or runs
+    counting = runs[:1]
+    for run in runs[1:]:
+        earlier = [each for each in counting if each.metric is not None]
+        slowdown = 0.0
+        if run.metric is not None and earlier:
+            slowdown = metric.slowdown(run.metric, statistics.fmean(each.metric or 0 for each in earlier))
+        if run.trial.kind in LONG_KINDS and run.status == "ok":
+            # A long run that went well also makes up for a crash, but never for running out of memory.
+            is_contradiction = bool(run.outcome.trend) or abs(slowdown) > DISAGREEMENT
+            counting = [each for each in counting if each.status == "oom"] + ([] if is_contradiction else earlier)
+        elif run.trial.kind == Kind.REPEAT and slowdown > 2 * DISAGREEMENT:
+            # A repeat that straggled would cost a leader its place.
+            continue
+        counting.append(run)
+    return Standing(counting, tuple(run for run in runs if not any(run is each for each in counting)))

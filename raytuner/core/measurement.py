@@ -21,6 +21,10 @@ class Kind(StrEnum):
     SEARCH = "search"
     REPEAT = "repeat"
     """A leading layout, measured again to settle the ranking."""
+    RECHECK = "recheck"
+    """A longer second run of a layout that crashed, or that came out suspiciously slow."""
+    CONFIRM = "confirm"
+    """A longer run of the winner, which shows whether it fades or runs out of memory."""
     PROBE = "probe"
     """Only finds a global batch size."""
     REPLICA = "replica"
@@ -35,6 +39,11 @@ class Kind(StrEnum):
     @classmethod
     def of_role(cls, role: str) -> "Kind":
         return cls.SEARCH if role == "layout" else cls(role)
+
+
+LONG_KINDS = (Kind.RECHECK, Kind.CONFIRM)
+DISAGREEMENT = 0.08
+"""Two runs of one layout that differ by more than this share did not measure the same thing."""
 
 
 class Prediction(NamedTuple):
@@ -87,9 +96,19 @@ class Outcome:
     """For oom: "gpu" or "host" memory, or "killed" for a SIGKILL that we did not send."""
     duration_s: float = 0.0
     stopped: str | None = None
-    """Why we ended the trainer: "time_limit", "stall", "steady" or "slow"."""
+    """Why we ended the trainer: "time_limit", "stall", "hung_at_exit", "not_finite", "steady", "slow" or "enough"."""
     fault: bool = False
     """The machine failed, not the layout: nothing is learned, and the layout may be tried again."""
+    steps: int = 0
+    """The optimizer steps that the readings cover."""
+    settled_readings: int | None = None
+    """How many readings the metric is the mean of, after the warm-up. None for a result from elsewhere."""
+    trend: float = 0.0
+    """How much slower the steps were at the end than just after the warm-up, as a share. 0 if they were alike."""
+    is_moving: bool = False
+    """The figure had not settled when the trial ended."""
+    has_recent_pause: bool = False
+    """A single pause was left out of the metric, too near the end to tell whether it recurs."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +117,8 @@ class Measurement:
 
     trial: Trial
     outcome: Outcome
+    metric: float | None
+    """The outcome's figure. One that counts micro-batches has been converted to count optimizer steps."""
     seconds_per_step: float | None
     """The metric, converted with the trial's own batch, model and GPUs. None if its unit is unknown."""
 
@@ -112,10 +133,6 @@ class Measurement:
     @property
     def status(self) -> str:
         return self.outcome.status
-
-    @property
-    def metric(self) -> float | None:
-        return self.outcome.metric
 
     @property
     def error_s(self) -> float | None:
@@ -134,10 +151,13 @@ class Measurement:
         """Whether the search may learn from it. A machine's fault, or its host's memory, is not the layout's doing."""
         outcome = self.outcome
         # On logical GPUs the host's memory is all there is, so a failed allocation does count there.
-        is_host_oom = outcome.exhausted == "killed" or (outcome.exhausted == "host" and outcome.memory_source == "nvml")
+        is_host_oom = outcome.exhausted == "killed" or (
+            outcome.exhausted == "host" and outcome.memory_source in ("nvml", None)
+        )
         # A probe that fails for any want of memory has still found a batch that is too large.
         return not outcome.fault and (not is_host_oom or self.trial.kind == Kind.PROBE)
 
 
 def measure(trial: Trial, outcome: Outcome, metric: Metric) -> Measurement:
-    return Measurement(trial, outcome, metric.seconds_per_step(outcome.metric, trial.layout, trial.model))
+    value = metric.per_optimizer_step(outcome.metric, trial.layout)
+    return Measurement(trial, outcome, value, metric.seconds_per_step(value, trial.layout, trial.model))

@@ -1,5 +1,6 @@
 """The speed figure that a trainer prints, and what it means in seconds per optimizer step."""
 
+import math
 from dataclasses import dataclass
 
 from raytuner.core.candidate import Candidate
@@ -14,6 +15,24 @@ class Metric:
     maximize: bool
     unit: str | None = None
     """`s`, `ms`, `steps/s`, `samples/s` or `tokens/s`; the last two may end in `/gpu`. None if it is unknown."""
+    per: str = "step"
+    """What the printed figure counts: `step` or `micro_batch`."""
+    is_per_in_doubt: bool = False
+    """The job does not say, and the name allows both. A live run then settles it from its trials."""
+
+    def per_optimizer_step(self, value: float | None, layout: Candidate) -> float | None:
+        # Tokens and samples per second are the same however they are batched.
+        if value is None or self.per == "step" or (self.unit or "").startswith(("tokens", "samples")):
+            return value
+        passes = max(layout.gradient_accumulation_steps, 1)
+        return float(f"{value / passes if self.maximize else value * passes:.10g}")
+
+    def slowdown(self, value: float, reference: float) -> float:
+        """How much worse the value is than the reference: about 0.1 for 10%, and negative if it is better."""
+        sign = -1 if self.maximize else 1
+        if min(value, reference) <= 0:
+            return sign * (value - reference) / (max(abs(value), abs(reference)) or 1)
+        return sign * math.log(value / reference)
 
     def at_one_second(self, layout: Candidate, model: Model | None) -> float | None:
         """What the trainer would print if a step of this layout took one second. None if that cannot be known."""

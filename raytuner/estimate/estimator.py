@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import ndtr
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.history import Objective
@@ -65,7 +66,7 @@ class Estimator:
         """Takes all that is known. Only what differs from the last call costs any work."""
         self._learn_speeds(measurements)
         ended = [each for each in measurements if each.status in ("ok", "oom")][-MOST_RESULTS:]
-        sized = [(self._physics_of(each.trial), _memory_observation(each)) for each in ended]
+        sized = [(self.physics_of(each.trial), _memory_observation(each)) for each in ended]
         if not _begins_with(sized, self._sized) or len(sized) != len(self._sized):
             self._sized, self._memory = sized, None
 
@@ -86,6 +87,17 @@ class Estimator:
             observations = [observation for _, observation in self._sized]
             self._memory = MemoryPosterior(seen, observations, capacity_mib, 2 * self._typical_mib)
         return self._memory.forecast(physics.memory, self._objective.memory_limit_mib)
+
+    def chance_to_be_faster(self, trial: Trial, log_times: Sequence[float]) -> list[float]:
+        """That the trial's layout beats each of these times, going only by the results of the other layouts."""
+        physics, posterior = self.physics_of(trial), self._speed
+        if any(timed is physics for timed, _ in self._timed):
+            posterior = self._speed_prior()
+            for timed, log_time in self._timed:
+                if timed is not physics:
+                    posterior.add(timed.speed, log_time)
+        mean, deviation = posterior.forecast(physics.speed, 127)
+        return [float(ndtr((log_time - mean) / deviation).mean()) for log_time in log_times]
 
     def physical_log_time(self, physics: Physics) -> np.ndarray:
         """The physics alone, with what has been learned of its terms."""
@@ -123,7 +135,7 @@ class Estimator:
             metric=metric,
         )
 
-    def _physics_of(self, trial: Trial) -> Physics:
+    def physics_of(self, trial: Trial) -> Physics:
         """In the trial's own context, which need not be this search's."""
         key = (trial.layout, trial.model, trial.cluster)
         if key not in self._physics_of_trials:
@@ -143,7 +155,7 @@ class Estimator:
             # The selection changes only now and then, so that most results extend the posterior without rebuilding it.
             settled = len(usable) - len(usable) % (MOST_RESULTS // 2)
             usable = sorted(usable[:settled], key=self.log_time)[: MOST_RESULTS // 2] + usable[settled:]
-        timed = [(self._physics_of(each.trial), self.log_time(each)) for each in usable]
+        timed = [(self.physics_of(each.trial), self.log_time(each)) for each in usable]
         if not _begins_with(timed, self._timed):
             self._timed, self._speed = [], self._speed_prior()
         for physics, log_time in timed[len(self._timed) :]:

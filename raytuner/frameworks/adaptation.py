@@ -8,14 +8,13 @@ from raytuner.command.builder import CommandEditor
 from raytuner.command.launchers import place_launcher, starts_own_ranks
 from raytuner.command.placeholders import filled_command
 from raytuner.command.rendered import Command
+from raytuner.command.scripts import SHELLS
 from raytuner.core.candidate import Candidate
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation, Sources, rendered
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.job.schema import Job
 from raytuner.job.splitting import command_settings
-
-_SHELLS = {"sh", "bash", "zsh"}
 
 
 class FrameworkEditor(CommandEditor):
@@ -26,14 +25,15 @@ class FrameworkEditor(CommandEditor):
         self._job, self._framework, self._is_per_node = job, framework, starts_own_ranks(settings)
         self._sources = Sources(job, job.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")))
         self.passed_names = {*framework.axes, "global_batch_size", "gradient_accumulation_steps"}
+        self.prepares_data_once = framework.prepares_data_once
         self.uses_paddle_launcher = framework.uses_paddle_launcher
         if not job.command:
             return
         self._check(Invocation(job, job.command))
         # One edit now reads the user's files, so that a bad one does not show up in the middle of a search.
-        self.edit(filled_command(settings, Candidate()), Candidate(), is_final=False)
+        self.edit(filled_command(settings, Candidate(), settings.trial_steps), Candidate(), is_final=False)
         self.files = [file for file in self._sources.files.values() if file]
-        self.missing_files = [
+        self.obstacles = [
             f"the file {spelling!r} in the command does not exist in {settings.working_directory}"
             for spelling, file in self._sources.files.items()
             if file is None
@@ -43,13 +43,14 @@ class FrameworkEditor(CommandEditor):
         if not command.argv:
             return command
         call = Invocation(self._job, command.argv, self._sources)
+        call.trial_steps = command.steps
         layout = _spelled_out(candidate, self._job.use_sequence_parallel)
         self._framework.configure(call, layout)
         if not is_final:
             self._framework.shorten(call, layout)
         place_launcher(call, layout, is_final)
         edited = rendered(call, keep_launcher=self._is_per_node)
-        return replace(edited, env=command.env | edited.env)
+        return replace(edited, env=command.env | edited.env, steps=command.steps)
 
     def _check(self, call: Invocation) -> None:
         program = Path(call.words[0]).name if call.words else ""
@@ -57,9 +58,9 @@ class FrameworkEditor(CommandEditor):
             raise call.error("the command has a launcher but no script")
         if call.launcher_name not in (None, "paddle") and not self._is_per_node:
             raise call.error(f"{call.launcher_name} starts the ranks itself, so set `launcher: per_node`")
-        if program in _SHELLS and any(word in ("-c", "-lc", "-ec") for word in call.words[1:3]):
+        if program in SHELLS and any(word in ("-c", "-lc", "-ec") for word in call.words[1:3]):
             raise call.error(f"flags cannot be set inside `{program} -c`; give the training command itself")
-        if program in _SHELLS or program.endswith(".sh"):
+        if program in SHELLS or program.endswith(".sh"):
             self.warnings.append(
                 'the layout is added to the arguments of your shell script, which must end its own with "$@"'
             )

@@ -8,8 +8,8 @@ from raytuner.core.rule import Rule
 from raytuner.frameworks.invocation import Invocation
 from raytuner.logs.formats import LogStyle
 
-TRIAL_STEPS = 20
-"""The steps that a trial logs. Its metric is the mean of the last ten."""
+TRIAL_LOSS_SCALE = 1024
+"""Under fp16, trainers start far higher and skip their first steps, in which Adam's state does not exist yet."""
 
 
 class Framework:
@@ -25,6 +25,8 @@ class Framework:
     """The built-in rules that this trainer does not have."""
     has_uneven_pipeline: ClassVar[bool] = False
     uses_paddle_launcher: ClassVar[bool] = False
+    prepares_data_once: ClassVar[bool] = False
+    """The trainer's first run writes a cache that others must not read meanwhile, so the first trial runs alone."""
 
     def constraints(self, call: Invocation) -> Iterable[Rule]:
         """The trainer's own rules. `call` is the command as the user wrote it."""

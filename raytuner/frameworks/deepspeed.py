@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
-from raytuner.frameworks.base import TRIAL_STEPS, Framework
+from raytuner.frameworks.base import TRIAL_LOSS_SCALE, Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
@@ -61,10 +61,10 @@ class DeepSpeed(Framework):
         # Without any one of these, the speed is not printed.
         config.update(steps_per_print=1, log_level="info")
         config.pop("timers", None)
-        drop_monitors(config)
+        shorten_config(config)
         for flag in filter(call.has, _STEP_FLAGS):
             # The first two steps are not timed.
-            _set_as_spelled(call, flag, TRIAL_STEPS + 2)
+            _set_as_spelled(call, flag, call.trial_steps + 2)
         for flag in filter(call.get, _OUTPUT_FLAGS):
             _set_as_spelled(call, flag, f"{call.trial_dir}/output")
         call.remove(*_RESUME_FLAGS)
@@ -84,7 +84,10 @@ def set_batch_and_stage(config: MutableMapping[str, Any], layout: Candidate) -> 
         zero.pop("offload_optimizer", None)
 
 
-def drop_monitors(config: MutableMapping[str, Any]) -> None:
+def shorten_config(config: MutableMapping[str, Any]) -> None:
+    """A trial reports to no monitor, and starts at a loss scale at which its first steps are not skipped."""
+    if isinstance(config.get("fp16"), MutableMapping):
+        config["fp16"] = {**config["fp16"], "initial_scale_power": TRIAL_LOSS_SCALE.bit_length() - 1}
     for key in ("tensorboard", "wandb", "comet", "csv_monitor"):
         config.pop(key, None)
 

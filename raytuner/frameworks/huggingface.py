@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
-from raytuner.frameworks.base import TRIAL_STEPS, Framework
-from raytuner.frameworks.deepspeed import ZERO_SPANS_ALL, drop_monitors, set_batch_and_stage
-from raytuner.frameworks.invocation import Invocation
+from raytuner.frameworks.base import Framework
+from raytuner.frameworks.deepspeed import ZERO_SPANS_ALL, set_batch_and_stage, shorten_config
+from raytuner.frameworks.invocation import Invocation, script_of
 from raytuner.frameworks.trainer_arguments import TrainerArguments
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
@@ -64,7 +64,7 @@ class HuggingFace(Framework):
         arguments.remove("resume_from_checkpoint", "load_best_model_at_end", "push_to_hub", "logging_dir")
         arguments.remove("do_eval", "do_predict", "eval_on_start", "eval_strategy", "evaluation_strategy")
         arguments.set(
-            max_steps=TRIAL_STEPS + 1,
+            max_steps=call.trial_steps + 1,
             logging_strategy="steps",
             logging_steps=1,
             # Its parser takes only a truth value here, not the documented `all`.
@@ -74,8 +74,12 @@ class HuggingFace(Framework):
             report_to="none",
             output_dir=f"{call.trial_dir}/output",
         )
+        if script := script_of(call):
+            # The script's own flags cannot be removed, so those that would do harm are switched off.
+            overrides = {"push_to_hub": False, "load_best_model_at_end": False, "logging_dir": f"{call.trial_dir}/logs"}
+            arguments.set(**{name: value for name, value in overrides.items() if script.has(f"--{name}")})
         if arguments.get("deepspeed"):
-            drop_monitors(_settings(call, arguments, "deepspeed"))
+            shorten_config(_settings(call, arguments, "deepspeed"))
 
 
 def _check_accelerate(call: Invocation) -> None:

@@ -9,6 +9,7 @@ from raytuner.command.config_files import ConfigFile, yaml_text
 from raytuner.command.flags import Flags
 from raytuner.command.launchers import split_command
 from raytuner.command.rendered import Command, late
+from raytuner.command.scripts import LaunchScript, launch_script
 from raytuner.core.errors import InputError
 from raytuner.job.documents import is_yaml, parse_json, parse_yaml
 from raytuner.job.paths import JobFile
@@ -22,6 +23,8 @@ class Sources:
     def __init__(self, job: Job, python_path: str = "") -> None:
         self._job = job
         self.python_path = python_path
+        settings = command_settings(job)
+        self.script = launch_script(settings.words, settings.working_directory)
         self.files: dict[str, ConfigFile | None] = {}
         """By the user's spelling; None for a file that does not exist."""
 
@@ -46,6 +49,8 @@ class Invocation(Flags):
         """Variables to set over the job's. They are shown with the best command."""
         self.trial_dir = late("trial_dir")
         """Stands for the trial's folder, in words, variables and files."""
+        self.trial_steps = command_settings(job).trial_steps
+        """How many steps `shorten` is to leave. The run that confirms the winner gets more than the others."""
         self._program = parts.program
         self._sources = sources or Sources(job)
         self._files: dict[str, Any] = {}
@@ -89,6 +94,11 @@ class Invocation(Flags):
     def error(self, problem: str) -> InputError:
         """To raise for a command that the adapter cannot tune."""
         return InputError(f"{JobFile(self.job.source)}: framework {Path(self.job.framework or '').name}: {problem}")
+
+
+def script_of(call: Invocation) -> LaunchScript | None:
+    """The shell script that the command runs. A flag that it sets cannot be removed, but only given again."""
+    return call._sources.script  # noqa: SLF001
 
 
 def rendered(call: Invocation, keep_launcher: bool) -> Command:

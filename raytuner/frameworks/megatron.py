@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from raytuner.command.scripts import LaunchScript
 from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
-from raytuner.frameworks.base import TRIAL_STEPS, Framework
-from raytuner.frameworks.invocation import Invocation
+from raytuner.frameworks.base import TRIAL_LOSS_SCALE, Framework
+from raytuner.frameworks.invocation import Invocation, script_of
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
 
 _STEP_TIME = "elapsed time per iteration (ms)"
 _BATCH_SCHEDULES = ("--rampup-batch-size", "--step-batch-size-schedule")
+_SCRIPT_OUTPUTS = ("--tensorboard-dir", "--non-persistent-global-ckpt-dir", "--non-persistent-local-ckpt-dir")
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
@@ -36,6 +38,7 @@ class Megatron(Framework):
     defaults: ClassVar[dict[str, Any]] = {"use_sequence_parallel": True}
     waived_rules = ("vocab_size", "kv_heads", "interleaving_depth")
     has_uneven_pipeline = True
+    prepares_data_once = True
 
     def constraints(self, call: Invocation) -> Iterator[Rule]:
         job, model = call.job, call.job.model_cfg
@@ -85,18 +88,39 @@ class Megatron(Framework):
         call.remove(*_BATCH_SCHEDULES)
         call.set("--global-batch-size", layout.global_batch_size)
         # Unlike --train-iters, this leaves the learning rate's schedule and the data's index as they are.
-        call.set("--exit-interval", TRIAL_STEPS)
+        call.set("--exit-interval", call.trial_steps)
         call.set("--log-interval", 1)
         call.set("--eval-iters", 0)
         call.switch("--log-throughput", True)
         call.remove("--save", "--save-interval", "--persistent-save-interval", "--save-retain-interval", "--async-save")
         call.remove("--non-persistent-save-interval", "--non-persistent-ckpt-type", "--log-progress")
         call.remove("--tensorboard-dir", "--wandb-project", "--profile")
-        if call.has("--use-checkpoint-args"):
+        script = script_of(call)
+        if call.has("--fp16") or script:
+            call.set("--initial-loss-scale", TRIAL_LOSS_SCALE)
+            call.set("--min-loss-scale", 1)
+        if call.has("--use-checkpoint-args") or (script and script.has("--use-checkpoint-args")):
             # The model's shape is in the checkpoint. This takes its weights, and starts at step 0.
             call.switch("--finetune", True)
         else:
             call.remove("--load", "--pretrained-checkpoint", "--ckpt-step", "--exit-on-missing-checkpoint")
+            if script and not script.has("--exit-on-missing-checkpoint"):
+                call.set("--load", f"{call.trial_dir}/no-checkpoint")
+        if script:
+            _override_outputs(call, script)
+
+
+def _override_outputs(call: Invocation, script: LaunchScript) -> None:
+    """The script may take its flags from a file that it sources, so these are given whether or not it shows them."""
+    # Megatron saves when --exit-interval ends it. Without the optimizer's state, that is a seventh of the size.
+    call.set("--save", f"{call.trial_dir}/checkpoints")
+    call.switch("--no-save-optim", True)
+    if not script.has("--save-interval"):
+        call.set("--save-interval", 10**9)
+    for flag in filter(script.has, _SCRIPT_OUTPUTS):
+        call.set(flag, f"{call.trial_dir}/{flag.removeprefix('--')}")
+    if script.has("--wandb-project"):
+        call.set("--wandb-project", "")
 
 
 def _set_pipeline(call: Invocation, layout: Candidate) -> None:

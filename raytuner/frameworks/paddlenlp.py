@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
-from raytuner.frameworks.base import TRIAL_STEPS, Framework
+from raytuner.frameworks.base import TRIAL_LOSS_SCALE, Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.trainer_arguments import TrainerArguments
 from raytuner.frameworks.trainer_rules import is_sharded
@@ -83,7 +83,7 @@ class PaddleNLP(Framework):
         arguments.remove("resume_from_checkpoint", "load_best_model_at_end", "logging_dir", "output_signal_dir")
         arguments.remove("do_eval", "do_predict", "do_export", "autotuner_benchmark")
         arguments.set(
-            max_steps=TRIAL_STEPS,
+            max_steps=call.trial_steps,
             logging_strategy="steps",
             logging_steps=1,
             disable_tqdm=True,
@@ -92,3 +92,5 @@ class PaddleNLP(Framework):
             report_to="none",
             output_dir=f"{call.trial_dir}/output",
         )
+        if arguments.is_on("fp16"):
+            arguments.set(scale_loss=TRIAL_LOSS_SCALE)

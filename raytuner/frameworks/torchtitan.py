@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
-from raytuner.frameworks.base import TRIAL_STEPS, Framework
+from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
@@ -48,6 +48,9 @@ def tuned():
 
 def trial():
     config = tuned()
+    # Otherwise the learning rate's whole warm-up would be squeezed into the trial, which may then diverge.
+    scheduler = config.optim.lr_scheduler
+    scheduler.total_steps = max(scheduler.total_steps or config.training.steps, {steps})
     config.training.steps = {steps}
     config.metrics.log_freq = 1
     config.metrics.enable_tensorboard = config.metrics.enable_wandb = config.profiler.enable_profiling = False
@@ -127,7 +130,7 @@ class TorchTitan(Framework):
             raise call.error("the command needs --module and --config, as torchtitan 0.4 takes them")
         parallelism = pformat(_parallelism(layout, call.job.model_cfg.num_layers), sort_dicts=False)
         values = {"module": module, "function": function, "parallelism": parallelism}
-        call.write_module(_MODULE, _RECIPE.format(layout=layout, steps=TRIAL_STEPS, **values))
+        call.write_module(_MODULE, _RECIPE.format(layout=layout, steps=call.trial_steps, **values))
         call.set("--module", _MODULE)
         call.set("--config", "tuned")
 

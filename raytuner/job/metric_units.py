@@ -23,4 +23,15 @@ def unit_from_name(name: str, maximize: bool, framework: str | None = None) -> s
         return f"tokens/s{per_gpu}"
     if words & {"sample", "samples", "sequences", "seq"}:
         return f"samples/s{per_gpu}"
-    return "steps/s" if words & {"it", "step", "steps", "iter", "iterations"} else None
+    return "steps/s" if words & {"it", "step", "steps", "iter", "iterations", "batch", "batches"} else None
+
+
+def is_rate_name(name: str) -> bool:
+    """False for what sounds like a duration, of which less is better."""
+    is_duration = r"time|latency|cost|elapsed|duration|\b(m?s|sec\w*) ?(/|per )|(?<!per)_m?s$|\(m?s\)"
+    return not re.search(is_duration, name, re.IGNORECASE)
+
+
+def may_count_micro_batches(name: str) -> bool:
+    """A progress bar's `it/s` or `s/batch` counts what the training loop goes over, which is often micro-batches."""
+    return bool(re.search(r"(?:\b|_)(?:its?|batch(?:es)?)(?:\b|_)", name, re.IGNORECASE))

@@ -10,6 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
 from raytuner.core.wording import brief
 from raytuner.job import field_types as f
+from raytuner.job.metric_units import is_rate_name
 from raytuner.job.settings import Selector
 
 STRATEGIES = ("optuna", "grid", "random", "rule_based", "gbs", "dp_estimation", "customize")
@@ -79,13 +80,16 @@ class MetricKeys(Section):
     OptimizationDirection: Annotated[Literal["Maximize", "Minimize"], BeforeValidator(_direction)] | None = None
     pattern: f.Regex | None = None
     """A regular expression whose first group is the figure; replaces the search for the label."""
+    per: Annotated[Literal["step", "micro_batch"], f.choice("step", "micro_batch")] | None = None
+    """What a rate or a time counts: optimizer steps, or micro-batches as many progress bars do."""
+    running_average: f.Bool | None = None
+    """The figure is an average since the start of training. Default: told from the readings."""
 
     @property
     def maximize(self) -> bool:
         if self.OptimizationDirection:
             return self.OptimizationDirection == "Maximize"
-        is_duration = r"time|latency|cost|elapsed|duration|\b(m?s|sec\w*) ?(/|per )|(?<!per)_m?s$|\(m?s\)"
-        return not re.search(is_duration, self.name or "", re.IGNORECASE)
+        return is_rate_name(self.name or "")
 
     @model_validator(mode="after")
     def _pattern_captures(self) -> Self:
@@ -167,6 +171,8 @@ class Job(_AxisKeys):
     """Environment variables for the command; placeholders are filled in."""
     cwd: f.Word | None = None
     """Where the command runs. Default: the working directory."""
+    trial_args: f.CommandLine | None = None
+    """Arguments that are added to the command in trials, but not in the real training."""
     run_cmd: dict[str, Any] = {}
     """Paddle's way to pass axes: appended flags, and keys of JSON or YAML files."""
     model_cfg: ModelKeys
@@ -263,9 +269,13 @@ class Job(_AxisKeys):
     autoscaling: f.Bool | None = None
     """Wait for nodes that the cluster does not have yet. Default: detected."""
     early_stop: f.Bool = True
-    """End a trial once its metric is steady, or clearly worse than the best."""
+    """End a trial once its place in the ranking is clear."""
+    warmup_steps: f.Count | None = None
+    """The first steps of a trial, which never count. Default: 9, and more while the figure is still moving."""
+    confirm_steps: f.Count = 60
+    """optuna: the length of the run that confirms the winner. 0 leaves that run out."""
     remeasure: f.Count = 2
-    """Most extra trials for each of the leading layouts, where they are within noise of each other."""
+    """Most repeats of each leader within noise of the best, and most second looks at others. 0 repeats nothing."""
     mode: f.Word | None = None
     """Accepted for Paddle's files; no effect."""
 

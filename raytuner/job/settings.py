@@ -95,6 +95,9 @@ class CommandSettings:
     custom_axes: tuple[str, ...]
     """These and the refined ops are placeholders too."""
     refined_ops: tuple[str, ...]
+    trial_args: tuple[str, ...]
+    trial_steps: int
+    """How many steps a trial is asked to run, unless it is one of the long ones."""
 
     @property
     def working_directory(self) -> Path:
@@ -127,6 +130,11 @@ class Limits:
     gpu_wait_s: float
     retries: int
     repeats: int
+    confirm_steps: int
+    """0 if the winner is not to be confirmed."""
+    long_run_steps: int
+    first_stall_s: float
+    """The first trial may build or download for this long in silence, before its first reading."""
     concurrent_trials: int | None
     cluster_may_grow: bool | None
     stops_trials_early: bool

@@ -8,13 +8,14 @@ from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError
 from raytuner.core.metric import Metric
-from raytuner.job.metric_units import unit_from_name
+from raytuner.job.metric_units import may_count_micro_batches, unit_from_name
 from raytuner.job.model_blocks import model_of
 from raytuner.job.paths import JobFile
 from raytuner.job.schema import Job
 from raytuner.job.settings import AxisSettings, CommandSettings, CustomAxis, Limits, SpaceSettings, StrategySettings
 
 _MAX_GPUS = 1_000_000
+_USUAL_TRIAL_STEPS, _STEPS_AFTER_WARMUP, _USUAL_LONG_RUN_STEPS = 20, 11, 60
 
 
 def require_job(job: object) -> Job:
@@ -90,12 +91,20 @@ def command_settings(job: Job) -> CommandSettings:
         framework=job.framework,
         custom_axes=tuple(job.custom_search_dim),
         refined_ops=job.refined_recompute,
+        trial_args=job.trial_args or (),
+        trial_steps=_trial_steps(job),
     )
+
+
+def _trial_steps(job: Job) -> int:
+    return max(_USUAL_TRIAL_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP)
 
 
 def metric_of(job: Job) -> Metric:
     name, maximize = job.metric_cfg.name or "metric", job.metric_cfg.maximize
-    return Metric(name, maximize, unit_from_name(name, maximize, job.framework))
+    unit, per = unit_from_name(name, maximize, job.framework), job.metric_cfg.per
+    is_in_doubt = per is None and may_count_micro_batches(name) and unit in (None, "steps/s", "s", "ms")
+    return Metric(name, maximize, unit, per or "step", is_in_doubt)
 
 
 def strategy_settings(job: Job) -> StrategySettings:
@@ -127,6 +136,9 @@ def limits_of(job: Job) -> Limits:
         gpu_wait_s=job.max_wait_time,
         retries=job.max_retries,
         repeats=job.remeasure,
+        confirm_steps=job.confirm_steps if job.remeasure else 0,
+        long_run_steps=max(job.confirm_steps or _USUAL_LONG_RUN_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP),
+        first_stall_s=max(3 * job.max_stall_time, job.warmup_time or 0),
         concurrent_trials=job.max_concurrent_trials,
         cluster_may_grow=job.autoscaling,
         stops_trials_early=job.early_stop,

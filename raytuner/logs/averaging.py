@@ -1,31 +1,102 @@
-"""From a series of readings to one figure and its error."""
+"""From a trial's readings to the figure of a settled step, with its error. docs/measuring.md explains each stage."""
 
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
-WARM_UP_READINGS = 9
-"""Left out of the average, once there are more."""
+from raytuner.logs.running_average import is_running_average, per_step_times
+from raytuner.logs.series import Series
+from raytuner.logs.settling import has_slope, pauses_in, start_of_last_level
+
+USUAL_WARMUP_STEPS = 9
+_READINGS_TO_RULE_OUT_RECURRENCE = 25
 
 
-def averaged_readings(count: int, recent: Sequence[float]) -> Sequence[float]:
-    """As in Paddle, these are the readings from the 10th on, but at least the last one and at most the last ten."""
-    return recent[-min(max(count - WARM_UP_READINGS, 1), 10) :]
+@dataclass(frozen=True)
+class Averaging:
+    is_rate: bool = True
+    """A rate is turned into a time before it is averaged, as a slow step takes up more of the training."""
+    warmup_steps: int | None = None
+    is_running_average: bool | None = None
+    """None to tell that from the readings."""
 
 
-def average(count: int, recent: Sequence[float]) -> float | None:
-    if not count:
+@dataclass(frozen=True)
+class Summary:
+    value: float
+    error: float | None
+    """One standard error, as a share of the value. None with too few readings."""
+    settled_readings: int
+    trend: float = 0.0
+    """How much slower the settled steps are than those just after the warm-up, as a share. 0 if they are alike."""
+    is_moving: bool = False
+    has_recent_pause: bool = False
+    """One pause was left out, and too few readings have followed it to tell whether it recurs."""
+
+
+def summarise(series: Series, averaging: Averaging) -> Summary | None:
+    if not (values := series.recent):
         return None
-    used = averaged_readings(count, recent)
-    mean = sum(value / len(used) for value in used)
-    return round(mean, 5) if abs(mean) >= 1e-3 else float(f"{mean:.5g}")
-
-
-def relative_noise(count: int, recent: Sequence[float]) -> float | None:
-    """Standard error of `average`, as a share of it, from the later half of the readings."""
-    settled = recent[-min(count // 2, 10) :]
-    mean = average(count, recent)
-    if count < 6 or not mean:
+    # A figure that can be negative is neither a rate nor a time, and is averaged as it stands.
+    inverts = averaging.is_rate and min(values) > 0
+    times, steps = [1 / value if inverts else value for value in values], series.steps_so_far
+    is_cumulative = averaging.is_running_average
+    if min(times) > 0 and (is_running_average(times, steps) if is_cumulative is None else is_cumulative):
+        times = per_step_times(times, steps)
+    settled = times[_warmup_readings(series, averaging.warmup_steps) :]
+    if len(settled) < 3 or min(settled) <= 0:
+        # The warm-up is then all there is to judge the noise by. Its second half is the nearest to settled.
+        later, used = times[len(times) // 2 :], settled or times[-1:]
+        error = _relative_spread(later) / math.sqrt(len(used)) if len(later) >= 3 else None
+        summary = Summary(statistics.fmean(used), error, len(settled))
+    else:
+        summary = _settled_summary(settled)
+    if not (value := 1 / summary.value if inverts and summary.value else summary.value):
         return None
-    noise = statistics.stdev(settled) / math.sqrt(len(averaged_readings(count, recent))) / abs(mean)
-    return min(noise, 1e6)
+    rounded = round(value, 5) if abs(value) >= 1e-3 else float(f"{value:.5g}")
+    return replace(summary, value=rounded)
+
+
+def _warmup_readings(series: Series, warmup_steps: int | None) -> int:
+    """How many of the recent readings cover a step of the warm-up."""
+    steps_before = [series.steps_before_recent, *series.steps_so_far[:-1]]
+    covering = sum(done < (USUAL_WARMUP_STEPS if warmup_steps is None else warmup_steps) for done in steps_before)
+    if warmup_steps is not None:
+        return covering
+    # A trainer that logs only now and then may warm up for longer too, so more goes where there is enough to spare.
+    return max(covering, min(USUAL_WARMUP_STEPS, series.count // 2) - (series.count - len(series.recent)))
+
+
+def _settled_summary(times: list[float]) -> Summary:
+    lone, recurring = pauses_in(times)
+    regular = [index for index in range(len(times)) if index not in lone and index not in recurring]
+    level = [times[index] for index in regular]
+    start = start_of_last_level(level)
+    first = regular[start] if start else 0
+    window = [index for index in range(first, len(times)) if index not in lone]
+    pauses = [index for index in window if index in recurring]
+    is_periodic = len(pauses) > 1 and len({after - before for before, after in pairwise(pauses)}) == 1
+    if is_periodic and 2 * (pauses[-1] - pauses[0]) >= len(window):
+        # Only whole periods give the pauses their true share.
+        window = [index for index in window if pauses[0] < index <= pauses[-1]]
+    mean = statistics.fmean(times[index] for index in window)
+    # A pause that comes like clockwork is part of the mean, but adds no doubt about it.
+    scatter = level[start:] if is_periodic else [times[index] for index in window]
+    error = statistics.stdev(scatter) / math.sqrt(len(scatter)) / mean if len(scatter) > 1 else None
+    is_sloped, third = has_slope(level[start:]), max(len(level) // 3, 1)
+    before, after = (level[:start], level[start:]) if start else (level[:third], level[-third:])
+    return Summary(
+        mean,
+        error,
+        settled_readings=len(window),
+        trend=round(statistics.fmean(after) / statistics.fmean(before) - 1, 4) if start or is_sloped else 0.0,
+        # A new level has settled once it has held for as long as it took to get there.
+        is_moving=is_sloped or len(level) - start < start,
+        has_recent_pause=bool(lone) and len(times) - max(lone) <= _READINGS_TO_RULE_OUT_RECURRENCE,
+    )
+
+
+def _relative_spread(values: Sequence[float]) -> float:
+    return min(statistics.stdev(values) / (abs(statistics.fmean(values)) or 1e-300), 1e6)

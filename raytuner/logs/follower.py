@@ -2,16 +2,23 @@
 
 import codecs
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from raytuner.logs import trouble
+from raytuner.core.secrets import hide_secrets
+from raytuner.logs import training_health, trouble
 from raytuner.logs.figures import FigureReader, parse_figure
 from raytuner.logs.formats import LogFormat, LogStyle
 from raytuner.logs.series import Recorder, Series
+from raytuner.logs.training_health import Health, HealthWatch
 from raytuner.logs.trouble import Sign
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\n]{0,200}\x07)?")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
+_CLOSING_MESSAGE = re.compile(
+    r"^\W*(?:all )?(?:done|finished)\W*$|(?:training|run) (?:is |has )?(?:done|finished|completed?|ended)\b"
+    r"|(?:finished|completed|done|end of) training|exiting program at|train_loss|max_(?:steps|epochs)=\d+` reached",
+    re.IGNORECASE | re.MULTILINE,
+)
 _LONGEST_LINE_CHARS = 16_384
 _LONGEST_CAUSE_CHARS = 500
 
@@ -33,6 +40,9 @@ class Findings:
     has_fresh_traceback: bool
     """A traceback began, and no reading has come since."""
     last_line: str
+    health: Health
+    says_it_finished: bool
+    """The last step was reached, or a closing message has come since the latest reading."""
     peak_memory_mib: float | None = None
     """The most that the trainer reported."""
 
@@ -52,6 +62,9 @@ class LogFollower:
         self._launcher_failed = False
         self._has_fresh_traceback = False
         self._last_line = ""
+        self._health = HealthWatch()
+        self._has_closing_message = False
+        self._is_pinning = False
 
     @property
     def is_out_of_memory(self) -> bool:
@@ -80,13 +93,19 @@ class LogFollower:
         self._unfinished = ""
 
     def findings(self) -> Findings:
+        metric, health = self._metric.series(), self._health.health()
+        nan_line, drop_line = (
+            line and self._shown(line) for line in (health.not_finite_line, health.dropped_batch_line)
+        )
         return Findings(
-            self._metric.series(),
+            metric,
             self._step_time.series() if self._step_time else Series(),
             tuple(self._clues.values()),
             self._launcher_failed,
             self._has_fresh_traceback,
-            self._last_line,
+            self._last_line and self._shown(self._last_line),
+            replace(health, not_finite_line=nan_line, dropped_batch_line=drop_line),
+            self._has_closing_message or metric.has_reached_total,
             self._peak_memory_mib or None,
         )
 
@@ -94,7 +113,7 @@ class LogFollower:
         if "\x1b" in text:
             text = _ESCAPES.sub("", text)
         if last_line := text.rstrip().rpartition("\n")[2]:
-            self._last_line = printable(last_line)
+            self._last_line = last_line
         if self._style.memory_pattern:
             for match in re.finditer(self._style.memory_pattern, text):
                 used_mib = (parse_figure(match[1] or "") or 0) * self._style.memory_unit_mib
@@ -107,14 +126,37 @@ class LogFollower:
             for recorder in self._recorders
             if recorder.reader.needles is None or any(needle in text for needle in recorder.reader.needles)
         ]
-        if not (needles or recorders or self._oom_patterns):
+        watches_health = self._health.is_alert or bool(training_health.NEEDLE.search(text))
+        if not (needles or recorders or self._oom_patterns or watches_health or self._has_fresh_traceback):
+            self._has_closing_message |= bool(self._metric.count and _CLOSING_MESSAGE.search(text[-2000:]))
             return
-        for line in text.split("\n"):
+        lines, after_reading = text.split("\n"), 0
+        for number, line in enumerate(lines, start=1):
+            if watches_health:
+                self._health.look_at(line)
+            is_real_step = self._health.next_reading_is_real
             for recorder in recorders:
-                if recorder.read(line) and recorder is self._metric:
+                count = recorder.count
+                if recorder.read(line, is_real_step) and recorder is self._metric:
+                    self._health.note_reading()
                     self._has_fresh_traceback = False
+                    if recorder.count > count:
+                        self._has_closing_message, after_reading = False, number
             if needles or self._oom_patterns:
                 self._note_trouble(line, needles)
+            if self._has_fresh_traceback and line.strip():
+                self._note_traceback_line(line)
+        rest = "\n".join(lines[after_reading:])
+        self._has_closing_message |= bool(self._metric.count and _CLOSING_MESSAGE.search(rest[-2000:]))
+
+    def _note_traceback_line(self, line: str) -> None:
+        """Only the innermost frame of a traceback says whether host memory was being pinned."""
+        if 'File "' in line:
+            self._is_pinning = False
+        self._is_pinning |= trouble.pins_host_memory(line)
+
+    def _shown(self, line: str) -> str:
+        return printable(hide_secrets(line[:_LONGEST_LINE_CHARS], self._format.secrets))
 
     def _note_trouble(self, line: str, needles: tuple[str, ...]) -> None:
         lowered = line.lower()
@@ -125,6 +167,8 @@ class LogFollower:
             if sign is Sign.EXCEPTION and not (self._has_fresh_traceback or trouble.starts_with_exception(line)):
                 # Only mentioned, as when an optional import fails.
                 sign = Sign.ERROR_TEXT
+            if sign is Sign.GPU_OOM and self._is_pinning and self._has_fresh_traceback:
+                sign = Sign.HOST_OOM
             self._launcher_failed |= trouble.is_launcher_failure(line)
             self._has_fresh_traceback |= "traceback (most recent call last)" in lowered
         else:
@@ -132,11 +176,15 @@ class LogFollower:
         if sign is None:
             return
         earlier = self._clues.get(sign)
-        if earlier is None or earlier.readings_before != self._metric.count:
-            self._clues[sign] = Clue(sign, printable(line), self._metric.count)
-        elif earlier.line.endswith(":") and printable(line) != earlier.line:
+        # Of a peer's or a launcher's words, those about a lost connection say the most.
+        says_more = (
+            sign is Sign.ECHO and earlier and trouble.is_lost_peer(line) and not trouble.is_lost_peer(earlier.line)
+        )
+        if earlier is None or earlier.readings_before != self._metric.count or says_more:
+            self._clues[sign] = Clue(sign, self._shown(line), self._metric.count)
+        elif earlier.line.endswith(":") and self._shown(line) != earlier.line:
             # Paddle puts an error's name on one line and its message on the next.
-            self._clues[sign] = Clue(sign, printable(f"{earlier.line} {line}"), self._metric.count)
+            self._clues[sign] = Clue(sign, self._shown(f"{earlier.line} {line}"), self._metric.count)
 
 
 def printable(line: str) -> str:

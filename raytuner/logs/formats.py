@@ -1,7 +1,9 @@
 """What to look for in a log: as a framework describes its trainer's, and as one job asks for it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from raytuner.job.metric_units import is_rate_name
+from raytuner.logs.averaging import Averaging
 from raytuner.logs.figures import FigureReader, RateReader
 
 
@@ -34,6 +36,17 @@ class LogFormat:
     style: LogStyle | None = None
     time_unit: str | None = None
     """What to convert readings such as `950ms` and `1.05s` to. Default: the first one's unit."""
+    given_averaging: Averaging | None = None
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """Values to hide wherever a line of the log is quoted."""
+
+    @property
+    def averaging(self) -> Averaging:
+        """Without a job to say so, the framework or else the metric's name tells whether it is a rate."""
+        if self.given_averaging:
+            return self.given_averaging
+        is_styled = self.style and self.metric == self.style.metric
+        return Averaging(self.style.maximize if self.style and is_styled else is_rate_name(self.metric))
 
     def in_style(self, style: LogStyle | None) -> "LogFormat":
         """Read as a framework's log. The metric's name may be left to the style."""

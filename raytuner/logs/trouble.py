@@ -16,6 +16,7 @@ NEEDLES = (
         "assert",
         "denied",
     ),
+    *("nccl warn", "xid", "fallen off"),
 )
 """In lower case. A line with none of these needs no closer look."""
 
@@ -26,6 +27,8 @@ _GPU_OOM = re.compile(
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|OUT_OF_DEVICE_MEMORY"
     r"|_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|Failed to CUDA (?:calloc|malloc)"
     r"|Memory_Allocation_Failure|\bEL0004: |PT_DEVMEM Allocation failed"
+    # On a MIG slice, PyTorch's allocator fails in this way while it writes its out-of-memory message.
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.{0,100}CUDACachingAllocator"
     r"|(?:Error|Exception): .{0,300}(?:memory (?:is )?not enough|\b(?:cuda|gpu) oom\b)"
     r"|(?:Error|Exception)\b.{0,300}out of (?:device |gpu )?memory|^(?:\[\w+\]:? ?)?out of memory\b",
     re.IGNORECASE,
@@ -34,7 +37,10 @@ _HOST_OOM = re.compile(
     r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|(?<![\w'\"])(?:_Array)?MemoryError(?::|\s*$)"
     r"|(?<!: )std::bad_alloc(?!: CUDA)|(?:Error|what\(\)): +std::bad_alloc|Error\b.{0,200}Cannot allocate memory"
     r"|oom[-_]kill event|Out of memory: Kill|OOMKilled|srun: error: .{0,100}Out Of Memory"
-    r"|Fail to alloc memory of|out of host memory|ray\.exceptions\.OutOfMemoryError"
+    r"|Fail to alloc memory of|out of host memory|ray\.exceptions\.OutOfMemoryError|RayOutOfMemoryError"
+    r"|\b[1-9]\d* [Ww]orker.{0,40}killed due to (?:memory pressure|the node running low on memory)"
+    r"|[Tt]ask was killed due to the node running low on memory"
+    r"|(?:cudaHostAlloc|cudaMallocHost|cudaHostRegister|[Pp]in(?:ned)?[ _]memory).{0,100}(?:out of memory|failed)"
 )
 _ON_CHIP = re.compile(r"out of resource|shared memory", re.IGNORECASE)
 _KILLED = re.compile(
@@ -71,6 +77,23 @@ _ECHO = re.compile(
     re.IGNORECASE,
 )
 _SOURCE_LINE = re.compile(r"^(?:\[\w+\]: ?)?\s+(?:File \"|raise |except |frame #)")
+_HARDWARE = re.compile(
+    r"uncorrectable (?:ECC|NVLink)|ECC (?:error|uncorrectable)|ECC_?Uncorrectable|double.bit ECC|\bXid\b.{0,40}\d"
+    r"|fallen off the bus|GPU is lost|NET/(?:IB|OFI|EFA)\b.{0,200}(?:completion|error|fail)|IBV_WC_\w+_ERR"
+    r"|ibv_\w+ failed|retry (?:counter )?exceeded",
+    re.IGNORECASE,
+)
+_CRASH_SIGNAL = re.compile(r"(?:exitcode|return code)\W{1,5}-(?:4|7|8|11)\b")
+"""A launcher's report of a rank that crashed by itself. It explains why the other ranks lost their peer."""
+_LOST_PEER = re.compile(
+    r"Connection (?:closed|reset) by (?:remote )?peer|remote process exited|ncclRemoteError|No route to host",
+    re.IGNORECASE,
+)
+_NCCL_DETAIL = re.compile(r"NCCL WARN.{0,200}(?:fail|error|unable|could not|no space)", re.IGNORECASE)
+_VAGUE_NCCL_ERROR = re.compile(
+    r"unhandled (?:system|cuda) error|nccl(?:System|UnhandledCuda|Internal)Error|internal error"
+)
+_PINS_HOST_MEMORY = re.compile(r"pin_memory|pin memory thread", re.IGNORECASE)
 _PORT_TAKEN = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
 
 
@@ -80,11 +103,14 @@ class Sign(IntEnum):
     ECHO = 1
     """Another process's failure, as a peer or the launcher saw it."""
     ERROR_TEXT = 2
-    MEMORY_WARNING = 3
-    KILLED = 4
-    EXCEPTION = 5
-    HOST_OOM = 6
-    GPU_OOM = 7
+    NCCL_DETAIL = 3
+    """What NCCL printed about a failure that PyTorch then reports only in general terms."""
+    MEMORY_WARNING = 4
+    KILLED = 5
+    EXCEPTION = 6
+    HARDWARE = 7
+    HOST_OOM = 8
+    GPU_OOM = 9
 
 
 def classify(line: str, find_oom: bool = True) -> Sign | None:
@@ -94,8 +120,14 @@ def classify(line: str, find_oom: bool = True) -> Sign | None:
         return sign
     if find_oom and _KILLED.search(line):
         return Sign.KILLED
-    if _ECHO.search(line) or _LAUNCHER_FAILURE.search(line):
+    if (match := _HARDWARE.search(line)) and not _ADVICE.search(line, 0, match.start()) and "NCCL INFO" not in line:
+        return Sign.HARDWARE
+    if _CRASH_SIGNAL.search(line):
+        return Sign.ERROR_TEXT
+    if _ECHO.search(line) or _LOST_PEER.search(line) or _LAUNCHER_FAILURE.search(line):
         return Sign.ECHO
+    if _NCCL_DETAIL.search(line):
+        return Sign.NCCL_DETAIL
     exception = _EXCEPTION.search(line) or _RAISED.search(line)
     if match := exception or _ERROR_TEXT.search(line):
         if _WARNING.search(line, 0, match.start()):
@@ -123,6 +155,19 @@ def starts_with_exception(line: str) -> bool:
 
 def is_launcher_failure(line: str) -> bool:
     return bool(_LAUNCHER_FAILURE.search(line))
+
+
+def is_lost_peer(line: str) -> bool:
+    return bool(_LOST_PEER.search(line))
+
+
+def is_vague_nccl_error(line: str) -> bool:
+    return bool(_VAGUE_NCCL_ERROR.search(line))
+
+
+def pins_host_memory(traceback_line: str) -> bool:
+    """CUDA says `out of memory` also when it cannot pin the host's. Only the traceback tells the two apart."""
+    return bool(_PINS_HOST_MEMORY.search(traceback_line))
 
 
 def is_port_clash(line: str) -> bool:

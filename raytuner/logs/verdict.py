@@ -10,11 +10,12 @@ from raytuner.core.errors import InputError
 from raytuner.core.measurement import Outcome
 from raytuner.job.text import log_codec
 from raytuner.logs import trouble
-from raytuner.logs.averaging import average, relative_noise
+from raytuner.logs.averaging import summarise
 from raytuner.logs.follower import Clue, Findings, LogFollower
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.trouble import Sign
 
+NOT_FINITE = "the loss or the gradient norm stays NaN"
 _SIGKILL_CODES = (-9, 137)
 _READINGS_THAT_SHOW_RECOVERY = 3
 _EXHAUSTED = {Sign.GPU_OOM: "gpu", Sign.HOST_OOM: "host", Sign.KILLED: "killed", Sign.MEMORY_WARNING: "gpu"}
@@ -40,61 +41,112 @@ def judge_file(path: Path, log_format: LogFormat, exit_code: int | None) -> Outc
     follower.finish()
     findings = follower.findings()
     code = int(findings.has_fresh_traceback) if exit_code is None else exit_code
-    return judge({0: findings}, {0: code}, log_format.metric)
+    return judge({0: findings}, {0: code}, log_format)
 
 
 def metric_rank(findings: Mapping[int, Findings]) -> int:
     """Rank 0 usually reports, but under a pipeline it may be a rank of the last stage."""
-    return min((rank for rank, found in findings.items() if found.metric.count), default=min(findings))
+    reporting = (rank for rank, found in findings.items() if found.metric.count or found.health.skipped_steps)
+    return min(reporting, default=min(findings))
+
+
+def has_finished_training(findings: Mapping[int, Findings], exit_codes: Mapping[int, int], planned_steps: int) -> bool:
+    """Whether all that is left for the trainer to do is to exit. `planned_steps` is 0 if it was given no number."""
+    found = findings[metric_rank(findings)]
+    has_done_its_steps = 0 < planned_steps <= found.metric.steps + found.health.skipped_steps
+    has_a_rank_left = 0 in exit_codes.values()
+    if any(each.has_fresh_traceback for each in findings.values()):
+        return False
+    return bool(found.metric.count) and (found.says_it_finished or has_done_its_steps or has_a_rank_left)
 
 
 def judge(
     findings: Mapping[int, Findings],
     exit_codes: Mapping[int, int],
-    metric_name: str,
+    log_format: LogFormat,
     stopped: str | None = None,
 ) -> Outcome:
     """`exit_codes` holds the ranks that ended by themselves, in order. The others count as healthy."""
     rank = metric_rank(findings)
     found = findings[rank]
-    base = Outcome("ok", log=f"workerlog.{rank}", readings=found.metric.count, stopped=stopped)
+    series = found.metric
+    base = Outcome(
+        "ok", log=f"workerlog.{rank}", readings=series.count, stopped=stopped, steps=series.steps, settled_readings=0
+    )
     if peak_mib := max(each.peak_memory_mib or 0 for each in findings.values()):
         base = replace(base, peak_memory_mib=peak_mib, memory_source="trainer")
+    if failure := _failure(base, findings, exit_codes):
+        return failure
+    # A trial that has not printed a reading yet may still be dropping its first batches while it adapts.
+    is_over = stopped is not None or len(exit_codes) == len(findings)
+    for dropper, each in findings.items():
+        if each.health.dropped_batch_line and (found.metric.count or is_over):
+            cause = f"batches keep being dropped: {each.health.dropped_batch_line}"
+            return replace(base, status="oom", exhausted="gpu", cause=cause, log=f"workerlog.{dropper}")
+    if found.health.not_finite_line:
+        return replace(base, status="error", cause=f"{NOT_FINITE}: {found.health.not_finite_line}")
+    last_words = f"; last line: {found.last_line}" if found.last_line else "; it printed nothing"
+    if stopped == "stall":
+        return replace(base, status="timeout", cause=f"no output within max_stall_time{last_words}")
+    if (summary := summarise(found.metric, log_format.averaging)) is None:
+        if skipped := found.health.skipped_steps:
+            cause = f"the optimizer skipped all {skipped} logged steps, so none was measured; lower the loss scale"
+            return replace(base, status="no_metric", cause=cause)
+        if stopped == "time_limit":
+            return replace(base, status="timeout", cause=f"no {log_format.metric!r} within the time limit{last_words}")
+        return replace(base, status="no_metric", cause=f"no finite {log_format.metric!r} in the log{last_words}")
+    step_time = summarise(found.step_time, replace(log_format.averaging, is_rate=False, is_running_average=None))
+    return replace(
+        base,
+        metric=summary.value,
+        noise=summary.error,
+        time_unit=found.metric.time_unit,
+        step_time_s=step_time.value if step_time else None,
+        settled_readings=summary.settled_readings,
+        trend=summary.trend,
+        is_moving=summary.is_moving,
+        has_recent_pause=summary.has_recent_pause,
+    )
+
+
+def _failure(base: Outcome, findings: Mapping[int, Findings], exit_codes: Mapping[int, int]) -> Outcome | None:
+    """The crash or the lack of memory that ended the trial, if there was one."""
     failed = {rank: code for rank, code in exit_codes.items() if code != 0}
     crashed = bool(failed) or any(each.launcher_failed for each in findings.values())
     ended_well = not crashed and len(exit_codes) == len(findings)
     culprit, clue = _best_clue(findings, failed, ended_well)
-    failure = replace(base, cause=clue.line if clue else None, log=f"workerlog.{culprit}")
-    sign = clue.sign if clue else None
+    sign, cause = (clue.sign, clue.line) if clue else (None, "")
+    failure = replace(base, cause=cause or None, log=f"workerlog.{culprit}")
     if sign is not None and sign in _EXHAUSTED and (sign >= Sign.HOST_OOM or crashed):
         return replace(failure, status="oom", exhausted=_EXHAUSTED[sign])
-    died_quietly = sign is Sign.EXCEPTION and (
-        (stopped in ("time_limit", "stall") and findings[culprit].has_fresh_traceback)
-        or (ended_well and not found.metric.count and findings[culprit].has_fresh_traceback)
+    is_hung, has_traceback = base.stopped in ("time_limit", "stall"), findings[culprit].has_fresh_traceback
+    died_quietly = sign is Sign.EXCEPTION and has_traceback and (is_hung or (ended_well and not base.readings))
+    # After a hardware error the other ranks often wait for ever.
+    hung_on_hardware = sign is Sign.HARDWARE and (
+        base.stopped == "stall" or (has_traceback and (is_hung or ended_well))
     )
-    if crashed or died_quietly:
-        if failed and (sign is None or (sign is Sign.ECHO and failed[next(iter(failed))] < 0)):
-            culprit = next(iter(failed))
-            cause = _describe_exit(failed[culprit], findings[culprit].last_line)
-            failure = replace(failure, cause=cause, log=f"workerlog.{culprit}")
-        cause = failure.cause or ""
-        is_bad_luck = trouble.is_port_clash(cause) or (base.readings > 0 and trouble.is_exit_race(cause))
-        return replace(failure, status="error", fault=is_bad_luck)
-    last_words = f"; last line: {found.last_line}" if found.last_line else "; it printed nothing"
-    if stopped == "stall":
-        return replace(base, status="timeout", cause=f"no output within max_stall_time{last_words}")
-    # Neither a speed nor a time of exactly 0 is a measurement.
-    if not average(found.metric.count, found.metric.recent):
-        if stopped == "time_limit":
-            return replace(base, status="timeout", cause=f"no {metric_name!r} within the time limit{last_words}")
-        return replace(base, status="no_metric", cause=f"no finite {metric_name!r} in the log{last_words}")
-    return replace(
-        base,
-        metric=average(found.metric.count, found.metric.recent),
-        noise=relative_noise(found.metric.count, found.metric.recent),
-        time_unit=found.metric.time_unit,
-        step_time_s=average(found.step_time.count, found.step_time.recent),
-    )
+    if not (crashed or died_quietly or hung_on_hardware):
+        return None
+    if failed and (sign is None or (sign is Sign.ECHO and _failed_first_by_itself(findings, failed))):
+        culprit = next(iter(failed))
+        cause = _describe_exit(failed[culprit], findings[culprit].last_line)
+        failure = replace(failure, cause=cause, log=f"workerlog.{culprit}")
+    elif trouble.is_vague_nccl_error(cause):
+        details = [each.line for found in findings.values() for each in found.clues if each.sign is Sign.NCCL_DETAIL]
+        failure = replace(failure, cause=details[0] if details else cause)
+    is_clusters_fault = sign is Sign.HARDWARE or trouble.is_lost_peer(cause)
+    is_bad_luck = trouble.is_port_clash(cause) or (base.readings > 0 and trouble.is_exit_race(cause))
+    return replace(failure, status="error", fault=is_clusters_fault or is_bad_luck)
+
+
+def _failed_first_by_itself(findings: Mapping[int, Findings], failed: Mapping[int, int]) -> bool:
+    """Whether the first rank to fail is the cause of what the others say, and did not merely lose them."""
+    rank, code = next(iter(failed.items()))
+    lost_a_peer = any(trouble.is_lost_peer(clue.line) for clue in findings[rank].clues)
+    # NCCL and gloo abort a rank that has lost its peer, so that one signal proves nothing.
+    if code < 0:
+        return not (lost_a_peer and code == -signal.SIGABRT)
+    return not findings[rank].clues
 
 
 def _best_clue(

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -22,10 +23,61 @@ from typing import Any
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TERM_GRACE_S = 0.25
+_LOOK_INTERVAL_S = 1.0
+_DATA_INDEX = re.compile(r"(?:index|idx|indexmap\w*)\.npy$")
+
+
+class Leftovers:
+    """Files that a killed process would leave behind, to the harm of the user's next run.
+
+    torch holds an empty file named `lock` open while it builds an extension, and others wait for ever for it to go.
+    Megatron writes its data index in place, and takes the mere presence of the files for a finished index.
+    """
+
+    def __init__(self, removes_indexes: bool) -> None:
+        self._removes_indexes = removes_indexes
+        self._locks: dict[Path, tuple[int, int]] = {}
+        """With each lock's inode and time, so that a later lock of someone else's is not taken for it."""
+        self._indexes: set[Path] = set()
+
+    def look(self, is_being_killed: bool) -> None:
+        for pid in _descendants():
+            with contextlib.suppress(OSError):
+                for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+                    with contextlib.suppress(OSError):
+                        self._note(descriptor, is_being_killed)
+
+    def remove(self) -> None:
+        for lock, mark in self._locks.items():
+            with contextlib.suppress(OSError):
+                if _mark(lock) == mark:
+                    lock.unlink()
+        for index in self._indexes:
+            with contextlib.suppress(OSError):
+                index.unlink()
+
+    def _note(self, descriptor: Path, is_being_killed: bool) -> None:
+        path = descriptor.readlink()
+        if path.name == "lock" and not path.stat().st_size:
+            if "torch_extensions" in str(path) or path.with_name("build.ninja").exists():
+                self._locks[path] = _mark(path)
+        elif is_being_killed and self._removes_indexes and _DATA_INDEX.search(path.name) and _is_write_only(descriptor):
+            self._indexes.add(path)
+
+
+def _is_write_only(descriptor: Path) -> bool:
+    """A finished index is open for reading, and must stay. The mode of the link in /proc says how a file is open."""
+    return descriptor.lstat().st_mode & 0o600 == 0o200
+
+
+def _mark(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns
 
 
 class Guardian:
-    def __init__(self) -> None:
+    def __init__(self, leftovers: Leftovers) -> None:
+        self.leftovers = leftovers
         self.children: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
 
     def start(self, index: int, process: dict[str, Any]) -> None:
@@ -68,8 +120,10 @@ class Guardian:
             if time.monotonic() > deadline:
                 self._signal_all(signal.SIGKILL)
             time.sleep(0.01)
+        self.leftovers.remove()
 
     def _signal_all(self, number: int) -> None:
+        self.leftovers.look(is_being_killed=True)
         for pid in _descendants() or [-leader for leader in self.children]:
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
@@ -111,12 +165,16 @@ def main() -> None:
     # A mask is inherited through exec, and Ray's workers block SIGINT.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     orders = json.loads(sys.stdin.buffer.readline())
-    guardian = Guardian()
+    guardian = Guardian(Leftovers(removes_indexes=orders["is_trial"]))
     try:
         _report({"guardian": os.getpid()})
         for index, process in enumerate(orders["processes"]):
             guardian.start(index, process)
-        while sys.stdin not in select.select([sys.stdin, wake_read], [], [])[0]:
+        while sys.stdin not in (ready := select.select([sys.stdin, wake_read], [], [], _LOOK_INTERVAL_S)[0]):
+            if not ready:
+                # A rank may also be killed by its launcher or by the kernel, and then it is too late to look.
+                guardian.leftovers.look(is_being_killed=False)
+                continue
             if endings.intersection(os.read(wake_read, 4096)):
                 break
             guardian.reap(report=True)

@@ -8,9 +8,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from raytuner.core.errors import RunError
+from raytuner.core.secrets import secrets_in
 from raytuner.logs.follower import Findings, LogFollower
 from raytuner.node.environment import Rendezvous, process_environments
 from raytuner.node.gpus import Gpu, find_gpus, installed_uuids
@@ -34,6 +36,7 @@ class NodeReport:
     peak_memory_mib: float | None
     memory_source: str
     fault: str | None
+    host: str
 
 
 def free_ports(count: int) -> list[int]:
@@ -99,11 +102,12 @@ class NodeRun:
         cwd = orders.cwd if orders.cwd_is_required or Path(orders.cwd).is_dir() else str(Path.cwd())
         environments = process_environments(base, meeting, node_rank, orders.per_node, trial_dir)
         self._ranks = [node_rank * len(environments) + index for index in range(len(environments))]
-        self._followers = [
-            LogFollower(orders.log_format, ranks=len(devices) // len(environments)) for _ in environments
-        ]
+        log_format = replace(orders.log_format, secrets=secrets_in(command.argv, base))
+        self._followers = [LogFollower(log_format, ranks=len(devices) // len(environments)) for _ in environments]
         self._outputs = [_Output(orders.is_final) for _ in environments]
-        self._tree = ProcessTree([ProcessSpec(command.argv, env, cwd) for env in environments], scratch)
+        self._tree = ProcessTree(
+            [ProcessSpec(command.argv, env, cwd) for env in environments], scratch, is_trial=not orders.is_final
+        )
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
@@ -120,6 +124,7 @@ class NodeRun:
                 peak_memory_mib=round(self._peak_mib) or None,
                 memory_source="nvml" if self._gpus else "rss",
                 fault=self._fault,
+                host=socket.gethostname(),
             )
 
     def stop(self) -> NodeReport:
@@ -227,13 +232,21 @@ class NodeRun:
 
 def _place_files(orders: Orders) -> tuple[str, str | None]:
     """Returns the trial's folder on this node, and then the scratch folder to remove afterwards, if there is one."""
-    scratch = None
-    if not os.access(orders.trial_dir, os.W_OK):
-        scratch = tempfile.mkdtemp(prefix="raytuner-trial-")
-    folder = Path(scratch or orders.trial_dir)
+    folder, scratch = Path(orders.trial_dir), None
+    if orders.is_final:
+        # The real training may save its checkpoints there, so on a node of its own the folder is made to stay.
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise RunError(
+                f"{folder} cannot be made on {socket.gethostname()}: {error.strerror}; set best_cfg_dir"
+            ) from None
+    elif not os.access(folder, os.W_OK):
+        folder = Path(scratch := tempfile.mkdtemp(prefix="raytuner-trial-"))
     for name, text in orders.command.files.items():
-        # On a shared file system the driver has written it, and another node may be reading it.
-        if not (folder / name).exists():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text.replace(orders.trial_dir, str(folder)), encoding="utf-8")
+        path, content = folder / name, text.replace(orders.trial_dir, str(folder)).encode(errors="backslashreplace")
+        # On a shared file system the driver has written it already, and another node may be reading it.
+        if not path.exists() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
     return str(folder), scratch

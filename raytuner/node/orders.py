@@ -24,6 +24,8 @@ class Orders:
     cwd_is_required: bool = False
     is_final: bool = False
     """The real training: its log is kept whole, and no line in it ends the run."""
+    is_length_set: bool = False
+    """The trainer is told to stop after `command.steps`."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class OrderWriter:
     logical_gpus: bool
     user_env: dict[str, str] | None = field(repr=False)
 
-    def orders(self, candidate: Candidate, folder: Path, is_final: bool = False) -> Orders:
-        command = self.builder.render(candidate, is_final)
+    def orders(self, candidate: Candidate, folder: Path, is_final: bool = False, steps: int | None = None) -> Orders:
+        command, settings = self.builder.render(candidate, is_final, steps), self.builder.settings
         return Orders(
             # The files are written before the nodes fill in the rest.
             replace(command, files=command.resolve(trial_dir=folder).files),
@@ -46,6 +48,7 @@ class OrderWriter:
             per_node=self.builder.is_per_node,
             logical_gpus=self.logical_gpus,
             user_env=self.user_env,
-            cwd_is_required=self.builder.settings.cwd is not None,
+            cwd_is_required=settings.cwd is not None,
             is_final=is_final,
+            is_length_set=any("{trial_steps}" in word for word in settings.trial_args) or bool(settings.framework),
         )

@@ -26,9 +26,12 @@ class ProcessSpec:
 
 
 class ProcessTree:
-    """Starts the processes at once. `scratch` is a folder that the guardian removes at the end."""
+    """Starts the processes at once.
 
-    def __init__(self, specs: list[ProcessSpec], scratch: str | None = None) -> None:
+    At the end the guardian removes the folder `scratch`, and with `is_trial` also a data index that was cut off.
+    """
+
+    def __init__(self, specs: list[ProcessSpec], scratch: str | None = None, is_trial: bool = False) -> None:
         self.exit_codes: dict[int, int] = {}
         """By position in `specs`, in order of exit. Processes that `kill` ended are not listed."""
         self.guardian_gone = False
@@ -61,7 +64,7 @@ class ProcessTree:
             for spec, fd in zip(specs, write_fds)
         ]
         with os.fdopen(self._orders_fd, "w", closefd=False) as orders:
-            orders.write(json.dumps({"processes": processes, "scratch": scratch}) + "\n")
+            orders.write(json.dumps({"processes": processes, "scratch": scratch, "is_trial": is_trial}) + "\n")
 
     def read_events(self) -> None:
         """Call when `events_fd` is readable."""

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import logging
 import shutil
 from dataclasses import dataclass
@@ -77,7 +78,8 @@ def history_to_take_over(
 
 
 def _keep_copy(path: Path) -> None:
-    copy = path.with_stem(f"{path.stem}_copy")
+    numbered = (path.with_stem(f"{path.stem}_copy{number if number > 1 else ''}") for number in itertools.count(1))
+    copy = next(each for each in numbered if not each.exists() or each.read_bytes() == path.read_bytes())
     try:
         shutil.copyfile(path, copy)
     except OSError as error:

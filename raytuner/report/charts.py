@@ -75,7 +75,7 @@ def best_so_far(history: History, run: RunEntry, ran: list[Standing]) -> Figure:
             failures.append((minutes, _floor(run, ran), each))
         elif each.trial.kind != Kind.PROBE:
             successes.append((minutes, value, each))
-            if each.trial.kind != Kind.REPEAT and history.is_within_limit(Standing([each])):
+            if not each.trial.repeat_of and history.is_within_limit(Standing([each])):
                 best = value if best is None else (max if run.maximize else min)(best, value)
         steps += [] if best is None else [(minutes, best)]
     line = _line("best so far", [x for x, _ in steps], [y for _, y in steps], _GREEN, shape="hv")

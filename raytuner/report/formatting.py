@@ -1,6 +1,14 @@
 """Figures and outcomes as short texts."""
 
-ENDINGS = {"steady": "ended once steady", "slow": "stopped as slower", "time_limit": "ended at the time limit"}
+from raytuner.core.measurement import Kind, Trial
+
+ENDINGS = {
+    "steady": "ended once steady",
+    "slow": "stopped as slower",
+    "time_limit": "ended at the time limit",
+    "enough": "ended after enough steps",
+    "hung_at_exit": "ended as it hung after its last step",
+}
 MEMORY_SOURCES = {"nvml": "GPU", "rss": "resident", "trainer": "reported"}
 
 
@@ -24,3 +32,8 @@ def memory(mib: float | None) -> str:
     if mib is None:
         return ""
     return f"{mib / 1024:,.1f} GiB" if mib >= 2048 else f"{mib:,.0f} MiB"
+
+
+def repetition(trial: Trial) -> str | None:
+    verb = {Kind.CONFIRM: "confirms", Kind.RECHECK: "checks"}.get(trial.kind, "repeats")
+    return f"{verb} #{trial.repeat_of}" if trial.repeat_of else None

@@ -9,6 +9,7 @@ from typing import Any
 from raytuner.core.history import History, Standing
 from raytuner.core.labels import layout_label
 from raytuner.core.measurement import Kind, Measurement
+from raytuner.core.secrets import hide_secrets
 from raytuner.core.wording import counted
 from raytuner.report import charts, formatting
 from raytuner.report.margins import Margin, margins
@@ -61,13 +62,18 @@ def _winner(run: RunEntry, winner: Standing | None, leads: list[Margin], best: d
     if winner.peak_memory_mib:
         source = formatting.MEMORY_SOURCES.get(winner.deciding.outcome.memory_source or "", "")
         facts.append((f"peak {source} memory", formatting.memory(winner.peak_memory_mib), ""))
+    if (spare_mib := best.get("memory_to_spare_mib")) is not None:
+        facts.append(("memory to spare", formatting.memory(spare_mib), ""))
     facts += [(f"over {who}", lead, layout) for who, lead, layout in leads]
     tiles = "".join(
         f"<div><dt>{escape(name)}</dt><dd>{escape(value)}<small>{escape(note)}</small></dd></div>"
         for name, value, note in facts
     )
-    command = f'<pre id="command">{escape(best["shell_command"])}</pre>' if "shell_command" in best else ""
+    command = (
+        f'<pre id="command">{escape(hide_secrets(best["shell_command"]))}</pre>' if "shell_command" in best else ""
+    )
     warning = '<p class="oom">No layout kept within the memory limit.</p>' * ("over_memory_limit" in best)
+    warning += "".join(f'<p class="oom">Warning: {escape(text)}.</p>' for text in best.get("warnings", ()))
     return f'<h1 id="winner">{escape(layout_label(winner.layout))}</h1>{warning}<dl>{tiles}</dl>{command}'
 
 
@@ -75,17 +81,17 @@ def _table_order(history: History, run: RunEntry) -> list[Measurement]:
     sign = -1 if run.maximize else 1
     return sorted(
         history.measurements,
-        key=lambda t: (t.outcome.metric is None, t.trial.kind == Kind.PROBE, sign * (t.outcome.metric or 0)),
+        key=lambda t: (t.outcome.metric is None, t.trial.kind == Kind.PROBE, sign * (t.metric or 0)),
     )
 
 
 def _row(measurement: Measurement) -> str:
-    trial, outcome = measurement.trial, measurement.outcome
+    trial, outcome, metric = measurement.trial, measurement.outcome, measurement.metric
     notes = [
-        outcome.cause,
+        hide_secrets(outcome.cause or ""),
         f"log: {trial.name}/{outcome.log}" if outcome.cause and outcome.log else None,
         formatting.ENDINGS.get(outcome.stopped or "") if outcome.status == "ok" else None,
-        f"repeats #{trial.repeat_of}" if trial.repeat_of else None,
+        formatting.repetition(trial),
         "batch-size probe" if trial.kind == Kind.PROBE else None,
     ]
 
@@ -94,7 +100,7 @@ def _row(measurement: Measurement) -> str:
 
     return (
         f"<tr>{number(trial.number, str(trial.number))}<td>{escape(layout_label(trial.layout))}</td>"
-        f'<td class="{outcome.status}">{outcome.status}</td>{number(outcome.metric, formatting.figure(outcome.metric))}'
+        f'<td class="{outcome.status}">{outcome.status}</td>{number(metric, formatting.figure(metric))}'
         f"{number(outcome.peak_memory_mib, formatting.memory(outcome.peak_memory_mib))}"
         f"{number(outcome.duration_s, f'{outcome.duration_s:.1f}')}"
         f'<td class="note">{"<br>".join(escape(note) for note in notes if note)}</td></tr>'

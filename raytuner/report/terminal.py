@@ -17,7 +17,8 @@ from raytuner.core.candidate import Candidate
 from raytuner.core.history import History
 from raytuner.core.labels import layout_label
 from raytuner.core.measurement import Measurement, Trial
-from raytuner.core.wording import short_path
+from raytuner.core.secrets import hide_secrets
+from raytuner.core.wording import counted, short_path
 from raytuner.report import formatting
 from raytuner.report.margins import Margin
 
@@ -52,9 +53,11 @@ def print_table(console: Console, headers: list[str], rows: list[list[Any]], num
 
 
 class Terminal:
-    def __init__(self, metric_name: str, trials_dir: Path, log: Path | None = None) -> None:
+    def __init__(
+        self, metric_name: str, trials_dir: Path, log: Path | None = None, secrets: Sequence[str] = ()
+    ) -> None:
         self._console = make_console()
-        self._log = log
+        self._log, self._secrets = log, secrets
         self._metric_name = metric_name
         self._trials_dir = trials_dir
         self._running: dict[int, tuple[str, float]] = {}
@@ -73,7 +76,7 @@ class Terminal:
         self._console.print(text, style=style, soft_wrap=True)
         if self._log:
             with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as log:
-                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {hide_secrets(str(text), self._secrets)}\n")
 
     def end_live_display(self) -> None:
         self._live.stop()
@@ -89,14 +92,14 @@ class Terminal:
         self._running.pop(trial.number, None)
         notes = [f"{outcome.duration_s:.1f} s"]
         if outcome.status == "ok":
-            notes.insert(0, f"{self._metric_name} {formatting.figure(outcome.metric)}")
+            notes.insert(0, f"{self._metric_name} {formatting.figure(measurement.metric)}")
             if outcome.peak_memory_mib:
                 source = formatting.MEMORY_SOURCES.get(outcome.memory_source or "", "peak")
                 notes.insert(1, f"{formatting.memory(outcome.peak_memory_mib)} {source} memory")
             notes += [formatting.ENDINGS[outcome.stopped]] if outcome.stopped in formatting.ENDINGS else []
         elif outcome.exhausted:
             notes = [_EXHAUSTED[outcome.exhausted], f"stopped after {notes[0]}"]
-        notes += [f"repeats #{trial.repeat_of}"] if trial.repeat_of else []
+        notes += filter(None, [formatting.repetition(trial)])
         status = (outcome.status, _STYLES.get(outcome.status, "red"))
         self.say(
             Text.assemble(
@@ -119,7 +122,7 @@ class Terminal:
         column = projection.name if projection else self._metric_name
         rows = [
             [
-                standing.deciding.trial.number,
+                standing.first.trial.number,
                 layout_label(standing.layout),
                 Text(standing.status, _STYLES.get(standing.status, "red")),
                 formatting.figure(projection.of(standing.deciding))
@@ -134,7 +137,7 @@ class Terminal:
         if len(standings) > _MOST_ROWS:
             self.say(f"... and {len(standings) - _MOST_ROWS} more in the history")
         ran = history.ranking()
-        if over := [f"#{each.deciding.trial.number}" for each in ran if not history.is_within_limit(each)]:
+        if over := [f"#{each.first.trial.number}" for each in ran if not history.is_within_limit(each)]:
             self.say(f"Over the job's memory limit: {', '.join(over)}", "yellow")
 
     def show_best(self, layout: Candidate, best: dict[str, Any], margins: Sequence[Margin]) -> None:
@@ -150,6 +153,12 @@ class Terminal:
             self.say(f"  {self._metric_name}: {formatting.with_spread(best['metric'], best.get('measurements', []))}")
         for margin in margins:
             self.say(f"  over {margin.rival} ({margin.rival_label}): {margin.lead}")
+        if best.get("longest_run_steps"):
+            spare = best.get("memory_to_spare_mib")
+            room = "" if spare is None else f", with {formatting.memory(spare)} of memory to spare"
+            self.say(f"  Its longest run was {counted(best['longest_run_steps'], 'step')}{room}")
+        for warning in best.get("warnings", ()):
+            self.say(f"  warning: {warning}", "yellow")
         if over := best.get("over_memory_limit"):
             self.say(
                 f"  No layout kept within the memory limit; this one is the smallest, {over:,.0f} MiB over", "yellow"

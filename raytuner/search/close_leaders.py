@@ -4,6 +4,7 @@ import math
 import statistics
 
 from raytuner.core.history import Standing
+from raytuner.core.measurement import LONG_KINDS
 
 _MOST_LEADERS = 3
 _RUN_TO_RUN = 0.005
@@ -19,6 +20,11 @@ def _standard_error(standing: Standing, unknown_noise: float) -> float:
     return max(within * abs(standing.metric or 0), between) / math.sqrt(len(values))
 
 
+def _may_repeat(standing: Standing, most_repeats: int) -> bool:
+    # A short run would only water down what a long one has shown.
+    return len(standing.runs) <= most_repeats and not any(each.trial.kind in LONG_KINDS for each in standing.runs)
+
+
 def next_to_remeasure(contenders: list[Standing], most_repeats: int, unknown_noise: float) -> Standing | None:
     """`unknown_noise` stands in where a trial printed too few readings to show its own."""
     if len(contenders) < 2:
@@ -30,5 +36,5 @@ def next_to_remeasure(contenders: list[Standing], most_repeats: int, unknown_noi
         return abs((first.metric or 0) - (other.metric or 0)) < 2 * error
 
     close = [other for other in contenders[1:_MOST_LEADERS] if is_close(other)]
-    open_to_repeat = [standing for standing in (first, *close) if len(standing.measurements) <= most_repeats]
-    return min(open_to_repeat, key=lambda standing: len(standing.measurements)) if close and open_to_repeat else None
+    open_to_repeat = [standing for standing in (first, *close) if _may_repeat(standing, most_repeats)]
+    return min(open_to_repeat, key=lambda standing: len(standing.runs)) if close and open_to_repeat else None

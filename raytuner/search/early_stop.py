@@ -1,34 +1,44 @@
-"""When a running trial has shown enough."""
+"""When a running trial has shown enough: as soon as its place in the ranking is clear."""
 
 import math
-import statistics
-from collections.abc import Sequence
 
-from raytuner.logs.averaging import WARM_UP_READINGS, averaged_readings
+from raytuner.core.history import Objective, Standing
+from raytuner.core.measurement import Measurement, Outcome
 
-_SLOW_READINGS, _STEADY_READINGS = 3, 6
+_READINGS_IF_FAR_BEHIND, _READINGS = 3, 6
 """Both are counted after the warm-up, during which a trainer that is compiling can look slow and steady."""
-_STEADY_ERROR = 0.005
-_DRIFT = 0.01
-_CLEARLY_WORSE = 0.1
+_MOST_READINGS = 100
+"""A figure that is still too noisy by then would need many times more, so the closing checks take over."""
+_FAR_BEHIND = 0.1
+_SIGMAS = 3.0
+_ERROR_OF_A_LEADER = 0.02
+"""Later trials are compared with the leader, so its figure has to be this good even if it clearly leads."""
+_ERROR_OF_A_TIE = 0.007
+"""With this error, a layout that cannot be told from the best is within about 2% of it."""
 
 
-def is_steady(count: int, recent: Sequence[float]) -> bool:
-    """The mean after warm-up is known to half a percent, and is not moving."""
-    settled = averaged_readings(count, recent)
-    if count < WARM_UP_READINGS + _STEADY_READINGS or not (mean := abs(statistics.fmean(settled))):
-        return False
-    half = len(settled) // 2
-    drift = abs(statistics.fmean(settled[half:]) - statistics.fmean(settled[:half]))
-    return statistics.stdev(settled) / math.sqrt(len(settled)) < _STEADY_ERROR * mean and drift < _DRIFT * mean
+def reason_to_stop(so_far: Measurement, best: Standing | None, objective: Objective) -> str | None:
+    """`so_far` is what the trial would show if it ended now. The reason is `slow`, `steady` or `enough`."""
+    outcome = so_far.outcome
+    readings, error = outcome.settled_readings or 0, outcome.noise
+    if so_far.metric is None or error is None or readings < _READINGS_IF_FAR_BEHIND:
+        return None
+    # A few readings may understate their own noise by chance.
+    error *= 1 + 2 / readings
+    is_improving = outcome.is_moving and outcome.trend < 0
+    behind = objective.metric.slowdown(so_far.metric, best.metric) if best and best.metric is not None else None
+    margin = _SIGMAS * math.hypot(error, (best.error or 0) if best else 0)
+    clear_gap = margin + (_FAR_BEHIND if readings < _READINGS else _ERROR_OF_A_TIE)
+    if behind is not None and behind > clear_gap and not is_improving:
+        return "slow"
+    if outcome.readings >= _MOST_READINGS:
+        return "enough"
+    if readings < _READINGS or outcome.is_moving or outcome.has_recent_pause:
+        return None
+    is_clear_leader = behind is None or behind < -margin
+    return "steady" if error <= (_ERROR_OF_A_LEADER if is_clear_leader else _ERROR_OF_A_TIE) else None
 
 
-def is_clearly_worse(count: int, recent: Sequence[float], best: float, maximize: bool) -> bool:
-    """Even its best reading after warm-up is far behind, and at its present pace of change it would stay so."""
-    if count < WARM_UP_READINGS + _SLOW_READINGS:
-        return False
-    sign = 1 if maximize else -1
-    merits = [sign * value for value in averaged_readings(count, recent)]
-    rise_per_reading = max((merits[-1] - merits[0]) / (len(merits) - 1), 0)
-    hope = max(merits) + statistics.stdev(merits) + 3 * count * rise_per_reading
-    return hope < sign * best - _CLEARLY_WORSE * abs(best)
+def has_run_long_enough(so_far: Outcome, steps: int) -> bool:
+    """For the long runs. A trainer that logs only now and then also has to give enough readings."""
+    return so_far.steps >= steps and (so_far.settled_readings or 0) >= _READINGS

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.core.history import History
-from raytuner.core.measurement import Kind, Measurement, Outcome, Trial, measure
+from raytuner.core.measurement import LONG_KINDS, Kind, Measurement, Outcome, Trial, measure
+from raytuner.core.metric import Metric
 from raytuner.job.settings import StrategySettings
 from raytuner.search.availability import Availability
 from raytuner.search.crashes import most_unlike
@@ -60,6 +61,8 @@ class SearchEngine:
         self._estimator: Estimator | None = None
         self._strategy: Strategy | None = None
         self._link: StudyLink | None = None
+        self._evidence: list[tuple[int, Measurement]] = []
+        """What the strategies learn from, with each layout's position in the space."""
 
     @property
     def is_probing(self) -> bool:
@@ -106,7 +109,7 @@ class SearchEngine:
 
     def ask_for_something_different(self) -> Candidate:
         """The available candidate that is least like those tried so far."""
-        tried = [index for index, _ in self._results_in_space()]
+        tried = [index for index, _ in self._evidence]
         return self._hand_out(most_unlike(self.availability.columns, tried, self.availability.available))
 
     def tell(self, layout: Layout, outcome: Outcome) -> None:
@@ -120,14 +123,28 @@ class SearchEngine:
             self.availability.close(index)
             if measurement.is_evidence:
                 self.availability.prune(index, measurement.status)
+                self._evidence.append((index, measurement))
             if self._link and not is_in_study:
                 self._link.publish(index, measurement)
+        elif measurement.trial.kind in LONG_KINDS and measurement.is_evidence:
+            self._take_correction(measurement)
         if self.phase.next_phase:
             try:
                 if following := self.phase.next_phase(self.history):
                     self._begin(following)
             except InputError as error:
                 self._dead_end = str(error)
+
+    def use_metric(self, metric: Metric) -> None:
+        """Reads all results again as this metric. The study and the estimates start afresh from them."""
+        self.history.use_metric(metric)
+        self._evidence = [(index, measure(each.trial, each.outcome, metric)) for index, each in self._evidence]
+        self._estimator = self._strategy = self._link = None
+
+    def hand_out(self, layout: Candidate) -> None:
+        """Marks an available layout as pending, as if `ask` had chosen it."""
+        if (index := self.space.index_of(layout)) is not None:
+            self.availability.hand_out(index)
 
     def abandon(self, layout: Layout) -> None:
         if (index := self._index_of(trial_of(self.space, layout))) is not None:
@@ -146,7 +163,8 @@ class SearchEngine:
     def take_results_from_study(self) -> None:
         for parameters, outcome in self._link.results_from_user() if self._link else ():
             trial = trial_of(self.space, parameters)
-            self.record(measure(trial, outcome, self.history.objective.metric), is_in_study=True)
+            # The study's values already count optimizer steps.
+            self.record(measure(trial, outcome, replace(self.history.objective.metric, per="step")), is_in_study=True)
 
     def study(self) -> "Study":
         # The default strategy gives the study its sampler.
@@ -158,7 +176,7 @@ class SearchEngine:
         self.take_results_from_study()
         estimator = self._the_estimator()
         outside = self.history.of_kind(Kind.EARLIER, Kind.UNLISTED)
-        estimator.learn([*outside, *(each for _, each in self._results_in_space())])
+        estimator.learn([*outside, *(each for _, each in self._evidence)])
         return estimator
 
     def estimate(self, layout: Layout) -> "Estimate":
@@ -179,9 +197,14 @@ class SearchEngine:
         """None for a layout outside the space. Also None for a repeat, which must not restart a search that ended."""
         return self.space.index_of(trial.layout) if trial.kind in _IN_THE_SPACE else None
 
-    def _results_in_space(self) -> list[tuple[int, Measurement]]:
-        indexed = ((self._index_of(each.trial), each) for each in self.history.measurements if each.is_evidence)
-        return [(index, each) for index, each in indexed if index is not None]
+    def _take_correction(self, long_run: Measurement) -> None:
+        """A long run that overturns a layout's result takes its place, so that the search can go on from the truth."""
+        standing = next(each for each in self.history.standings() if each.layout == long_run.layout)
+        index = self.space.index_of(long_run.layout)
+        if index is not None and (standing.measurements == [long_run] or long_run.status != "ok"):
+            self._evidence = [*(entry for entry in self._evidence if entry[0] != index), (index, long_run)]
+            if self._link:
+                self._link.publish(index, long_run)
 
     def _the_estimator(self) -> "Estimator":
         from raytuner.estimate.estimator import Estimator
@@ -202,7 +225,7 @@ class SearchEngine:
 
         if self._link is None:
             self._link = StudyLink(self.space, self.history.objective)
-            for index, measurement in self._results_in_space():
+            for index, measurement in self._evidence:
                 self._link.publish(index, measurement)
         return self._link
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from raytuner.estimate.estimator import Estimator
 from raytuner.search.availability import Availability
 from raytuner.search.crashes import chance_to_run
 from raytuner.search.prospects import Prospects, Situation, can_hold_weights, weigh
-from raytuner.search.study_link import LayoutParameters, outcome_of
+from raytuner.search.study_link import OVERRULES, LayoutParameters, outcome_of
 from raytuner.space.space import are_numbers
 
 _BY_NAME: dict[str, Callable[..., BaseSampler]] = {"tpe": TPESampler, "gp": GPSampler, "random": RandomSampler}
@@ -100,12 +101,17 @@ class PhysicsSampler(LayoutSampler):
     def _results_in(self, study: Study) -> list[tuple[int, Measurement]]:
         """The study's finished trials in the order in which they ended, each with its layout's position."""
         finished = [trial for trial in study.get_trials(deepcopy=False) if trial.state.is_finished()]
-        parameters, space, results = self.choice.parameters, self.choice.parameters.space, []
+        parameters, space = self.choice.parameters, self.choice.parameters.space
+        # The study's values already count optimizer steps.
+        metric = replace(self._history.objective.metric, per="step")
+        results: list[tuple[int, Measurement]] = []
         for trial in sorted(finished, key=lambda trial: (trial.datetime_complete, trial.number)):
             index, outcome = parameters.index_of(parameters.cells_of(trial)), outcome_of(trial)
             if index is not None and outcome is not None:
+                if trial.user_attrs.get(OVERRULES):
+                    results = [result for result in results if result[0] != index]
                 tried = Trial(space.candidates[index], space.settings.model, space.settings.cluster, Kind.SEARCH)
-                results.append((index, measure(tried, outcome, self._history.objective.metric)))
+                results.append((index, measure(tried, outcome, metric)))
         return results
 
     def _situation(self, results: list[tuple[int, Measurement]], eligible: np.ndarray) -> Situation:

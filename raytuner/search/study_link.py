@@ -15,7 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.history import Objective
-from raytuner.core.measurement import STATUSES, Kind, Measurement, Outcome
+from raytuner.core.measurement import LONG_KINDS, STATUSES, Kind, Measurement, Outcome
 from raytuner.search.told_layouts import trial_of
 from raytuner.space.space import Space
 
@@ -25,6 +25,8 @@ logger = logging.getLogger("raytuner")
 _STATES = {"ok": TrialState.COMPLETE, "oom": TrialState.PRUNED}
 _CONTEXT = ("global_batch_size", "nodes")
 """Kept with each trial, so that one which is copied to another search's study is not taken for that search's own."""
+OVERRULES = "overrules_earlier_trials"
+"""Marks a longer run whose result takes the place of the earlier ones of its layout."""
 _VOID = "void"
 """The status of a trial from which nothing is learned."""
 
@@ -132,6 +134,8 @@ class StudyLink:
         state, peak_mib = _STATES.get(measurement.status, TrialState.FAIL), measurement.gpu_peak_mib
         attributes: dict[str, Any] = {"status": measurement.status, "peak_memory_mib": peak_mib}
         attributes |= {name: getattr(measurement.layout, name) for name in _CONTEXT}
+        if measurement.trial.kind in LONG_KINDS:
+            attributes[OVERRULES] = True
         # This keeps `study.best_trial` within the job's memory limit.
         constraints = {}
         if self._memory_limit_mib and state == TrialState.COMPLETE:

@@ -1,4 +1,4 @@
-"""The trials of a live search: it numbers them, retries those that the machine failed, and repeats close leaders."""
+"""The trials of a live search: it numbers them, retries those that the machine failed, and adds the closing checks."""
 
 import time
 from collections.abc import Callable
@@ -6,9 +6,19 @@ from dataclasses import dataclass, replace
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.labels import trial_name
-from raytuner.core.measurement import SECONDS_PER_UNIT, Kind, Measurement, Outcome, Prediction, Trial, measure
+from raytuner.core.measurement import (
+    LONG_KINDS,
+    SECONDS_PER_UNIT,
+    Kind,
+    Measurement,
+    Outcome,
+    Prediction,
+    Trial,
+    measure,
+)
 from raytuner.job.settings import Limits
-from raytuner.search.close_leaders import next_to_remeasure
+from raytuner.search.closing_checks import Check, next_check
+from raytuner.search.counted_unit import metric_by_evidence
 from raytuner.search.engine import SearchEngine
 from raytuner.search.giving_up import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
 
@@ -17,6 +27,10 @@ from raytuner.search.giving_up import SUSPICIOUS_FAILURES, alike_failures, reaso
 class Attempt:
     trial: Trial
     time_limit_s: float
+    start_stall_s: float
+    """How long the trial may be silent before its first reading."""
+    long_run_steps: int | None = None
+    """Set for a trial that is to run this long, and is not to be stopped earlier."""
     count: int = 1
     """How many times the trial has been started, with this one."""
 
@@ -48,12 +62,14 @@ class TrialQueue:
         """Set by whoever could not record a result. The search must end on it."""
         self.has_room: Callable[[list[Candidate], Candidate], bool] = lambda running, candidate: True
         self._history, self._limits, self._save = engine.history, limits, save
-        self._chosen: tuple[Candidate, int | None] | None = None
-        """The layout to start next, with the number of the trial that it repeats."""
+        self.runs_first_trial_alone = False
+        self._chosen: Check | None = None
+        """What to start next."""
         self._retries: list[Attempt] = []
         self._last_number = max((each.trial.number for each in self._ever_measured()), default=0)
         self._results_before = len(self._history.measurements)
         self._started_at = time.monotonic()
+        self._settle_counted_unit()
 
     @property
     def time_unit(self) -> str | None:
@@ -66,14 +82,18 @@ class TrialQueue:
     def has_work(self) -> bool:
         """Whether a further trial is to be started. If so, its layout has been chosen."""
         if not self._chosen and (candidate := self._next_candidate()):
-            self._chosen = candidate, None
-        if not self._chosen and self._may_repeat():
-            self._chosen = self._next_repeat()
+            self._chosen = Check(candidate, Kind.of_role(candidate.role))
+        if not self._chosen and self._may_check() and (check := next_check(self.engine, self._limits)):
+            self._chosen = check
+            if check.kind == Kind.SEARCH:
+                self.engine.hand_out(check.layout)
         return self._chosen is not None
 
     def next_attempt(self) -> Attempt | None:
         """None if there is nothing to start now. `stop_reason` is then set if there never will be."""
         running = [attempt.trial.layout for attempt in self.running.values()]
+        if running and self.runs_first_trial_alone and not self._results_of_this_run():
+            return None
         # Choosing a layout while there is no room for it would choose without the results that are about to come.
         if running and not self.has_room(running, running[0] if running[0].role == "layout" else Candidate()):
             return None
@@ -81,8 +101,8 @@ class TrialQueue:
             if not self.has_room(running, self._retries[0].trial.layout):
                 return None
             attempt = self._retries.pop(0)
-        elif self.has_work() and self._chosen and self.has_room(running, self._chosen[0]):
-            attempt, self._chosen = self._first_attempt(*self._chosen), None
+        elif self.has_work() and self._chosen and self.has_room(running, self._chosen.layout):
+            attempt, self._chosen = self._first_attempt(self._chosen), None
         else:
             return None
         self.running[attempt.trial.number] = attempt
@@ -100,10 +120,14 @@ class TrialQueue:
             metric = outcome.metric * SECONDS_PER_UNIT[outcome.time_unit] / SECONDS_PER_UNIT[unit]
             outcome = replace(outcome, metric=float(f"{metric:.10g}"), time_unit=unit)
         self.listener.finished(self._record(trial, outcome))
+        self._settle_counted_unit()
+        if trial.kind in LONG_KINDS or self._history.objective.metric.is_per_in_doubt:
+            # The result may have changed what is worth trying, so the strategy is asked once more.
+            self.stop_reason = None
 
     def take_over(self, candidate: Candidate, outcome: Outcome) -> None:
         """Records a result that was measured outside this run. It is to be called before the first trial."""
-        self._record(replace(self._new_trial(candidate, None), name=""), outcome)
+        self._record(replace(self._new_trial(Check(candidate, Kind.of_role(candidate.role))), name=""), outcome)
         self._results_before += 1
 
     def _ever_measured(self) -> list[Measurement]:
@@ -118,21 +142,39 @@ class TrialQueue:
         self.engine.record(measurement)
         return measurement
 
-    def _new_trial(self, layout: Candidate, repeat_of: int | None) -> Trial:
+    def _settle_counted_unit(self) -> None:
+        if (metric := metric_by_evidence(self._history)) != self._history.objective.metric:
+            self.engine.use_metric(metric)
+            counted = "micro-batches" if metric.per == "micro_batch" else "optimizer steps"
+            self.listener.note(
+                f"{metric.name!r} counts {counted}, going by how it changes with the micro batch. "
+                "All figures are now given per optimizer step. If that is wrong, set metric_cfg.per"
+            )
+
+    def _new_trial(self, check: Check) -> Trial:
+        layout = check.layout
         self._last_number += 1
         space, number = self.engine.space, self._last_number
         model, cluster = space.settings.model, space.settings.cluster.sized_for(layout)
-        kind = Kind.of_role(layout.role) if repeat_of is None else Kind.REPEAT
         prediction = Prediction(tool_memory_mib=space.tool_memory_mib.get(layout))
-        return Trial(layout, model, cluster, kind, number, trial_name(number, layout), repeat_of, prediction)
+        return Trial(
+            layout, model, cluster, check.kind, number, trial_name(number, layout), check.repeat_of, prediction
+        )
 
-    def _first_attempt(self, layout: Candidate, repeat_of: int | None) -> Attempt:
-        trial = self._new_trial(layout, repeat_of)
+    def _first_attempt(self, check: Check) -> Attempt:
+        trial, layout, limits = self._new_trial(check), check.layout, self._limits
+        if check.reason:
+            self.listener.note(
+                f"#{trial.number} {f'repeats #{check.repeat_of}' if check.repeat_of else 'is added'}: {check.reason}"
+            )
         if layout.role == "layout" and not self.engine.space.settings.model.missing:
             estimate = self.engine.estimate(layout)
             expected = trial.prediction._replace(metric=estimate.metric, memory_mib=round(estimate.memory_mib, 1))
             trial = replace(trial, prediction=expected)
-        return Attempt(trial, self._limits.trial_s if self._results_of_this_run() else self._limits.first_trial_s)
+        steps = limits.long_run_steps if check.kind in LONG_KINDS else None
+        if self._results_of_this_run():
+            return Attempt(trial, limits.trial_s, limits.stall_s, steps)
+        return Attempt(trial, limits.first_trial_s, limits.first_stall_s, steps)
 
     def _next_candidate(self) -> Candidate | None:
         if self.stop_reason:
@@ -155,16 +197,8 @@ class TrialQueue:
             return f"the max_search_time of {limit_s:g} s is over"
         return self.engine.limit_reached
 
-    def _may_repeat(self) -> bool:
-        """Repeats run last and alone, where no neighbour can disturb them."""
+    def _may_check(self) -> bool:
+        """The closing checks run last and alone, where no neighbour can disturb them."""
         is_idle = self.stop_reason is not None and not (self.running or self._retries)
         is_healthy = not any(each.outcome.fault for each in self._results_of_this_run()[-1:])
-        return is_idle and is_healthy and not self._limit_reached() and self.engine.settings.name != "dp_estimation"
-
-    def _next_repeat(self) -> tuple[Candidate, int] | None:
-        # The other strategies promise a list of trials, so they repeat only on evidence of noise.
-        unknown_noise = 0.01 if self.engine.settings.name == "optuna" else 0
-        # A result that the user told has no readings to judge its noise by, and no trial to repeat.
-        contenders = [each for each in self._history.contenders() if each.deciding.trial.number]
-        leader = next_to_remeasure(contenders, self._limits.repeats, unknown_noise)
-        return (leader.layout, leader.deciding.trial.number) if leader else None
+        return is_idle and is_healthy and not self._limit_reached()

@@ -13,6 +13,7 @@ from raytuner.command.builder import CommandBuilder
 from raytuner.command.visibility import warn_of_unseen_axes
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, RunError
+from raytuner.core.secrets import secrets_in
 from raytuner.core.wording import counted, short_path
 from raytuner.job.paths import JobFile
 from raytuner.job.schema import Job
@@ -22,6 +23,7 @@ from raytuner.paddle.history_import import history_to_take_over
 from raytuner.paddle.mode_settings import paddle_settings
 from raytuner.paddle.output_files import PaddleFiles
 from raytuner.paddle.replicas import scaled_up, target_nodes
+from raytuner.report.caveats import caveats
 from raytuner.report.margins import Margin, margins
 from raytuner.report.page import write_report
 from raytuner.report.terminal import Terminal
@@ -29,7 +31,7 @@ from raytuner.search.trial_queue import TrialQueue
 from raytuner.session.options import Options, output_files
 from raytuner.session.progress import Progress
 from raytuner.session.resume import cluster_entry, resume, take_over
-from raytuner.store.best_json import MEASURED_KEYS, export_command, measured_entries, rank_mesh
+from raytuner.store.best_json import MEASURED_KEYS, export_command, measured_entries, rank_mesh, without_secrets
 from raytuner.store.digests import Fingerprint, cluster_fingerprint
 from raytuner.store.entries import RunEntry
 from raytuner.store.journal import Journal
@@ -73,6 +75,7 @@ def run_session(job: Job, options: Options) -> dict[str, Any] | None:
     if not (options.cluster_address or is_ray_running()):
         check_program_exists(builder)
     files = output_files(job, options)
+    files.folder.require_no_foreign_files(_tables_written_unasked(job, files))
     with Site(cluster_request(job), limits_of(job), options.cpu, options.cluster_address, options.devices) as site:
         if (surveyed := with_cluster(job, site.survey())) != job and job.framework:
             # An adapter may read the cluster's keys from the job.
@@ -80,6 +83,12 @@ def run_session(job: Job, options: Options) -> dict[str, Any] | None:
         session = _Session(surveyed, builder, site, files, options)
         with files.folder.locked(), session.terminal:
             return session.run()
+
+
+def _tables_written_unasked(job: Job, files: PaddleFiles) -> list[Path]:
+    """The drop-in is meant to write where Paddle does, and a history that is taken over is copied first."""
+    taken_over = job.resume_csv_file_path and JobFile(job.source).output_path(job.resume_csv_file_path)
+    return [path for path in PaddleFiles.within(files.folder).tables if path != taken_over]
 
 
 class _Session:
@@ -90,9 +99,11 @@ class _Session:
         for warning in builder.warnings:
             logger.warning("%s", warning)
         warn_of_unseen_axes(builder, self._engine.space.candidates)
+        self._warn_of_doubtful_unit()
+        self._secrets = secrets_in(job.command or (), {**os.environ, **job.env})
         self._cluster = cluster_entry(job)
         self._fingerprint = job_fingerprint(job, builder) | cluster_fingerprint(self._cluster)
-        self.terminal = Terminal(job.metric_cfg.name or "", self._folder.trials, files.log)
+        self.terminal = Terminal(job.metric_cfg.name or "", self._folder.trials, files.log, self._secrets)
 
     def run(self) -> dict[str, Any] | None:
         job = self._job
@@ -112,6 +123,15 @@ class _Session:
         if self._goes_on_to_train() and winner.layout.role == "layout":
             self._train(winner.layout)
         return winner.entry
+
+    def _warn_of_doubtful_unit(self) -> None:
+        metric, candidates = self._engine.history.objective.metric, self._engine.space.candidates
+        if metric.is_per_in_doubt and len({c.gradient_accumulation_steps for c in candidates}) > 1:
+            logger.warning(
+                "%r may count optimizer steps or micro-batches, and the layouts differ in their accumulation. "
+                "The trials will be used to tell which; to be sure, set metric_cfg.per to step or micro_batch",
+                metric.name,
+            )
 
     def _reuse_plan(self, name: str, fingerprint: Fingerprint) -> Winner | None:
         path, engine = JobFile(self._job.source).output_path(name), self._engine
@@ -150,9 +170,13 @@ class _Session:
         self.terminal.say(f"The search ended: {queue.stop_reason}")
         winner = None
         if leaders := history.contenders():
-            winner = self._winner(leaders[0].layout, measured_entries(history, leaders[0]))
+            confirm_steps = limits_of(self._job).confirm_steps if self._engine.settings.name == "optuna" else 0
+            warnings = caveats(history, leaders[0], confirm_steps)
+            winner = self._winner(leaders[0].layout, measured_entries(history, leaders[0]) | {"warnings": warnings})
             winner = winner._replace(margins=margins(history, run))
-        ending = journal.end_run(queue.stop_reason or "", winner.entry if winner else None)
+        ending = journal.end_run(
+            queue.stop_reason or "", without_secrets(winner.entry, self._secrets) if winner else None
+        )
         write_report(history, run, ending, self._folder.report)
         return winner
 
@@ -169,6 +193,7 @@ class _Session:
             self.terminal.say(f"Resuming after {counted(len(history.measurements), 'finished trial')}{hint}")
         progress = Progress(self.terminal, self._files, self._builder, history, run)
         queue = TrialQueue(engine, limits_of(job), journal.add, progress)
+        queue.runs_first_trial_alone = any(editor.prepares_data_once for editor in self._builder.editors)
         if csv and (count := take_over(queue, csv.results(engine.space.settings, run.metric, paddle.step_time_label))):
             progress.note(
                 f"Took {counted(count, 'result')} over from {short_path(csv.path)}. It does not record the "

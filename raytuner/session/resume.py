@@ -54,6 +54,8 @@ def resume(
         outside_space=outside_space,
         forgotten=forgotten,
         metric_unit=objective.metric.unit,
+        metric_per=objective.metric.per,
+        is_per_in_doubt=objective.metric.is_per_in_doubt,
         model_cfg=job.model_cfg.model_dump(exclude_defaults=True),
     )
     journal.begin_run(run)
@@ -77,6 +79,9 @@ def _deserves_another_try(entry: TrialEntry, entries: Sequence[TrialEntry], retr
     outcome, is_probe = entry.outcome, entry.role == "probe"
     if outcome.status == "ok" or outcome.fault:
         return outcome.fault
+    if any(other.repeat_of == entry.job_id and other.outcome.status == "ok" for other in entries):
+        # It has had its second try, and that went well.
+        return False
     has_success = any(other.outcome.status == "ok" and (other.role == "probe") == is_probe for other in entries)
     if is_probe:
         # A failed probe fixed the batch size, on which all later results rest.

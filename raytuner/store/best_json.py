@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,19 @@ from raytuner.command.builder import CommandBuilder
 from raytuner.command.launchers import with_gpu_count, with_launcher
 from raytuner.core.candidate import Candidate
 from raytuner.core.history import History, Standing
+from raytuner.core.secrets import MASK, hide_secrets, is_secret_name
 from raytuner.store.safe_writes import replace_file
 
-MEASURED_KEYS = ("metric", "measurements", "peak_memory_mib", "over_memory_limit", "estimate")
+MEASURED_KEYS = (
+    "metric",
+    "measurements",
+    "peak_memory_mib",
+    "over_memory_limit",
+    "estimate",
+    "longest_run_steps",
+    "memory_to_spare_mib",
+    "warnings",
+)
 """The keys that a reused plan hands on to best.json. All others are made afresh."""
 _ALONE = {"master_addr": "127.0.0.1", "master_port": 29500, "node_rank": 0}
 
@@ -37,11 +48,16 @@ def measured_entries(history: History, winner: Standing) -> dict[str, Any]:
     entries: dict[str, Any] = {
         "metric": winner.metric,
         "peak_memory_mib": peak_mib,
-        "job_id": winner.deciding.trial.number,
+        "job_id": winner.first.trial.number,
     }
     if not history.is_within_limit(winner):
         entries["over_memory_limit"] = max((peak_mib or 0) - (history.objective.memory_limit_mib or 0), 1)
-    return entries | {"measurements": winner.metrics}
+    # Resident memory says nothing of a GPU's, but the job's own limit applies to whatever was measured.
+    gpu_gib = winner.deciding.trial.cluster.gpu_memory_gib if winner.deciding.gpu_peak_mib else None
+    limits_mib = [limit for limit in (gpu_gib and gpu_gib * 1024, history.objective.memory_limit_mib) if limit]
+    if peak_mib and limits_mib and history.is_within_limit(winner):
+        entries["memory_to_spare_mib"] = round(min(limits_mib) - peak_mib)
+    return entries | {"measurements": winner.metrics, "longest_run_steps": winner.longest_run_steps}
 
 
 def export_command(
@@ -77,3 +93,18 @@ def _quote(word: str) -> str:
     parts = re.split(r"\{(master_addr|master_port|node_rank)\}", word)
     quoted = [f'"${p.upper()}"' if i % 2 else p and shlex.quote(p) for i, p in enumerate(parts)]
     return "".join(quoted) or "''"
+
+
+def without_secrets(best: dict[str, Any], secrets: Sequence[str]) -> dict[str, Any]:
+    """For the journal and the report. Only best.json itself has the command as it can be run."""
+    words = best["command"]
+    follows_secret_flag = [
+        False,
+        *(word.startswith("-") and "=" not in word and is_secret_name(word) for word in words),
+    ]
+    hidden = [
+        MASK if is_secret and not word.startswith("-") else hide_secrets(word, secrets)
+        for word, is_secret in zip(words, follows_secret_flag)
+    ]
+    env = {"env": {name: hide_secrets(value, secrets) for name, value in best["env"].items()}} if "env" in best else {}
+    return best | env | {"command": hidden, "shell_command": hide_secrets(best["shell_command"], secrets)}

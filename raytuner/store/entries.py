@@ -1,12 +1,12 @@
 """The entries of the journal, as docs/results.md describes them. A key may be added, but never changed or removed."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, cast
 
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import COLUMNS_OF_ROLE, Candidate
 from raytuner.core.cluster import Cluster
-from raytuner.core.measurement import Kind, Measurement, Outcome, Prediction, Trial
+from raytuner.core.measurement import LONG_KINDS, Kind, Measurement, Outcome, Prediction, Trial
 from raytuner.core.model import Model
 from raytuner.core.values import parse_custom_value
 
@@ -47,6 +47,8 @@ class RunEntry:
     metric_unit: str | None = None
     model_cfg: dict[str, Any] | None = None
     """The job's keys of that name. Not every journal has them."""
+    metric_per: str = "step"
+    is_per_in_doubt: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class TrialEntry:
     tool_memory_mib: int | None = None
     predicted_metric: float | None = None
     predicted_memory_mib: float | None = None
+    long_run: Literal["recheck", "confirm"] | None = None
+    """Which kind of longer run this is, if it repeats an earlier trial as one."""
 
     @classmethod
     def of(cls, measurement: Measurement) -> "TrialEntry":
@@ -80,6 +84,7 @@ class TrialEntry:
             tool_memory_mib=trial.prediction.tool_memory_mib,
             predicted_metric=trial.prediction.metric,
             predicted_memory_mib=trial.prediction.memory_mib,
+            long_run=cast(Any, trial.kind.value) if trial.kind in LONG_KINDS else None,
         )
 
     def layout(self) -> Candidate:
@@ -98,6 +103,6 @@ class TrialEntry:
     def trial(self, model: Model | None, cluster: Cluster, layout: Candidate | None = None) -> Trial:
         """`layout` is the job's own spelling of the stored one, where the job is at hand."""
         layout = layout or replace(self.layout(), nodes=self.candidate.get("nodes", cluster.nodes))
-        kind = Kind.REPEAT if self.repeat_of else Kind.of_role(self.role)
+        kind = Kind(self.long_run or Kind.REPEAT) if self.repeat_of else Kind.of_role(self.role)
         prediction = Prediction(self.predicted_metric, self.predicted_memory_mib, self.tool_memory_mib)
         return Trial(layout, model, cluster.sized_for(layout), kind, self.job_id, self.name, self.repeat_of, prediction)

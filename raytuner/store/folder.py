@@ -11,11 +11,15 @@ from pathlib import Path
 
 from raytuner.core.errors import InputError
 from raytuner.core.labels import safe_name
+from raytuner.job.documents import MAX_JSON_BYTES
 from raytuner.store.digests import Fingerprint, differences
 from raytuner.store.journal import Journal
+from raytuner.store.ownership import is_ours, require_ours
 from raytuner.store.safe_writes import write_failure
 
 logger = logging.getLogger("raytuner")
+
+_CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".py", "")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,14 @@ class OutputFolder:
     def best_files(self) -> Path:
         return self.root / "best"
 
+    def require_no_foreign_files(self, tables: list[Path]) -> None:
+        """Raises InputError if a run would write over a file that no run has written."""
+        require_ours([self.journal, self.best, self.report, *tables])
+        has_been_used = self.journal.exists() or self.best.exists()
+        for folder in (self.best_files, self.root / "earlier"):
+            if not has_been_used and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+                require_ours([folder])
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The kernel drops the lock with the process, so a crash leaves none behind."""
@@ -78,7 +90,8 @@ class OutputFolder:
             kept_in = self._set_apart([trial.name for trial in found.trials], tables)
             logger.warning("%s, so the earlier results do not apply; they are kept in %s", what, kept_in)
             journal = Journal(self.journal)
-        if not journal.found.fingerprint:
+        # A header that lacks some parts is written again, so that they are compared from now on.
+        if fingerprint.keys() - journal.found.fingerprint.keys():
             journal.start(fingerprint)
         return journal
 
@@ -91,10 +104,15 @@ class OutputFolder:
         target = next(folder for folder in folders if not folder.exists())
         moves = {self.trials / safe_name(name): target / "trials" / safe_name(name) for name in trial_names if name}
         # The journal goes last: until it has moved, a new start does all this again.
-        for path in (*tables, self.best, self.best_files, self.report, self.journal):
-            moves[path] = target / path.name
+        for path in (*tables, self.best, self.report, self.journal):
+            moves |= {path: target / path.name} if is_ours(path) else {}
         try:
             (target / "trials").mkdir(parents=True)
+            # The user's real training may have written to best/, or may be reading it, so nothing leaves that folder.
+            for path in self.best_files.glob("*"):
+                if path.suffix in _CONFIG_SUFFIXES and path.is_file() and path.stat().st_size <= MAX_JSON_BYTES:
+                    (target / "best").mkdir(exist_ok=True)
+                    shutil.copyfile(path, target / "best" / path.name)
             for source, destination in moves.items():
                 if source.exists():
                     shutil.move(source, destination)

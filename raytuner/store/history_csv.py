@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raytuner.core.history import Standing
+from raytuner.core.secrets import hide_secrets
 from raytuner.job.tables import escape_formula
 from raytuner.store.entries import RunEntry
 from raytuner.store.safe_writes import replace_file
@@ -16,7 +17,7 @@ def history_row(standing: Standing, run: RunEntry, more_columns: Mapping[str, An
     is_gpu_oom = outcome.status == "oom" and outcome.exhausted in ("gpu", None)
     memory_mib, tool_mib, metrics = standing.peak_memory_mib, trial.prediction.tool_memory_mib, standing.metrics
     return {
-        "job_id": trial.number,
+        "job_id": standing.first.trial.number,
         **layout.as_dict(),
         **({} if tool_mib is None else {"estimated_memory_usage": tool_mib}),
         "acc_steps": layout.gradient_accumulation_steps,
@@ -27,7 +28,9 @@ def history_row(standing: Standing, run: RunEntry, more_columns: Mapping[str, An
         **({run.step_time_label: outcome.step_time_s} if run.step_time_label else {}),
         **({"runs": len(metrics), "spread": round(max(metrics) - min(metrics), 5)} if len(metrics) > 1 else {}),
         **more_columns,
-        "error_info": str(["Out of memory" if is_gpu_oom else outcome.cause]) if outcome.status != "ok" else None,
+        "error_info": str(["Out of memory" if is_gpu_oom else hide_secrets(outcome.cause or "")])
+        if outcome.status != "ok"
+        else None,
         "status": outcome.status,
     }
 

@@ -10,8 +10,9 @@ from raytuner.store.safe_writes import replace_file
 class TrialFiles:
     """Runs on the driver's node, so that the nodes need no shared file system."""
 
-    def begin(self, folder: str, files: dict[str, str]) -> None:
-        for stale in Path(folder).glob("workerlog.*"):
+    def begin(self, folder: str, files: dict[str, str], is_final: bool = False) -> None:
+        """An earlier attempt's logs are removed. Those of an earlier real training are kept, and added to."""
+        for stale in () if is_final else Path(folder).glob("workerlog.*"):
             stale.unlink()
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name, text in files.items():

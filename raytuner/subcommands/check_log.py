@@ -18,6 +18,12 @@ def main(arguments: argparse.Namespace) -> int:
     print(f"readings: {outcome.readings}")
     if outcome.peak_memory_mib:
         print(f"peak memory: {outcome.peak_memory_mib:.0f} MiB")
+    if outcome.status == "ok" and outcome.is_moving:
+        print("warning: the figure is still moving at the end of the log")
+    if outcome.exhausted:
+        print(f"memory that ran out: {'GPU' if outcome.exhausted == 'gpu' else 'host'}")
+    if outcome.fault:
+        print("fault: not the layout's, so a trial would be tried again")
     if outcome.cause:
         print(f"cause: {outcome.cause}")
     return 0 if outcome.status == "ok" else 1

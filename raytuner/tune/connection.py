@@ -60,7 +60,9 @@ def private_head_environment(home: Path) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     # Packages installed with --user are found through HOME.
     user_base = {"PYTHONUSERBASE": site.getuserbase()}
-    return inherited | _PRIVATE | user_base | {"HOME": str(home), "RAY_worker_niceness": "0"}
+    # Ray's memory monitor would kill our agent for the trainer's memory, even in the final training.
+    workers = {"RAY_worker_niceness": "0", "RAY_memory_monitor_refresh_ms": "0"}
+    return inherited | _PRIVATE | user_base | workers | {"HOME": str(home)}
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ def run_trials(
     early_stops: dict[str, str] = {}
     searcher, scheduler = QueueSearcher(queue, early_stops), OutOfMemoryScheduler()
     if site.limits.stops_trials_early:
-        scheduler = EarlyStopScheduler(queue.engine.history, early_stops)
+        scheduler = EarlyStopScheduler(queue.engine, early_stops)
     setup = TrialSetup(writer, queue.engine.space.settings, site.limits, folder.trials)
     watchdog = Watchdog(queue, site)
     queue.has_room = site.has_room

@@ -10,7 +10,7 @@ from raytuner.core.candidate import Candidate
 from raytuner.core.errors import RunError
 from raytuner.node.orders import OrderWriter
 from raytuner.store.trial_files import TrialFiles
-from raytuner.tune.gang import Gang, describe_fault
+from raytuner.tune.gang import Gang, outcome_of_error
 from raytuner.tune.site import Site
 
 _POLL_INTERVAL_S = 0.5
@@ -20,7 +20,7 @@ def train(site: Site, writer: OrderWriter, candidate: Candidate, log_dir: Path) 
     """Shows the output of rank 0 and of the rank that reports the metric. Raises RunError if training fails."""
     orders = writer.orders(candidate, log_dir, is_final=True)
     files = TrialFiles()
-    files.begin(str(log_dir), orders.command.files)
+    files.begin(str(log_dir), orders.command.files, is_final=True)
     group = site.reserve(candidate)
     gang = Gang(group)
 
@@ -37,7 +37,7 @@ def train(site: Site, writer: OrderWriter, candidate: Candidate, log_dir: Path) 
             keep(gang.poll(_POLL_INTERVAL_S))
         keep(gang.stop())
     except RayError as error:
-        raise RunError(f"training with the best layout failed: {describe_fault(error)}") from None
+        raise RunError(f"training with the best layout failed: {outcome_of_error(error).cause}") from None
     finally:
         gang.disband()
         ray.util.remove_placement_group(group)

@@ -7,12 +7,13 @@ from typing import Any
 
 import psutil
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raytuner.core.measurement import Outcome
 from raytuner.logs.follower import Findings, printable
-from raytuner.logs.verdict import judge, metric_rank
+from raytuner.logs.formats import LogFormat
+from raytuner.logs.verdict import has_finished_training, judge, metric_rank
 from raytuner.node.environment import Rendezvous
 from raytuner.node.gpus import await_free_memory, find_gpus
 from raytuner.node.node_run import NodeReport, NodeRun, free_ports
@@ -28,6 +29,14 @@ def describe_fault(error: RayError) -> str:
     if isinstance(error, RayTaskError):
         return printable(str(error.cause))
     return f"a node or its Ray worker was lost ({type(error).__name__})"
+
+
+def outcome_of_error(error: RayError) -> Outcome:
+    """Ray's memory monitor acts before the kernel does. It kills our agent, although the trainer took the memory."""
+    if isinstance(error, OutOfMemoryError) or "running low on memory" in str(error):
+        cause = "Ray's memory monitor ended the trial, as its node ran out of host memory"
+        return Outcome("oom", cause=cause, exhausted="host", settled_readings=0)
+    return Outcome("error", cause=describe_fault(error), fault=True)
 
 
 class NodeAgent:
@@ -79,14 +88,16 @@ class Gang:
         self._reports: list[NodeReport] = []
         self._exit_codes: dict[int, int] = {}
         self._started_at = time.monotonic()
-        self._metric_name = ""
+        self._log_format = LogFormat("")
+        self._planned_steps = 0
 
     def start(self, orders: Orders) -> Rendezvous:
         hosts, ports = zip(*self._gather([agent.prepare.remote(orders.logical_gpus) for agent in self._agents]))
         addresses = list(hosts) if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
         meeting = Rendezvous(addresses, ports[0][0], [node_ports[1:] for node_ports in ports])
         self._reports, self._exit_codes = [], {}
-        self._started_at, self._metric_name = time.monotonic(), orders.log_format.metric
+        self._started_at, self._log_format = time.monotonic(), orders.log_format
+        self._planned_steps = orders.command.steps if orders.is_length_set else 0
         self._gather([agent.start.remote(orders, meeting, rank) for rank, agent in enumerate(self._agents)])
         return meeting
 
@@ -120,12 +131,20 @@ class Gang:
         return any(self._exit_codes.values()) or any(report.fault for report in self._reports)
 
     @property
+    def has_finished_training(self) -> bool:
+        return has_finished_training(self._findings, self._exit_codes, self._planned_steps)
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self._findings[self.reporting_rank].health.is_hopeless
+
+    @property
     def reporting_rank(self) -> int:
         return metric_rank(self._findings)
 
     @property
     def recent_readings(self) -> tuple[float, ...]:
-        return self._findings[self.reporting_rank].metric.recent
+        return self._findings[self.reporting_rank].metric.recent[-20:]
 
     @property
     def _findings(self) -> dict[int, Findings]:
@@ -136,8 +155,11 @@ class Gang:
         if fault := next((report.fault for report in self._reports if report.fault), None):
             return Outcome("error", cause=fault, fault=True, duration_s=self.elapsed_s)
         outcome = replace(
-            judge(self._findings, self._exit_codes, self._metric_name, stopped), duration_s=round(self.elapsed_s, 3)
+            judge(self._findings, self._exit_codes, self._log_format, stopped), duration_s=round(self.elapsed_s, 3)
         )
+        if outcome.fault:
+            hosts = (r.host for r in self._reports if any(outcome.log == f"workerlog.{rank}" for rank in r.findings))
+            outcome = replace(outcome, cause=f"{outcome.cause} (on {next(hosts, self._reports[0].host)})")
         source = self._reports[0].memory_source
         # The device's own figure is the best, and the trainer's report beats resident memory.
         if source == "nvml" or outcome.peak_memory_mib is None:

@@ -22,23 +22,26 @@ from raytuner.job.schema import Job
 from raytuner.job.settings import Limits, SpaceSettings
 from raytuner.job.splitting import limits_of, space_settings, without_sampler
 from raytuner.node.orders import OrderWriter
+from raytuner.search.early_stop import has_run_long_enough
 from raytuner.space.layout_parsing import candidate_from_values
 from raytuner.space.rule_book import RuleBook
 from raytuner.store.trial_files import TrialFiles
 from raytuner.tune.connection import user_environment
-from raytuner.tune.gang import Gang, describe_fault
+from raytuner.tune.gang import Gang, outcome_of_error
 from raytuner.tune.site import Placement
 from raytuner.wiring.command_setup import check_launchable, command_builder, log_format
 from raytuner.wiring.search_setup import rule_book, with_gpus_detected
 
 _REPORT_INTERVAL_S = 0.25
 _WRITE_LIMIT_S = 120
+_EXIT_LIMIT_S = 60
+"""Of silence, for a trainer that has done all its steps. The trial needs nothing that it may be saving meanwhile."""
 
 
 def outcome_of(result: Mapping[str, Any]) -> Outcome:
     """The verdict in one of the Trainable's results."""
-    values = {field.name: result.get(field.name) for field in fields(Outcome)}
-    return Outcome(**values | {"metric": values["metric"] if values["status"] == "ok" else None})  # type: ignore[arg-type]
+    values = {field.name: result[field.name] for field in fields(Outcome) if field.name in result}
+    return Outcome(**values) if values["status"] == "ok" else replace(Outcome(**values), metric=None)
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class LayoutTrial(tune.Trainable):
             if self._gang:
                 self._gang.disband()
             self._gang, self._is_running = None, False
-            outcome, is_over = Outcome("error", cause=describe_fault(error), fault=True), True
+            outcome, is_over = outcome_of_error(error), True
         recent = self._gang.recent_readings if self._gang and self._is_running else ()
         metric = float("nan") if outcome.metric is None else outcome.metric
         return asdict(outcome) | {"metric": metric, "recent_readings": recent, "done": is_over}
@@ -115,12 +118,8 @@ class LayoutTrial(tune.Trainable):
         stopped = None
         # Reaching this point after an out-of-memory report means that no scheduler acted on it.
         if not (gang.has_exited or gang.has_failed_rank or self._reported_oom):
-            if gang.silent_s > setup.limits.stall_s:
-                stopped = "stall"
-            elif gang.elapsed_s >= limit_s:
-                stopped = "time_limit"
-            else:
-                outcome = gang.outcome()
+            outcome = gang.outcome()
+            if not (stopped := self._reason_to_end(gang, outcome, limit_s)):
                 self._reported_oom = outcome.status == "oom"
                 return outcome, False
         self._save_output(gang.stop())
@@ -128,8 +127,21 @@ class LayoutTrial(tune.Trainable):
         ray.get(self._last_write, timeout=_WRITE_LIMIT_S)
         return gang.outcome(stopped), True
 
+    def _reason_to_end(self, gang: Gang, so_far: Outcome, limit_s: float) -> str | None:
+        """The limits that hold under any scheduler."""
+        stall_s, long_run_steps = self._setup.limits.stall_s, self._details.get("long_run_steps")
+        if gang.silent_s > min(stall_s, _EXIT_LIMIT_S) and gang.has_finished_training:
+            return "hung_at_exit"
+        if gang.silent_s > (stall_s if so_far.readings else self._details.get("start_stall_s", stall_s)):
+            return "stall"
+        if gang.elapsed_s >= limit_s:
+            return "time_limit"
+        if gang.is_hopeless:
+            return "not_finite"
+        return "enough" if long_run_steps and has_run_long_enough(so_far, long_run_steps) else None
+
     def _start(self, candidate: Candidate) -> None:
-        orders = self._setup.writer.orders(candidate, self._folder)
+        orders = self._setup.writer.orders(candidate, self._folder, steps=self._details.get("long_run_steps"))
         orders = replace(orders, log_format=replace(orders.log_format, time_unit=self._details.get("time_unit")))
         files, folder = self._files, str(self._folder)
         self._gang = self._gang or Gang(ray.util.get_current_placement_group())

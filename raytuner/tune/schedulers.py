@@ -5,8 +5,11 @@ from typing import Any
 
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
-from raytuner.core.history import History
-from raytuner.search.early_stop import is_clearly_worse, is_steady
+from raytuner.core.measurement import Kind, Trial, measure
+from raytuner.search.early_stop import reason_to_stop
+from raytuner.search.engine import SearchEngine
+from raytuner.space.layout_parsing import candidate_from_values
+from raytuner.tune.layout_trial import outcome_of
 from raytuner.wiring.public_search import Search, engine_of
 
 _SHORTEST_MEASUREMENT_S = 2.0
@@ -32,29 +35,30 @@ class OutOfMemoryScheduler(FIFOScheduler):
 
 
 class EarlyStopScheduler(OutOfMemoryScheduler):
-    def __init__(self, history: History, early_stops: dict[str, str]) -> None:
+    def __init__(self, engine: SearchEngine, early_stops: dict[str, str]) -> None:
         """For each trial that it ends early, it writes the reason to `early_stops` under Tune's id of the trial."""
         super().__init__()
-        self._history, self._early_stops = history, early_stops
+        self._engine, self._early_stops = engine, early_stops
         self._first_reading_at: dict[str, float] = {}
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        if result.get("status") == "ok" and (reason := self._reason_to_stop(trial.trial_id, result)):
+        if result.get("status") == "ok" and (reason := self._reason_to_stop(trial, result)):
             self._early_stops[trial.trial_id] = reason
             return self._stop(trial)
         return super().on_trial_result(tune_controller, trial, result)
 
-    def _reason_to_stop(self, trial_id: str, result: dict[str, Any]) -> str | None:
-        count, recent = result["readings"], result["recent_readings"]
-        measured_s = time.monotonic() - self._first_reading_at.setdefault(trial_id, time.monotonic())
-        if not recent or measured_s < _SHORTEST_MEASUREMENT_S:
+    def _reason_to_stop(self, trial: Any, result: dict[str, Any]) -> str | None:
+        measured_s = time.monotonic() - self._first_reading_at.setdefault(trial.trial_id, time.monotonic())
+        if measured_s < _SHORTEST_MEASUREMENT_S or trial.config.get("trial", {}).get("long_run_steps"):
             return None
-        best = self._history.best()
+        history, settings = self._engine.history, self._engine.space.settings
+        layout = candidate_from_values(settings, trial.config)
+        so_far = measure(
+            Trial(layout, settings.model, settings.cluster, Kind.SEARCH), outcome_of(result), history.objective.metric
+        )
         # Probes and replicas differ in size, so their metrics cannot be compared as they are.
-        if best and best.metric is not None and best.layout.role == "layout":  # noqa: SIM102
-            if is_clearly_worse(count, recent, best.metric, self._history.objective.metric.maximize):
-                return "slow"
-        return "steady" if is_steady(count, recent) else None
+        best = history.best() if layout.role == "layout" else None
+        return reason_to_stop(so_far, best, history.objective)
 
     def __getstate__(self) -> dict[str, Any]:
         # Tune pickles its settings for Tuner.restore, which the journal replaces.
@@ -62,7 +66,7 @@ class EarlyStopScheduler(OutOfMemoryScheduler):
 
 
 class ShortTrialScheduler(EarlyStopScheduler):
-    """Also stops a trial whose metric is steady, or clearly worse than the search's best. Its reading is kept."""
+    """Also stops a trial as soon as its place in the search's ranking is clear. Its reading is kept."""
 
     def __init__(self, search: Search) -> None:
-        super().__init__(engine_of(search).history, {})
+        super().__init__(engine_of(search), {})

@@ -39,6 +39,8 @@ class QueueSearcher(Searcher):
         details = {
             "name": attempt.trial.name,
             "time_limit_s": attempt.time_limit_s,
+            "start_stall_s": attempt.start_stall_s,
+            "long_run_steps": attempt.long_run_steps,
             "global_batch_size": layout.global_batch_size,
             "faults_so_far": self._faults,
             "time_unit": self._queue.time_unit,

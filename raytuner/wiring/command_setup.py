@@ -2,14 +2,18 @@
 
 import os
 import shutil
+from dataclasses import replace
 
 from raytuner.command.builder import CommandBuilder, CommandEditor
+from raytuner.command.output_guard import OutputGuard
+from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.frameworks.adaptation import FrameworkEditor
 from raytuner.frameworks.registry import job_framework
 from raytuner.job.paths import JobFile
 from raytuner.job.schema import Job
 from raytuner.job.splitting import command_settings, without_sampler
+from raytuner.logs.averaging import Averaging
 from raytuner.logs.formats import LogFormat
 from raytuner.paddle.mode_settings import paddle_settings
 from raytuner.paddle.run_cmd_editor import RunCmdEditor
@@ -18,13 +22,18 @@ from raytuner.paddle.run_cmd_editor import RunCmdEditor
 def command_builder(job: Job, for_launch: bool = False) -> CommandBuilder:
     settings, framework = command_settings(job), job_framework(job)
     editors: list[CommandEditor] = [FrameworkEditor(without_sampler(job), framework)] if framework else []
-    return CommandBuilder(settings, [*editors, RunCmdEditor(settings, paddle_settings(job))], for_launch)
+    editors.append(RunCmdEditor(settings, paddle_settings(job)))
+    own_values = tuple((name, axis.value[0]) for name, axis in job.custom_search_dim.items())
+    example = Candidate(custom=own_values, refined=tuple((op, 0) for op in job.refined_recompute))
+    guard = OutputGuard(settings, CommandBuilder(replace(settings, trial_args=()), editors).render(example))
+    return CommandBuilder(settings, [*editors, guard], for_launch)
 
 
 def log_format(job: Job) -> LogFormat:
     metric, framework = job.metric_cfg, job_framework(job)
     step_time_label = job.search_algo.conversion.step_time
     own = LogFormat(metric.name or "", metric.pattern, job.oom_patterns, job.builtin_oom_patterns, step_time_label)
+    own = replace(own, given_averaging=Averaging(metric.maximize, job.warmup_steps, metric.running_average))
     return own.in_style(framework.log_style if framework else None)
 
 

@@ -1,14 +1,22 @@
 """Which parts of a job its stored results, and its saved plan, depend on."""
 
+import contextlib
+import os
 from typing import Any
 
 from raytuner.command.builder import CommandBuilder
+from raytuner.command.config_files import paths_in
+from raytuner.command.output_guard import is_output_flag, named_values
 from raytuner.core.axis_table import AXIS_BY_NAME
+from raytuner.core.errors import InputError
 from raytuner.frameworks.registry import source_file
+from raytuner.job.documents import MAX_JSON_BYTES
 from raytuner.job.paths import JobFile
 from raytuner.job.schema import Job
+from raytuner.job.text import read_text
 from raytuner.store.digests import Fingerprint, digest
 
+_CONFIG_SUFFIXES = (".json", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
 _SPACE_KEYS = (
     *(*AXIS_BY_NAME, "refined_recompute", "custom_search_dim", "constraints", "invalid_strategy"),
     *("use_sequence_parallel", "enable_mp_prune", "enable_pp_prune", "max_mem_usage", "buffer", "configs_csv"),
@@ -25,7 +33,13 @@ def job_fingerprint(job: Job, builder: CommandBuilder) -> Fingerprint:
         per_node=builder.is_per_node,
         framework=_framework_identity(job),
         uneven_pipeline=job.uneven_pipeline,
+        trial_args=job.trial_args,
     )
+    keys = job.metric_cfg
+    metric = _given(name=keys.name, maximize=keys.maximize, pattern=keys.pattern)
+    # These decide how a log is read. `per` does not, as it is applied to the stored figures.
+    reading = {"running_average": keys.running_average, "warmup_steps": job.warmup_steps}
+    metric |= {key: value for key, value in reading.items() if value is not None}
     return {
         "model": digest(job.model_cfg.model_dump(exclude_defaults=True)),
         "command": digest(command),
@@ -33,10 +47,24 @@ def job_fingerprint(job: Job, builder: CommandBuilder) -> Fingerprint:
         "trainer config files": digest([file.text for editor in reversed(builder.editors) for file in editor.files]),
         "env": digest(job.env),
         "cwd": digest(job.cwd),
-        "metric": digest(
-            _given(name=job.metric_cfg.name, maximize=job.metric_cfg.maximize, pattern=job.metric_cfg.pattern)
-        ),
+        "metric": digest(metric),
+        **_named_config_files(builder),
     }
+
+
+def _named_config_files(builder: CommandBuilder) -> Fingerprint:
+    """The settings files that the trainer reads by itself. Each is a part of its own, so that a message can name it."""
+    settings, edited = builder.settings, {file.path for editor in builder.editors for file in editor.files}
+    words = [*settings.words, *settings.trial_args]
+    outputs = {index for index, name, _ in named_values(words) if is_output_flag(name)}
+    texts = [*(word for index, word in enumerate(words) if index not in outputs), *settings.env.values()]
+    parts = {}
+    for name in dict.fromkeys(name for text in texts for name in paths_in(text)):
+        path = builder.cwd / os.path.expanduser(name)  # noqa: PTH111
+        with contextlib.suppress(OSError, InputError):
+            if path.suffix.lower() in _CONFIG_SUFFIXES and path.is_file() and path.resolve() not in edited:
+                parts[f"file {name}"] = digest(read_text(path, MAX_JSON_BYTES))
+    return parts
 
 
 def space_fingerprint(job: Job) -> Fingerprint:

@@ -18,9 +18,13 @@ class LogReading:
     cause: str | None
     """The line that best explains a failure."""
     readings: int
-    """How many lines held the metric."""
+    """How many steps gave a reading of the metric."""
     peak_memory_mib: float | None = None
     """The most that the trainer reported, if a framework was given."""
+    fault: bool = False
+    """The failure is not the layout's doing, as with a hardware error, so the layout deserves another try."""
+    exhausted: str | None = None
+    """For oom, whose memory ran out: "gpu" or "host"."""
 
 
 def read_log(
@@ -41,4 +45,13 @@ def read_log(
     extra = (oom_patterns,) if isinstance(oom_patterns, str) else tuple(oom_patterns)
     style = find_framework(framework).log_style if framework else None
     outcome = judge_file(Path(path), LogFormat(metric or "", pattern, extra).in_style(style), exit_code)
-    return LogReading(outcome.status, outcome.metric, outcome.cause, outcome.readings, outcome.peak_memory_mib)
+    exhausted = "host" if outcome.exhausted == "killed" else outcome.exhausted
+    return LogReading(
+        outcome.status,
+        outcome.metric,
+        outcome.cause,
+        outcome.readings,
+        outcome.peak_memory_mib,
+        outcome.fault,
+        exhausted,
+    )

@@ -7,12 +7,13 @@ from raytuner.core.metric import Metric
 from raytuner.job.model_blocks import model_of
 from raytuner.job.schema import ModelKeys
 from raytuner.paddle.conversion import projection
+from raytuner.search.counted_unit import metric_by_evidence
 from raytuner.store.entries import RunEntry
 from raytuner.store.journal import JournalContent
 
 
 def stored_history(content: JournalContent, run: RunEntry) -> History:
-    metric = Metric(run.metric, run.maximize, run.metric_unit)
+    metric = Metric(run.metric, run.maximize, run.metric_unit, run.metric_per, run.is_per_in_doubt)
     history = History(Objective(metric, run.memory_limit_mib, projection(run.conversion) if run.conversion else None))
     model = model_of(ModelKeys.model_validate(run.model_cfg)) if run.model_cfg else None
     described = run.cluster
@@ -25,4 +26,5 @@ def stored_history(content: JournalContent, run: RunEntry) -> History:
             history.set_aside.append(measurement)
         else:
             history.add(measurement)
+    history.use_metric(metric_by_evidence(history))
     return history

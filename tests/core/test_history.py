@@ -42,7 +42,7 @@ def test_the_kind_of_a_trial_decides_whether_it_is_charged_and_whether_it_may_wi
         charged |= {kind} if history.trials_left < trials_left else set()
         ranked |= {kind} if history.best().metric == mbs else set()
     assert set(Kind) - charged == {Kind.PROBE, Kind.EARLIER}
-    assert ranked == {Kind.SEARCH, Kind.REPEAT, Kind.REPLICA}
+    assert ranked == {Kind.SEARCH, Kind.REPEAT, Kind.RECHECK, Kind.CONFIRM, Kind.REPLICA}
 
 
 def test_a_fault_in_a_repeat_does_not_cost_a_layout_its_place():

@@ -10,6 +10,7 @@ from raytuner.logs.verdict import judge_file
 from tests.support import DATA
 
 CASES = json.loads((DATA / "logs" / "expected.json").read_text())
+REPORTED = json.loads((DATA / "logs-reported" / "expected.json").read_text())
 STEPS = "".join(f"step {step} tps: 5\n" for step in range(4))
 
 
@@ -30,6 +31,19 @@ def test_sample_logs(case, capsys):
     assert (reading.cause is None) == (case["status"] == "ok")
     main(["check-log", str(path), "--metric", case["metric"]])
     assert f"status: {case['status']}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("case", REPORTED, ids=lambda case: case["file"])
+def test_logs_shaped_after_public_reports(case):
+    path = DATA / "logs-reported" / case["file"]
+    reading = raytuner.read_log(path, case["metric"], case["exit_code"], framework=case.get("framework"))
+    assert (reading.status, reading.metric) == (
+        case["status"],
+        case["value"] and pytest.approx(case["value"], rel=0.02),
+    )
+    assert case.get("cause_contains", "") in (reading.cause or "")
+    assert reading.fault == case.get("fault", False)
+    assert reading.exhausted == case.get("exhausted", "gpu" if case["status"] == "oom" else None)
 
 
 @pytest.mark.parametrize(
@@ -100,11 +114,6 @@ def test_sample_logs(case, capsys):
 )
 def test_figures(read, line, label, value):
     assert read(line, label).metric == value
-
-
-@pytest.mark.parametrize(("count", "mean"), [(1, 1), (9, 9), (10, 10), (12, 11), (19, 14.5), (20, 15.5), (50, 45.5)])
-def test_averaging(read, count, mean):
-    assert read("".join(f"tps: {n}\n" for n in range(1, count + 1))).metric == mean
 
 
 @pytest.mark.parametrize(

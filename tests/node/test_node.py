@@ -33,7 +33,7 @@ def start(stub, devices=("0", "1"), argv=None, node_rank=0, **options):
 def finish(run):
     run.report(wait_s=100)
     report = run.stop()
-    return report, judge(report.findings, report.exit_codes, "tps")
+    return report, judge(report.findings, report.exit_codes, LogFormat("tps"))
 
 
 @pytest.fixture

@@ -1,35 +1,47 @@
+import random
+import statistics
+
 import pytest
 
-from raytuner.search.early_stop import is_clearly_worse, is_steady
+from tests.misbehaving_trainer import job_keys
+from tests.simulated_runs import simulate
+from tests.support import make_job
 
-WARM = [1.0, 20, 50, 80, 95, 99, 100, 100, 100]
+
+def second_trial(speed_at, noise=0.003, seed=0):
+    """The outcome of a trial that follows one of 1,000 tokens per second."""
+    draw = random.Random(seed)
+
+    def lines_of(layout, launch):
+        for step in range(1, 1000):
+            speed = 1000 if layout.micro_batch_size == 1 else speed_at(step)
+            yield f"step {step} | tps: {speed * draw.gauss(1, noise):.2f}"
+
+    keys = {key: job_keys("clean")[key] for key in ("gpus_per_node", "command")}
+    job = make_job(**keys, micro_batch_size=[1, 2], use_recompute=[False], search_algo={"name": "grid"}, remeasure=0)
+    return simulate(job, lines_of).measurements[1].outcome
 
 
 @pytest.mark.parametrize(
-    ("readings", "steady"),
-    [
-        (WARM + [100, 100.5] * 3, True),
-        (WARM + [100] * 5, False),
-        (WARM + [90, 110] * 3, False),
-        (WARM + [100, 100.5, 101, 101.5, 102, 102.5], False),
-    ],
-    ids=["flat", "too few", "noisy", "rising"],
+    ("speed", "reason", "steps"), [(700, "slow", 12), (950, "slow", 15), (1000, "steady", 15), (1300, "steady", 15)]
 )
-def test_steady(readings, steady):
-    assert is_steady(len(readings), readings) is steady
+def test_a_quiet_trial_ends_soon_after_its_warm_up(speed, reason, steps):
+    outcome = second_trial(lambda step: speed)
+    assert (outcome.stopped, outcome.steps) == (reason, steps)
 
 
-@pytest.mark.parametrize(
-    ("readings", "best", "maximize", "worse"),
-    [
-        (WARM + [100] * 3, 130, True, True),
-        (WARM + [100] * 3, 105, True, False),
-        (WARM + [100] * 3, 80, False, True),
-        (WARM + [100] * 3, 130, False, False),
-        ([10.0] * 9, 130, True, False),
-        (WARM + [100, 103, 106], 130, True, False),
-    ],
-    ids=["slow", "close", "slow step", "fast step", "still compiling", "still rising"],
-)
-def test_clearly_worse(readings, best, maximize, worse):
-    assert is_clearly_worse(len(readings), readings, best, maximize) is worse
+def test_under_noise_a_trial_runs_only_as_long_as_its_place_is_unclear():
+    def mean_steps(speed):
+        return statistics.fmean(second_trial(lambda step: speed, 0.05, seed).steps for seed in range(8))
+
+    assert mean_steps(600) < 15 < mean_steps(1300) < 25 < 45 < mean_steps(1000) <= 100
+
+
+def test_a_trial_that_is_still_speeding_up_is_not_stopped_as_slow():
+    outcome = second_trial(lambda step: min(400 + 30 * step, 1300))
+    assert outcome.metric == pytest.approx(1300, rel=0.02)
+
+
+def test_a_trial_that_never_settles_is_ended_all_the_same():
+    outcome = second_trial(lambda step: 1000 + 5 * step)
+    assert (outcome.stopped, outcome.is_moving) == ("enough", True)

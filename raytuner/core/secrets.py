@@ -1,0 +1,47 @@
+"""Keeps tokens, keys and passwords out of the files that people pass on: the report, the CSVs and the journal."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+MASK = "<hidden>"
+_SHORTEST_SECRET_CHARS = 4
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:token|secret|password|passwd|passphrase|credentials?|authorization|apikey|pat)$|secret_|password_"
+    r"|(?:api|access|secret|private|auth|licen[sc]e|wandb|hf|hub|account|subscription)_key"
+)
+_TEXT_TOKEN = re.compile(
+    r"(?:[be]os|eo[dt]|pad|unk|sep|cls|mask|start|end|stop|special|image|per|next|first|last)_token$"
+)
+_NO_SECRET = re.compile(r"true|false|none|null|auto|[\d.]{0,7}", re.IGNORECASE)
+_WELL_KNOWN = re.compile(r"\b(?:hf_|ghp_|github_pat_|sk-|glpat-)[\w-]{20,}|(?<=://)[^\s/:@]{1,100}:[^\s/@]{1,200}(?=@)")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?P<name>--?[\w.-]{1,80}(?==| )|[\w.-]{1,80}(?==))[= ](?P<value>'[^']*'|"[^"]*"|[^\s'"-]\S*)"""
+)
+
+
+def is_secret_name(name: str) -> bool:
+    """For a flag, a key or a variable. A tokenizer's tokens, such as --eos_token, are no secrets."""
+    plain = re.sub(r"[.-]", "_", name.lower()).strip("_")
+    return bool((_SECRET_NAME.search(plain) or name.endswith("_KEY")) and not _TEXT_TOKEN.search(plain))
+
+
+def secrets_in(words: Iterable[str], env: Mapping[str, str]) -> tuple[str, ...]:
+    """The secret values of a command and its environment, longest first."""
+    words = [*words]
+    pairs = [*env.items(), *((flag, value) for flag, value in zip(words, words[1:]) if flag.startswith("-"))]  # noqa: RUF007
+    pairs += [(match["name"], match["value"].strip("'\"")) for word in words for match in _ASSIGNMENT.finditer(word)]
+    found = {value for name, value in pairs if is_secret_name(name) and not value.startswith("--")}
+    usable = [value for value in found if len(value) >= _SHORTEST_SECRET_CHARS and not _NO_SECRET.fullmatch(value)]
+    return tuple(sorted(usable, key=lambda value: (-len(value), value)))
+
+
+def hide_secrets(text: str, secrets: Iterable[str] = ()) -> str:
+    """Also hides what follows a secret's name, and the tokens of well-known services, whatever their values."""
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    position = 0
+    while match := _ASSIGNMENT.search(text, position):
+        position = match.start("value")
+        if is_secret_name(match["name"]) and not _NO_SECRET.fullmatch(match["value"]):
+            text = text[:position] + MASK + text[match.end() :]
+    return _WELL_KNOWN.sub(MASK, text)

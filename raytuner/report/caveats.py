@@ -1,0 +1,57 @@
+"""What a user should know about how far the winner can be trusted, each with what to set."""
+
+from raytuner.core.history import History, Standing
+from raytuner.core.measurement import LONG_KINDS, Outcome
+from raytuner.search.counted_unit import counted_unit
+
+_FEWEST_READINGS = 3
+_MOST_TRIALS_NAMED = 5
+
+
+def caveats(history: History, winner: Standing, confirm_steps: int) -> list[str]:
+    """`confirm_steps` is 0 where the job does not ask for a confirming run."""
+    # A result from elsewhere does not say how well it was measured.
+    ran = [each for each in history.ranking() if _last(each).settled_readings is not None]
+    found = []
+    if brief := [
+        each for each in ran if max(m.outcome.settled_readings or 0 for m in each.measurements) < _FEWEST_READINGS
+    ]:
+        found.append(
+            f"{_named(brief, winner)} gave too few readings after the warm-up for the ranking to be trusted. Have the "
+            "trainer log every step and run longer, raise max_time_per_task, or lower warmup_steps"
+        )
+    # A rival that was getting slower cannot overtake the winner.
+    if moving := [each for each in ran if _last(each).is_moving and (each == winner or _last(each).trend < 0)]:
+        found.append(
+            f"the figure of {_named(moving, winner)} was still moving when the trial ended, so the ranking cannot be "
+            "trusted yet. Set warmup_steps to where the speed settles, or raise confirm_steps"
+        )
+    if confirm_steps and winner in ran and winner.longest_run_steps < confirm_steps:
+        found.append(_unconfirmed(winner, confirm_steps))
+    metric = history.objective.metric
+    accumulations = {each.layout.gradient_accumulation_steps for each in history.ranking()}
+    if metric.is_per_in_doubt and len(accumulations) > 1 and counted_unit(history) is None:
+        found.append(
+            f"the trials do not show whether {metric.name!r} counts optimizer steps or micro-batches. It was taken to "
+            "count steps; if it does not, set metric_cfg.per to micro_batch and run the same command again"
+        )
+    return found
+
+
+def _last(standing: Standing) -> Outcome:
+    return standing.measurements[-1].outcome
+
+
+def _unconfirmed(winner: Standing, confirm_steps: int) -> str:
+    problem = f"the winner has run for only {winner.longest_run_steps} steps, so it may still fade or run out of memory"
+    if not any(each.trial.kind in LONG_KINDS for each in winner.runs):
+        return f"{problem}. To confirm it, raise task_limit or max_search_time and run the same command again"
+    if _last(winner).stopped == "time_limit":
+        return f"{problem}. Raise max_time_per_task for it to reach confirm_steps = {confirm_steps}"
+    return f"{problem}. Let the trainer run for confirm_steps = {confirm_steps}; trial_args can pass it {{trial_steps}}"
+
+
+def _named(standings: list[Standing], winner: Standing) -> str:
+    names = ["the winner" if each == winner else f"#{each.first.trial.number}" for each in standings]
+    more = f" and {len(names) - _MOST_TRIALS_NAMED} more" if len(names) > _MOST_TRIALS_NAMED else ""
+    return ", ".join(names[:_MOST_TRIALS_NAMED]) + more
