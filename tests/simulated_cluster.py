@@ -3,6 +3,7 @@
 import math
 import random
 
+from tests.misbehaving_trainer import OUT_OF_MEMORY
 from tests.support import make_job
 
 CAPACITY_MIB = 78_000
@@ -35,6 +36,9 @@ class SimulatedCluster:
         sharded_bytes = (0, 12, 16, 18)[c.sharding_stage] * (1 - 1 / c.sharding_degree)
         per_token = self.hidden * self.layers * (3 if c.use_recompute else self._activation_bytes / c.mp_degree**0.8)
         return 2500 + (self._parameters(c) * (18 - sharded_bytes) + 2048 * c.micro_batch_size * per_token) / 2**20
+
+    def failure(self, c):
+        return OUT_OF_MEMORY if self.memory_mib(c) > CAPACITY_MIB else None
 
     def run(self, c):
         if self.memory_mib(c) > CAPACITY_MIB:

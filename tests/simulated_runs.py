@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 from raytuner.core.measurement import measure
 from raytuner.job.splitting import limits_of
@@ -11,18 +12,21 @@ from raytuner.search.early_stop import has_run_long_enough, reason_to_stop
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.wiring.command_setup import log_format
 from raytuner.wiring.search_setup import search_engine
-from tests.misbehaving_trainer import OUT_OF_MEMORY, Crash, Hang
-from tests.simulated_cluster import CAPACITY_MIB, SimulatedCluster
+from tests.misbehaving_trainer import Crash, Hang
 
 
-def simulate(job, lines_of):
-    """`lines_of(layout, launch)` gives a trial's log. Returns the history."""
+def simulate(job, lines_of, peak_mib_of=None):
+    """`lines_of(layout, launch)` gives a trial's log, and `peak_mib_of(layout)` stands in for NVML.
+
+    Returns the history.
+    """
     queue, launches = TrialQueue(search_engine(job), limits_of(job)), Counter()
     while attempt := queue.next_attempt():
         launches[layout := attempt.trial.layout] += 1
-        queue.complete(
-            attempt, _outcome(attempt, lines_of(layout, launches[layout]), log_format(job), queue.engine.history)
-        )
+        outcome = _outcome(attempt, lines_of(layout, launches[layout]), log_format(job), queue.engine.history)
+        if peak_mib_of and outcome.status == "ok":
+            outcome = replace(outcome, peak_memory_mib=peak_mib_of(layout), memory_source="nvml")
+        queue.complete(attempt, outcome)
     return queue.engine.history
 
 
@@ -55,34 +59,31 @@ def _outcome(attempt, lines, form, history):
     return verdict({0: 0})
 
 
-def run_on_cluster(seed, step_noise=0.03, run_noise=0.0, has_trouble=False, **keys):
+def run_on_cluster(cluster, seed, step_noise=0.03, run_noise=0.0, has_trouble=False, **keys):
     """Returns the winner's share of the best speed, and the history.
 
     With trouble, one of the first three launches that fit runs 20 to 50% slower, and one of the first six meets a
     passing fault: a hardware error, or a crash that gives no reason.
     """
-    cluster, draw = SimulatedCluster(seed), random.Random(f"trouble {seed}")
+    job, draw = cluster.job(**{"task_limit": 100} | keys), random.Random(f"trouble {seed}")
     straggler, faulty, slowdown = draw.randint(1, 3), draw.randint(1, 6), draw.uniform(1.2, 1.5)
     fault = draw.choice(["RuntimeError: CUDA error: uncorrectable ECC error encountered", "Segmentation fault"])
-    counts = Counter()
+    counts, power = Counter(), -1 if job.metric_cfg.maximize else 1
 
     def lines_of(layout, launch):
         noise = random.Random(f"{seed} {layout} {launch}")
         counts["launches"] += 1
         if has_trouble and counts["launches"] == faulty:
             raise Crash(fault)
-        if cluster.memory_mib(layout) > CAPACITY_MIB:
-            raise Crash(OUT_OF_MEMORY)
+        if failure := cluster.failure(layout):
+            raise Crash(failure)
         counts["fitting"] += 1
         seconds = cluster.seconds(layout) * noise.lognormvariate(0, run_noise)
         seconds *= slowdown if has_trouble and counts["fitting"] == straggler else 1
         for step in range(1, 1000):
             factor = noise.lognormvariate(0, step_noise) * (3 if step == 1 else 1)
-            yield f"step {step} | step_time_s: {seconds * factor:.4f}"
+            yield f"step {step} | {job.metric_cfg.name}: {(seconds * factor) ** power:.4f}"
 
-    job = cluster.job(**{"task_limit": 100} | keys)
-    history = simulate(job, lines_of)
-    fastest_s = min(
-        cluster.seconds(c) for c in search_engine(job).space.candidates if cluster.memory_mib(c) <= CAPACITY_MIB
-    )
+    history = simulate(job, lines_of, cluster.memory_mib)
+    fastest_s = min(cluster.seconds(c) for c in search_engine(job).space.candidates if not cluster.failure(c))
     return fastest_s / cluster.seconds(history.best().layout), history

@@ -21,10 +21,13 @@ _BUCKET_BYTES = 1e8
 _STAGE_WAITS = 10
 """A handover between stages also stops the host, so it costs as much as many waits on the GPU."""
 
+REPEATED_TERMS = {"shard_repeat_traffic": "shard_traffic", "shard_repeat_latency": "shard_latency"}
+"""What ZeRO 2 and 3 add for the micro-batches, each with the term of the same links for once per step."""
 TERMS = (
     *("matmul", "memory_traffic", "launch", "imbalance", "optimizer"),
     *("tensor_intra", "tensor_inter", "pipeline_intra", "pipeline_inter", "tensor_waits", "pipeline_waits"),
     *("pipeline_ramp", "replica_traffic", "replica_latency", "shard_traffic", "shard_latency"),
+    *REPEATED_TERMS,
 )
 
 
@@ -122,12 +125,13 @@ def _data_parallel_s(model: Model, links: _Links, c: Columns, parameters: np.nda
     seconds = {}
     # Trainers implement sharding and replication apart and overlap them differently, so each is a term of its own.
     for name, payload, ranks, stride in (
-        ("shard", scatters * gradients + gathers * weights, sharded, c.mp),
+        ("shard", gradients + weights, sharded, c.mp),
+        ("shard_repeat", (scatters - 1) * gradients + (gathers - 1) * weights, sharded, c.mp),
         ("replica", 2 * gradients / sharded, replicas, c.mp * sharded),
     ):
         within, between, latency = links.ring(payload, ranks, stride)
         seconds[f"{name}_traffic"] = within + between
-        seconds[f"{name}_latency"] = latency * np.maximum(payload / _BUCKET_BYTES, 1)
+        seconds[f"{name}_latency"] = latency * np.maximum(payload / _BUCKET_BYTES, payload > 0)
     return seconds
 
 

@@ -9,6 +9,7 @@ from raytuner.core.measurement import LONG_KINDS
 _MOST_LEADERS = 3
 _RUN_TO_RUN = 0.005
 """Two runs of one layout differ by at least this share, however steady each is."""
+_GAIN_WORTH_A_TRIAL = 0.01
 
 
 def _standard_error(standing: Standing, unknown_noise: float) -> float:
@@ -32,8 +33,10 @@ def next_to_remeasure(contenders: list[Standing], most_repeats: int, unknown_noi
     first = contenders[0]
 
     def is_close(other: Standing) -> bool:
+        """Whether the other may in truth be ahead by enough to matter."""
         error = math.hypot(_standard_error(first, unknown_noise), _standard_error(other, unknown_noise))
-        return abs((first.metric or 0) - (other.metric or 0)) < 2 * error
+        gap = abs((first.metric or 0) - (other.metric or 0))
+        return 2 * error - gap > _GAIN_WORTH_A_TRIAL * abs(first.metric or 0)
 
     close = [other for other in contenders[1:_MOST_LEADERS] if is_close(other)]
     open_to_repeat = [standing for standing in (first, *close) if _may_repeat(standing, most_repeats)]

@@ -1,4 +1,4 @@
-"""The trials that come after the search proper, so that no single bad trial decides the winner."""
+"""The trials that are added to the search proper, so that no single bad trial decides the winner."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ import numpy as np
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.history import Standing
-from raytuner.core.measurement import DISAGREEMENT, LONG_KINDS, Kind
+from raytuner.core.measurement import LONG_KINDS, Kind
 from raytuner.job.settings import Limits
 from raytuner.logs.verdict import NOT_FINITE
 from raytuner.search.close_leaders import next_to_remeasure
@@ -17,8 +17,13 @@ from raytuner.search.engine import SearchEngine
 
 _MOST_CONFIRMATIONS = 5
 _MOST_SUSPECTS_WEIGHED = 6
-_CHANCE_TO_BE_BEST = 0.15
-_CHANCE_THAT_IT_STRAGGLED = 0.7
+_CHANCE_TO_BE_BEST = 0.03
+_STRAGGLE, _CHANCE_THAT_IT_STRAGGLED = 0.15, 0.6
+_NEAR_THE_BEST, _CHANCE_TO_BE_NEAR = 0.05, 0.12
+"""A straggler also makes similar layouts look slow, so it need not itself be the best to hide the best."""
+_WORST_STRAGGLE = 1.5
+"""A layout that takes this much longer than the best is simply slow, and a long run of it would be dear."""
+_EARLY_RESULT_COUNTS = range(3, 7)
 _FAILURES_THAT_MAKE_A_PATTERN = 3
 
 
@@ -50,10 +55,18 @@ def next_check(engine: SearchEngine, limits: Limits) -> Check | None:
     return (
         _other_micro_batch(engine)
         or _crash_again(engine, standings, limits)
-        or _straggler_again(engine, standings, limits)
+        or _straggler_again(engine, standings, most_rechecks=limits.repeats + 1)
         or _close_leader(leaders, limits, unknown_noise=0.01)
         or _confirmation(engine, standings, limits)
     )
+
+
+def early_check(engine: SearchEngine, limits: Limits) -> Check | None:
+    """A straggler among the first results would lead the rest of the search astray, so it is run again at once."""
+    if not limits.repeats or engine.settings.name != "optuna":
+        return None
+    standings = [each for each in engine.history.ranking() if each.first.outcome.settled_readings is not None]
+    return _straggler_again(engine, standings, most_rechecks=1) if len(standings) in _EARLY_RESULT_COUNTS else None
 
 
 def _again(standing: Standing, kind: Kind, reason: str | None = None) -> Check:
@@ -120,26 +133,26 @@ def _crash_again(engine: SearchEngine, standings: list[Standing], limits: Limits
     return None
 
 
-def _straggler_again(engine: SearchEngine, standings: list[Standing], limits: Limits) -> Check | None:
+def _straggler_again(engine: SearchEngine, standings: list[Standing], most_rechecks: int) -> Check | None:
     history, metric = engine.history, engine.history.objective.metric
     best, ran = history.best(), [each for each in standings if each.status == "ok" and history.is_within_limit(each)]
-    if best is None or sum(map(_was_rechecked, ran)) >= limits.repeats:
+    if best is None or sum(map(_was_rechecked, ran)) >= most_rechecks:
         return None
     estimator = engine.estimator()
-    to_beat = estimator.log_time(best.measurements[-1])
+    near_best = estimator.log_time(best.measurements[-1]) + _NEAR_THE_BEST
     behind = [
         each
         for each in ran
-        if len(each.runs) == 1 and metric.slowdown(each.metric or 0, best.metric or 0) > DISAGREEMENT
+        if len(each.runs) == 1 and _STRAGGLE < metric.slowdown(each.metric or 0, best.metric or 0) < _WORST_STRAGGLE
     ]
     # Leaving a trial out means fitting all the others again, so that is done only for those that physics favours.
     behind.sort(key=lambda each: estimator.physical_log_time(estimator.physics_of(each.first.trial))[0])
     suspects = []
     for standing in behind[:_MOST_SUSPECTS_WEIGHED]:
-        clearly_faster = estimator.log_time(standing.first) - DISAGREEMENT
-        straggled, is_best = estimator.chance_to_be_faster(standing.first.trial, [clearly_faster, to_beat])
-        if straggled > _CHANCE_THAT_IT_STRAGGLED and is_best > _CHANCE_TO_BE_BEST:
-            suspects.append((is_best, standing))
+        clearly_faster = estimator.log_time(standing.first) - _STRAGGLE
+        straggled, is_near = estimator.chance_to_be_faster(standing.first.trial, [clearly_faster, near_best])
+        if straggled > _CHANCE_THAT_IT_STRAGGLED and is_near > _CHANCE_TO_BE_NEAR:
+            suspects.append((is_near, standing))
     if not suspects:
         return None
     suspect = max(suspects, key=lambda entry: entry[0])[1]

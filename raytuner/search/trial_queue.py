@@ -17,7 +17,7 @@ from raytuner.core.measurement import (
     measure,
 )
 from raytuner.job.settings import Limits
-from raytuner.search.closing_checks import Check, next_check
+from raytuner.search.closing_checks import Check, early_check, next_check
 from raytuner.search.counted_unit import metric_by_evidence
 from raytuner.search.engine import SearchEngine
 from raytuner.search.giving_up import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
@@ -81,6 +81,8 @@ class TrialQueue:
 
     def has_work(self) -> bool:
         """Whether a further trial is to be started. If so, its layout has been chosen."""
+        if not self._chosen and self._may_check_early():
+            self._chosen = early_check(self.engine, self._limits)
         if not self._chosen and (candidate := self._next_candidate()):
             self._chosen = Check(candidate, Kind.of_role(candidate.role))
         if not self._chosen and self._may_check() and (check := next_check(self.engine, self._limits)):
@@ -196,6 +198,13 @@ class TrialQueue:
         if limit_s and elapsed_s > limit_s and self._results_of_this_run() and not self.engine.limit_reached:
             return f"the max_search_time of {limit_s:g} s is over"
         return self.engine.limit_reached
+
+    def _may_check_early(self) -> bool:
+        is_checking = any(attempt.trial.kind != Kind.SEARCH for attempt in [*self.running.values(), *self._retries])
+        is_healthy = not any(each.outcome.fault for each in self._results_of_this_run()[-1:])
+        # A resumed run that had finished must stay so, and finds that out only by asking its strategy.
+        is_under_way = self.stop_reason is None and bool(self._results_of_this_run())
+        return is_under_way and is_healthy and not is_checking and not self._limit_reached()
 
     def _may_check(self) -> bool:
         """The closing checks run last and alone, where no neighbour can disturb them."""

@@ -43,5 +43,5 @@ def test_a_trial_that_is_still_speeding_up_is_not_stopped_as_slow():
 
 
 def test_a_trial_that_never_settles_is_ended_all_the_same():
-    outcome = second_trial(lambda step: 1000 + 5 * step)
+    outcome = second_trial(lambda step: 1000 * 1.02**step)
     assert (outcome.stopped, outcome.is_moving) == ("enough", True)
