@@ -96,6 +96,7 @@ class CommandSettings:
     """These and the refined ops are placeholders too."""
     refined_ops: tuple[str, ...]
     trial_args: tuple[str, ...]
+    is_length_set: bool
     trial_steps: int
     """How many steps a trial is asked to run, unless it is one of the long ones."""
 
@@ -133,6 +134,8 @@ class Limits:
     confirm_steps: int
     """0 if the winner is not to be confirmed."""
     long_run_steps: int
+    is_length_set: bool
+    """Whether the trainer is told how many steps to run, and so can be told to run longer."""
     first_stall_s: float
     """The first trial may build or download for this long in silence, before its first reading."""
     concurrent_trials: int | None

@@ -93,7 +93,12 @@ def command_settings(job: Job) -> CommandSettings:
         refined_ops=job.refined_recompute,
         trial_args=job.trial_args or (),
         trial_steps=_trial_steps(job),
+        is_length_set=_is_length_set(job),
     )
+
+
+def _is_length_set(job: Job) -> bool:
+    return bool(job.framework) or any("{trial_steps}" in word for word in job.trial_args or ())
 
 
 def _trial_steps(job: Job) -> int:
@@ -138,6 +143,7 @@ def limits_of(job: Job) -> Limits:
         repeats=job.remeasure,
         confirm_steps=job.confirm_steps if job.remeasure else 0,
         long_run_steps=max(job.confirm_steps or _USUAL_LONG_RUN_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP),
+        is_length_set=_is_length_set(job),
         first_stall_s=max(3 * job.max_stall_time, job.warmup_time or 0),
         concurrent_trials=job.max_concurrent_trials,
         cluster_may_grow=job.autoscaling,

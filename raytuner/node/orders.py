@@ -50,5 +50,5 @@ class OrderWriter:
             user_env=self.user_env,
             cwd_is_required=settings.cwd is not None,
             is_final=is_final,
-            is_length_set=any("{trial_steps}" in word for word in settings.trial_args) or bool(settings.framework),
+            is_length_set=settings.is_length_set,
         )

@@ -2,14 +2,14 @@
 
 from raytuner.core.history import History, Standing
 from raytuner.core.measurement import LONG_KINDS, Outcome
+from raytuner.job.settings import Limits
 from raytuner.search.counted_unit import counted_unit
 
 _FEWEST_READINGS = 3
 _MOST_TRIALS_NAMED = 5
 
 
-def caveats(history: History, winner: Standing, confirm_steps: int) -> list[str]:
-    """`confirm_steps` is 0 where the job does not ask for a confirming run."""
+def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirmed: bool) -> list[str]:
     # A result from elsewhere does not say how well it was measured.
     ran = [each for each in history.ranking() if _last(each).settled_readings is not None]
     found = []
@@ -26,8 +26,8 @@ def caveats(history: History, winner: Standing, confirm_steps: int) -> list[str]
             f"the figure of {_named(moving, winner)} was still moving when the trial ended, so the ranking cannot be "
             "trusted yet. Set warmup_steps to where the speed settles, or raise confirm_steps"
         )
-    if confirm_steps and winner in ran and winner.longest_run_steps < confirm_steps:
-        found.append(_unconfirmed(winner, confirm_steps))
+    if is_to_be_confirmed and winner in ran and winner.longest_run_steps < limits.confirm_steps:
+        found.append(_unconfirmed(winner, limits))
     metric = history.objective.metric
     accumulations = {each.layout.gradient_accumulation_steps for each in history.ranking()}
     if metric.is_per_in_doubt and len(accumulations) > 1 and counted_unit(history) is None:
@@ -42,16 +42,20 @@ def _last(standing: Standing) -> Outcome:
     return standing.measurements[-1].outcome
 
 
-def _unconfirmed(winner: Standing, confirm_steps: int) -> str:
+def _unconfirmed(winner: Standing, limits: Limits) -> str:
     problem = f"the winner has run for only {winner.longest_run_steps} steps, so it may still fade or run out of memory"
-    if not any(each.trial.kind in LONG_KINDS for each in winner.runs):
-        return f"{problem}. To confirm it, raise task_limit or max_search_time and run the same command again"
-    if _last(winner).stopped == "time_limit":
-        return f"{problem}. Raise max_time_per_task for it to reach confirm_steps = {confirm_steps}"
-    return f"{problem}. Let the trainer run for confirm_steps = {confirm_steps}; trial_args can pass it {{trial_steps}}"
+    ending, has_run_long = _last(winner).stopped, any(each.trial.kind in LONG_KINDS for each in winner.runs)
+    if ending == "time_limit":
+        return f"{problem}. Raise max_time_per_task for it to reach confirm_steps = {limits.confirm_steps}"
+    if has_run_long or (ending in (None, "hung_at_exit") and not limits.is_length_set):
+        return (
+            f"{problem}. Let the trainer run for {limits.confirm_steps} steps; trial_args can pass it {{trial_steps}}"
+        )
+    return f"{problem}. To confirm it, raise task_limit or max_search_time and run the same command again"
 
 
 def _named(standings: list[Standing], winner: Standing) -> str:
     names = ["the winner" if each == winner else f"#{each.first.trial.number}" for each in standings]
-    more = f" and {len(names) - _MOST_TRIALS_NAMED} more" if len(names) > _MOST_TRIALS_NAMED else ""
-    return ", ".join(names[:_MOST_TRIALS_NAMED]) + more
+    if len(names) > _MOST_TRIALS_NAMED:
+        names[_MOST_TRIALS_NAMED:] = [f"{len(names) - _MOST_TRIALS_NAMED} more"]
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]

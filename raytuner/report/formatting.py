@@ -1,6 +1,6 @@
 """Figures and outcomes as short texts."""
 
-from raytuner.core.measurement import Kind, Trial
+from raytuner.core.measurement import LONG_KINDS, Trial
 
 ENDINGS = {
     "steady": "ended once steady",
@@ -35,5 +35,5 @@ def memory(mib: float | None) -> str:
 
 
 def repetition(trial: Trial) -> str | None:
-    verb = {Kind.CONFIRM: "confirms", Kind.RECHECK: "checks"}.get(trial.kind, "repeats")
+    verb = "a longer run of" if trial.kind in LONG_KINDS else "repeats"
     return f"{verb} #{trial.repeat_of}" if trial.repeat_of else None

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.history import Standing
-from raytuner.core.measurement import LONG_KINDS, Kind
+from raytuner.core.history import History, Standing
+from raytuner.core.measurement import DISAGREEMENT, LONG_KINDS, Kind
 from raytuner.job.settings import Limits
 from raytuner.logs.verdict import NOT_FINITE
 from raytuner.search.close_leaders import next_to_remeasure
@@ -56,6 +56,7 @@ def next_check(engine: SearchEngine, limits: Limits) -> Check | None:
         _other_micro_batch(engine)
         or _crash_again(engine, standings, limits)
         or _straggler_again(engine, standings, most_rechecks=limits.repeats + 1)
+        or _larger_micro_batch_again(engine.history, standings)
         or _close_leader(leaders, limits, unknown_noise=0.01)
         or _confirmation(engine, standings, limits)
     )
@@ -143,7 +144,9 @@ def _straggler_again(engine: SearchEngine, standings: list[Standing], most_reche
     behind = [
         each
         for each in ran
-        if len(each.runs) == 1 and _STRAGGLE < metric.slowdown(each.metric or 0, best.metric or 0) < _WORST_STRAGGLE
+        if len(each.runs) == 1
+        and _STRAGGLE < metric.slowdown(each.metric or 0, best.metric or 0) < _WORST_STRAGGLE
+        and not _has_only_larger_micro_batches(best.layout, each.layout)
     ]
     # Leaving a trial out means fitting all the others again, so that is done only for those that physics favours.
     behind.sort(key=lambda each: estimator.physical_log_time(estimator.physics_of(each.first.trial))[0])
@@ -157,6 +160,29 @@ def _straggler_again(engine: SearchEngine, standings: list[Standing], most_reche
         return None
     suspect = max(suspects, key=lambda entry: entry[0])[1]
     return _again(suspect, Kind.RECHECK, "it came out well below what the other trials imply")
+
+
+def _larger_micro_batch_again(history: History, standings: list[Standing]) -> Check | None:
+    """Without a pipeline, a larger micro batch is hardly ever much slower, unless it has not got going yet."""
+    if (best := history.best()) is None:
+        return None
+    larger = [each for each in standings if _has_only_larger_micro_batches(each.layout, best.layout)]
+    slower = [
+        each
+        for each in larger
+        if each.metric is not None
+        and history.is_within_limit(each)
+        and DISAGREEMENT < history.objective.metric.slowdown(each.metric, best.metric or 0) < _WORST_STRAGGLE
+    ]
+    if not slower or any(len(each.runs) > 1 for each in slower):
+        return None
+    largest = max(slower, key=lambda each: each.layout.micro_batch_size)
+    return _again(largest, Kind.RECHECK, "it came out slower than a smaller micro batch")
+
+
+def _has_only_larger_micro_batches(layout: Candidate, other: Candidate) -> bool:
+    is_alike = layout.pp_degree == 1 and apart_from_micro_batch(layout) == apart_from_micro_batch(other)
+    return is_alike and layout.micro_batch_size > other.micro_batch_size
 
 
 def _close_leader(leaders: list[Standing], limits: Limits, unknown_noise: float) -> Check | None:
@@ -179,5 +205,9 @@ def _confirmation(engine: SearchEngine, standings: list[Standing], limits: Limit
                 return _again(standing, Kind.CONFIRM, "its longer run disagrees with its first")
     has_run_long = any(each.trial.kind in LONG_KINDS for each in winner.runs)
     if has_run_long or not winner.first.trial.number or winner.longest_run_steps >= limits.confirm_steps:
+        return None
+    ending = winner.runs[-1].outcome.stopped
+    if ending == "time_limit" or (ending in (None, "hung_at_exit") and not limits.is_length_set):
+        # Another run would be no longer than this one.
         return None
     return _again(winner, Kind.CONFIRM, f"confirming the winner over {limits.confirm_steps} steps")

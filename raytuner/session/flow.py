@@ -170,8 +170,7 @@ class _Session:
         self.terminal.say(f"The search ended: {queue.stop_reason}")
         winner = None
         if leaders := history.contenders():
-            confirm_steps = limits_of(self._job).confirm_steps if self._engine.settings.name == "optuna" else 0
-            warnings = caveats(history, leaders[0], confirm_steps)
+            warnings = caveats(history, leaders[0], limits_of(self._job), self._engine.settings.name == "optuna")
             winner = self._winner(leaders[0].layout, measured_entries(history, leaders[0]) | {"warnings": warnings})
             winner = winner._replace(margins=margins(history, run))
         ending = journal.end_run(

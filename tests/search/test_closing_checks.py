@@ -3,7 +3,9 @@
 import pytest
 
 import raytuner
+from raytuner.core.cluster import LOGICAL_GPU_NAME
 from raytuner.core.measurement import Kind
+from raytuner.job.splitting import limits_of
 from raytuner.report.caveats import caveats
 from tests.misbehaving_trainer import CASES, Crash, job_keys, log_lines
 from tests.simulated_cluster import SimulatedCluster
@@ -16,12 +18,13 @@ def run(case, lines_of=None, **keys):
 
 
 def warnings_of(history):
-    return " ".join(caveats(history, history.best(), confirm_steps=60))
+    return " ".join(caveats(history, history.best(), limits_of(raytuner.load_job(job_keys("clean"))), True))
 
 
+@pytest.mark.parametrize("gpu_name", ["A100", LOGICAL_GPU_NAME], ids=["large first", "small first"])
 @pytest.mark.parametrize("case", CASES)
-def test_the_right_layout_wins_on_a_misbehaving_trainer(case):
-    assert run(case).best().layout.micro_batch_size == CASES[case][0]
+def test_the_right_layout_wins_on_a_misbehaving_trainer(case, gpu_name):
+    assert run(case, gpu_name=gpu_name).best().layout.micro_batch_size == CASES[case][0]
 
 
 def test_a_clean_run_pays_for_one_confirmation_and_warns_of_nothing():
@@ -39,6 +42,11 @@ def test_the_confirmation_can_be_done_without(keys):
 def test_a_winner_that_could_not_be_confirmed_says_what_to_set():
     assert "raise task_limit" in warnings_of(run("clean", task_limit=3))
     assert "{trial_steps}" in warnings_of(run("hang at exit"))
+
+
+@pytest.mark.parametrize(("trial_args", "confirmations"), [("--quiet", 0), ("--steps {trial_steps}", 1)])
+def test_a_trainer_that_ends_by_itself_runs_again_only_if_it_can_be_told_to_run_longer(trial_args, confirmations):
+    assert len(run("hang at exit", trial_args=trial_args).of_kind(Kind.CONFIRM)) == confirmations
 
 
 def test_too_few_readings_are_said():
