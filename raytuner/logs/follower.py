@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 
 from raytuner.core.secrets import hide_secrets
-from raytuner.logs import training_health, trouble
+from raytuner.logs import trouble
 from raytuner.logs.figures import FigureReader, parse_figure
 from raytuner.logs.formats import LogFormat, LogStyle
 from raytuner.logs.series import Recorder, Series
@@ -126,7 +126,7 @@ class LogFollower:
             for recorder in self._recorders
             if recorder.reader.needles is None or any(needle in text for needle in recorder.reader.needles)
         ]
-        watches_health = self._health.is_alert or bool(training_health.NEEDLE.search(text))
+        watches_health = self._health.needs_to_see(lowered)
         if not (needles or recorders or self._oom_patterns or watches_health or self._has_fresh_traceback):
             self._has_closing_message |= bool(self._metric.count and _CLOSING_MESSAGE.search(text[-2000:]))
             return

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from raytuner.logs.series import STEP
 
-NEEDLE = re.compile(r"\b(?:nan|inf)\b|skip|dropp", re.IGNORECASE)
-"""A healthy stretch of a log without any match needs no closer look."""
+# Apart, and each with a plain word first, these are searched many times faster than as one pattern.
+_NEEDLES = [re.compile(pattern) for pattern in (r"nan\b", r"inf\b", "skip", "dropp")]
 _SIGNS_OF_A_LASTING_PROBLEM = 3
 _NAN_LOSSES_TO_GIVE_UP, _NAN_NORMS_TO_GIVE_UP = 10, 30
 """Under fp16 the gradients overflow until the loss scale has come down, which can take 17 steps and more."""
@@ -66,10 +66,10 @@ class HealthWatch:
         """For the latest dropped batches, how many readings had come before each."""
         self._drop_line = ""
 
-    @property
-    def is_alert(self) -> bool:
-        """While it is, every line has to be looked at."""
-        return bool(self._loss.length or self._norm.length or self._skips_next_reading)
+    def needs_to_see(self, lowered_text: str) -> bool:
+        """A healthy stretch of a log needs no closer look."""
+        is_alert = bool(self._loss.length or self._norm.length or self._skips_next_reading)
+        return is_alert or any(needle.search(lowered_text) for needle in _NEEDLES)
 
     def look_at(self, line: str) -> None:
         is_not_finite = [streak.is_broken_in(line) for streak in (self._loss, self._norm)]

@@ -197,3 +197,13 @@ def test_results_do_not_outlive_the_framework_or_its_files(folder):
     seen = [*map(fingerprint, (None, "megatron", "deepspeed")), fingerprint("megatron", uneven_pipeline=True)]
     (folder / "ds_config.json").write_text("{}")
     assert len({*seen, fingerprint("deepspeed")}) == 5
+
+
+def test_under_fp16_trials_start_at_a_loss_scale_that_trains(tmp_path):
+    megatron = job_for("megatron", "python pretrain_gpt.py --fp16 --initial-loss-scale 4294967296")
+    assert " --initial-loss-scale 1024 " in line(render(megatron))
+    assert " --initial-loss-scale 4294967296 " in line(render(megatron, is_final=True))
+    (tmp_path / "ds.json").write_text('{"fp16": {"enabled": true, "initial_scale_power": 32}}')
+    deepspeed = job_for("deepspeed", f"python train.py --deepspeed_config {tmp_path / 'ds.json'}")
+    powers = [keys_of(render(deepspeed, final), "ds.json")["fp16"]["initial_scale_power"] for final in (False, True)]
+    assert powers == [10, 32]

@@ -138,3 +138,33 @@ def test_the_ranks_die_even_if_their_guardian_is_killed(stub):
     psutil.Process(stub.launches()[0]["pid"]).parent().kill()
     assert "guards the trial was killed" in finish(run)[0].fault
     wait_until(lambda: not stub.processes(), limit_s=5)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "is_final", "stays"),
+    [
+        ("torch_extensions/fused_adam/lock", "x", False, False),
+        ("torch_extensions/fused_adam/lock", "x", True, False),
+        ("cache/0f3a-GPTDataset-train-shuffle_index.npy", "wb", False, False),
+        ("cache/0f3a-GPTDataset-train-shuffle_index.npy", "r+b", False, True),
+        ("cache/0f3a-GPTDataset-train-shuffle_index.npy", "wb", True, True),
+        ("database/lock", "x", False, True),
+    ],
+)
+def test_a_kill_leaves_no_build_lock_and_no_half_written_index(stub, name, mode, is_final, stays):
+    (path := stub.folder / name).parent.mkdir(parents=True)
+    if mode.startswith("r"):
+        path.write_text("finished")
+    code = f"import time; file = open({name!r}, {mode!r}); open('opened', 'w').close(); time.sleep(100)"
+    run = start(stub, devices=["0"], argv=[sys.executable, "-S", "-c", code], is_final=is_final)
+    wait_until((stub.folder / "opened").exists)
+    run.stop()
+    assert path.exists() is stays
+
+
+def test_the_real_trainings_files_stay_on_a_node_without_the_drivers_folder(stub):
+    command = Command(["sh", "-c", f"echo 50000 > {late('trial_dir')}/checkpoint"], {}, {})
+    folder = stub.folder / "not-shared" / "best"
+    orders = Orders(command, LogFormat("tps"), str(folder), str(stub.folder), logical_gpus=True, is_final=True)
+    finish(NodeRun(orders, ["0"], Rendezvous(["127.0.0.1"], 1234, [[1]]), 0))
+    assert (folder / "checkpoint").read_text() == "50000\n"

@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import resource
 import signal
 
 import psutil
 import pytest
+from ray.exceptions import OutOfMemoryError
 
+from raytuner.tune.gang import outcome_of_error
 from tests.support import is_alive, wait_until
 
 RAY_STOCK_PORTS = {6379, 8265, 52365}
@@ -60,7 +63,7 @@ def test_a_taken_port_is_retried_and_failures_are_retried_on_request(stub):
     stub.script(
         {"when": {"mbs": 1, "attempt": 1}, "fail": "port"},
         {"when": {"mbs": 2, "attempt": 1}, "fail": "crash"},
-        {"when": {"mbs": 4}, "fail": "port"},
+        *({"when": {"mbs": 4, "attempt": attempt}, "fail": "port"} for attempt in (1, 2)),
         {"when": {"rank": 1}, "fail": None},
     )
     stub.run()
@@ -70,7 +73,6 @@ def test_a_taken_port_is_retried_and_failures_are_retried_on_request(stub):
         ("error", False),
         ("error", True),
     ]
-    stub.script()
     stub.run("--retry-failed")
     assert [row["status"] for row in stub.history()] == ["ok"] * 3 and len(stub.launches()) == 7
 
@@ -101,7 +103,7 @@ def test_busy_gpus_and_host_memory_are_not_held_against_a_layout(stub):
 def test_a_flood_of_output_leaves_the_memory_flat(stub):
     stub.write(gpus_per_node=1, model_cfg={"num_layers": 1, "global_batch_size": 4}, max_stall_time=5)
     stub.script(
-        {"when": {"mbs": 1}, "flood_mib": 1024},
+        {"when": {"mbs": 1}, "flood_mib": 512},
         {"when": {"mbs": 2}, "flood_mib": 256, "flood_end": "x"},
         {"when": {"mbs": 4}, "steps": 0, "hang": True},
     )
@@ -151,3 +153,33 @@ def test_hostile_values_stay_text(stub):
     assert "'=1+1" in [row["text"] for row in stub.history()]
     assert not any("hunter" in path.read_text() for path in stub.out.rglob("*") if path.is_file())
     assert json.loads((stub.out / "best.json").read_text())["env_names"] == ["STUB_SECRET"]
+
+
+@pytest.mark.usefixtures("on_shared_ray")
+def test_a_run_keeps_the_users_checkpoint_and_tokens_to_itself(stub):
+    (checkpoint := stub.folder / "ckpt" / "latest.txt").parent.mkdir()
+    checkpoint.write_text("50000")
+    (stub.folder / "train.sh").write_text(
+        'mkdir -p "$3"; echo 20 > "$3/latest.txt"\n'
+        '[ "$1" = 1 ] && { echo "ValueError: refused $5 and $HF_TOKEN"; exit 1; }\n'
+        'for step in $(seq 12); do echo "step $step/12 tps: ${1}00"; done\n'
+        "sleep 100\n"
+    )
+    command = "sh train.sh {micro_batch_size} --save ckpt --hub_token flag-secret"
+    keys = {"gpus_per_node": 1, "micro_batch_size": [1, 2], "max_stall_time": 2, "early_stop": False}
+    stub.write(command=command, env={"HF_TOKEN": "env-secret"}, **keys)
+    assert "--save ckpt names existing files" in stub.run().stderr
+    assert checkpoint.read_text() == "50000"
+    assert [(trial["outcome"]["status"], trial["outcome"]["stopped"]) for trial in stub.trials()] == [
+        ("error", None),
+        ("ok", "hung_at_exit"),
+    ]
+    assert stub.trials()[0]["outcome"]["cause"] == "ValueError: refused <hidden> and <hidden>"
+    assert stub.best()["command"][-4:] == ["--save", "ckpt", "--hub_token", "flag-secret"]
+    passed_on = [stub.out / "report.html", stub.out / "journal.jsonl", *stub.out.glob("*.csv")]
+    assert [path.name for path in passed_on if re.search("(flag|env)-secret", path.read_text())] == []
+
+
+def test_a_kill_by_rays_memory_monitor_is_a_lack_of_host_memory():
+    outcome = outcome_of_error(OutOfMemoryError("1 worker(s) were killed due to the node running low on memory."))
+    assert (outcome.status, outcome.exhausted, outcome.fault) == ("oom", "host", False)

@@ -1,11 +1,13 @@
 """The whole product on real Ray, with the stub trainer."""
 
+import json
 import os
 import subprocess
 import sys
 
 import pytest
 
+from tests import misbehaving_trainer
 from tests.support import ROOT
 
 
@@ -156,3 +158,15 @@ def test_a_live_run_hands_tune_the_axes_and_follows_the_users_sampler(stub):
     axes = {"mp_degree": [1, 2], "dp_degree": [1, 2], "micro_batch_size": [1, 2, 4], "shape": [[1, 2], {"a": 1}]}
     assert str(axes) in result.stdout and "the sampler was asked: True" in result.stdout
     assert [row["status"] for row in stub.history()] == ["ok", "ok"]
+
+
+@pytest.mark.usefixtures("on_shared_ray")
+def test_a_winner_that_fails_its_longer_run_gives_way_to_the_next(stub):
+    stub.path.write_text(json.dumps(misbehaving_trainer.job_keys("leak") | {"micro_batch_size": [2, 4]}))
+    assert "Its longest run was" in stub.run().stdout
+    assert [trial["outcome"]["status"] for trial in stub.trials()] == ["ok", "ok", "oom", "ok"]
+    best = stub.best()
+    assert (best["candidate"]["micro_batch_size"], best["warnings"]) == (2, [])
+    assert best["longest_run_steps"] >= 60
+    stub.run()
+    assert len(stub.trials()) == 4

@@ -1,0 +1,29 @@
+import pytest
+
+from raytuner.core.secrets import hide_secrets, secrets_in
+
+
+@pytest.mark.parametrize(
+    ("words", "env"),
+    [
+        (["--hub_token", "s3cr3t-value"], {}),
+        (["--wandb-api-key=s3cr3t-value"], {}),
+        (["logger.password=s3cr3t-value"], {}),
+        (["bash", "-c", "HF_TOKEN='s3cr3t-value' python train.py"], {}),
+        ([], {"HF_TOKEN": "s3cr3t-value"}),
+        ([], {"AWS_SECRET_ACCESS_KEY": "s3cr3t-value"}),
+    ],
+)
+def test_a_secret_is_hidden_wherever_a_log_repeats_it(words, env):
+    assert hide_secrets("401 for s3cr3t-value.", secrets_in(["train", *words], env)) == "401 for <hidden>."
+
+
+def test_the_tokens_of_a_tokenizer_are_no_secrets():
+    line = "train --eos_token <|end|> --max_tokens 4096 --tokenizer gpt2 --use_auth_token true --text_key content"
+    assert hide_secrets(line, secrets_in(line.split(), {"TOKENIZERS_PARALLELISM": "false"})) == line
+
+
+def test_a_password_in_an_address_is_hidden():
+    assert (
+        hide_secrets("cannot reach https://me:pa55word@example.org/x") == "cannot reach https://<hidden>@example.org/x"
+    )
