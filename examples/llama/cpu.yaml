@@ -3,11 +3,12 @@
 # The memory cap stands in for the size of a GPU: the largest layouts really fail to allocate.
 command: >-
   python train.py --layers 4 --hidden-size 192 --heads 8 --kv-heads 4 --intermediate-size 512
-  --vocab-size 512 --seq-length 128 --steps 6 --memory-cap-mib 42
+  --vocab-size 512 --seq-length 128 --steps 200 --memory-cap-mib 42
   --dp {dp_degree} --mp {mp_degree} --pp {pp_degree} --vpp {vpp_degree}
   --sharding-degree {sharding_degree} --sharding-stage {sharding_stage}
   --micro-batch-size {micro_batch_size} --global-batch-size {global_batch_size}
   --recompute {use_recompute} --recompute-granularity {recompute_granularity}
+trial_args: --steps {trial_steps}
 cwd: .
 gpus_per_node: 4
 
@@ -34,6 +35,8 @@ use_recompute: auto
 recompute_granularity: [full, full_attn]
 
 current_layout: {dp_degree: 4, micro_batch_size: 1, use_recompute: true}
+warmup_steps: 2
+confirm_steps: 20
 task_limit: 18
 max_search_time: 170
 max_time_per_task: 60

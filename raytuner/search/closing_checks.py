@@ -1,5 +1,6 @@
 """The trials that are added to the search proper, so that no single bad trial decides the winner."""
 
+import math
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -21,8 +22,8 @@ _CHANCE_TO_BE_BEST = 0.03
 _STRAGGLE, _CHANCE_THAT_IT_STRAGGLED = 0.15, 0.6
 _NEAR_THE_BEST, _CHANCE_TO_BE_NEAR = 0.05, 0.12
 """A straggler also makes similar layouts look slow, so it need not itself be the best to hide the best."""
-_WORST_STRAGGLE = 1.5
-"""A layout that takes this much longer than the best is simply slow, and a long run of it would be dear."""
+_WORST_STRAGGLE = math.log(2.5)
+"""A layout that takes 2.5 times as long as the best is simply slow, and a long run of it would be dear."""
 _EARLY_RESULT_COUNTS = range(3, 7)
 _FAILURES_THAT_MAKE_A_PATTERN = 3
 
