@@ -19,7 +19,9 @@ STEP = re.compile(
     re.IGNORECASE,
 )
 """Its groups are the step, and the total number of steps if the line gives one."""
-_BAR = re.compile(r"[|:] *(?P<done>[\d.]+\w?)/(?P<total>[\d.]+\w?) \[(?P<elapsed>\d{1,4}(?::\d\d){1,2})<")
+_BAR = re.compile(r"[|:━╸╺] *(?P<done>[\d.]+\w?)/(?P<total>[\d.]+\w?) \[?(?P<elapsed>\d{1,4}(?::\d\d){1,2})(?:<| •)")
+"""As tqdm draws it, or Rich."""
+_RANK = re.compile(r"\[(?:rank|default)[ :=]?(\d{1,6})\]", re.IGNORECASE)
 _WORD = re.compile(r"[A-Za-z_]{2,}")
 
 
@@ -72,6 +74,7 @@ class Recorder:
         self._ranks = ranks
         self._steps: deque[str] = deque(maxlen=_STEPS_REMEMBERED if step_pattern or ranks > 1 else 2)
         self._copies = 0
+        self._first_rank: str | None = None
         self._counted_at = float("-inf")
         self._tracks: dict[str | None, _Track] = {}
         self._track = _Track()
@@ -98,6 +101,11 @@ class Recorder:
         match = self._step_pattern.search(line) if self._step_pattern else bar or STEP.search(line)
         label, total = (*match.groups(), None)[:2] if match else (None, None)
         step = int(label) if label and label.isdecimal() else None
+        if label is None and (rank := _RANK.search(line)):
+            # Without a step number, only the rank's label tells a step's copies apart.
+            self._first_rank = self._first_rank or rank[1]
+            if rank[1] != self._first_rank:
+                return False
         if len(self._steps) < 2 and is_real_step:
             self._with_copies.add(value, None)
         if self._is_copy(label) or (len(self._tracks) >= _MOST_BARS and (bar and bar["total"]) not in self._tracks):

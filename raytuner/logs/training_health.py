@@ -14,7 +14,10 @@ _NAN_LOSSES_TO_GIVE_UP, _NAN_NORMS_TO_GIVE_UP = 10, 30
 _AFTER_LABEL = r"""(?: ?\([^()]{0,20}\))?\\?["']?\s{0,20}[:=|]?\s{0,20}\\?["']?(?:tensor\()?"""
 _FIGURE = _AFTER_LABEL + r"""(?P<value>[-+]?(?:nan|inf)\b|[-+.]?\d)"""
 _NOT_OF_A_STEP = r"(?<![\w-])(?<!val )(?<!eval )(?<!test )(?<!best )(?<!val/)(?<!eval/)(?<!validation )(?<!max )"
-_LOSS = re.compile(_NOT_OF_A_STEP + r"(?:(?:train(?:ing)?|lm|total|reduced_train|global_avg)_)?loss" + _FIGURE, re.I)
+_MAIN_LOSS = (
+    r"(?:(?:train(?:ing)?|lm|total|reduced_train|global_avg|ce|cross_?entropy)_?)?loss(?:_step|/train(?:/total)?)?"
+)
+_LOSS = re.compile(_NOT_OF_A_STEP + _MAIN_LOSS + _FIGURE, re.IGNORECASE)
 _NORM = re.compile(_NOT_OF_A_STEP + r"(?:g|grad(?:ient)?[ _-]?)norm" + _FIGURE, re.IGNORECASE)
 _SKIPPED_COUNT = re.compile(r"skipped[ _](?:iterations|steps)\W{1,10}(\d{1,12})", re.IGNORECASE)
 _SKIP_NOTICE = re.compile(

@@ -80,7 +80,7 @@ _SOURCE_LINE = re.compile(r"^(?:\[\w+\]: ?)?\s+(?:File \"|raise |except |frame #
 _HARDWARE = re.compile(
     r"uncorrectable (?:ECC|NVLink)|ECC (?:error|uncorrectable)|ECC_?Uncorrectable|double.bit ECC|\bXid\b.{0,40}\d"
     r"|fallen off the bus|GPU is lost|NET/(?:IB|OFI|EFA)\b.{0,200}(?:completion|error|fail)|IBV_WC_\w+_ERR"
-    r"|ibv_\w+ failed|retry (?:counter )?exceeded",
+    r"|ibv_\w+ failed|retry (?:counter )?exceeded|DUE TO NODE FAILURE|are busy or unavailable",
     re.IGNORECASE,
 )
 _CRASH_SIGNAL = re.compile(r"(?:exitcode|return code)\W{1,5}-(?:4|7|8|11)\b")

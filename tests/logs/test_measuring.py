@@ -101,6 +101,16 @@ def test_a_step_counts_once_however_many_ranks_print_it():
     assert (outcome(log).readings, outcome(log).metric) == (12, 1000)
 
 
+def test_without_step_numbers_the_ranks_labels_tell_the_copies_apart():
+    result = outcome([f"[rank{rank}]: tps: {rate}" for rate in [200] * 9 + [1000] * 3 for rank in (1, 0, 2)])
+    assert (result.readings, result.metric) == (12, 1000)
+
+
+@pytest.mark.parametrize("loss", ["train/CrossEntropyLoss=nan", "Train loss/train/total: nan", "train_loss_step=nan.0"])
+def test_the_loss_is_known_under_its_usual_names(loss):
+    assert outcome([loss, "tps: 1000"] * 12).status == "error"
+
+
 def test_a_closing_summary_is_no_step():
     result = outcome([*rates([1.0] * 12), "Average over the whole run, with start-up: tps: 700"])
     assert (result.readings, result.metric) == (12, 1000)
@@ -179,3 +189,8 @@ def test_a_lost_peer_is_the_clusters_fault_unless_that_peer_says_why_it_left(oth
 def test_a_silent_trainer_has_finished_only_if_something_says_so(last_lines, planned_steps, has_finished):
     found = findings([*rates([1.0] * 12), *last_lines], LogFormat("tps"))
     assert has_finished_training({0: found}, {}, planned_steps) is has_finished
+
+
+def test_a_bar_that_is_drawn_only_at_the_end_covers_all_its_steps():
+    result = outcome(["Epoch 0/0  ━━━━━━━━━━━━ 40/40 0:00:02 • 0:00:00 17.85it/s"], "it/s")
+    assert (result.metric, result.steps) == (17.85, 40)
