@@ -25,7 +25,7 @@ def test_a_file_beside_the_job(folder):
     assert (job.metric_cfg.name, values_of(job, "mp_degree")) == ("tokens/s", {1, 2, 4})
     assert line(render(job, mp_degree=2, dp_degree=4)) == " python t.py --tp 2 --batch 1 --accumulate 8 --steps 20 "
     before = job_fingerprint(job, command_builder(job))
-    (folder / "jobs/mine.py").write_text(SOURCE.replace("20", "30"))
+    (folder / "jobs/mine.py").write_text(SOURCE.replace("<= 4", "<= 2"))
     assert job_fingerprint(job, command_builder(job)) != before
 
 
