@@ -15,22 +15,24 @@ from raytuner.wiring.search_setup import search_engine
 from tests.misbehaving_trainer import Crash, Hang
 
 
-def simulate(job, lines_of, peak_mib_of=None):
+def simulate(job, lines_of, peak_mib_of=None, fewest_steps=0):
     """`lines_of(layout, launch)` gives a trial's log, and `peak_mib_of(layout)` stands in for NVML.
 
-    Returns the history.
+    No trial is stopped early before `fewest_steps`, as in a live run with short steps. Returns the history.
     """
     queue, launches = TrialQueue(search_engine(job), limits_of(job)), Counter()
     while attempt := queue.next_attempt():
         launches[layout := attempt.trial.layout] += 1
-        outcome = _outcome(attempt, lines_of(layout, launches[layout]), log_format(job), queue.engine.history)
+        outcome = _outcome(
+            attempt, lines_of(layout, launches[layout]), log_format(job), queue.engine.history, fewest_steps
+        )
         if peak_mib_of and outcome.status == "ok":
             outcome = replace(outcome, peak_memory_mib=peak_mib_of(layout), memory_source="nvml")
         queue.complete(attempt, outcome)
     return queue.engine.history
 
 
-def _outcome(attempt, lines, form, history):
+def _outcome(attempt, lines, form, history, fewest_steps):
     follower = LogFollower(form)
 
     def verdict(exit_codes, stopped=None):
@@ -49,7 +51,7 @@ def _outcome(attempt, lines, form, history):
                 reason = reason_to_stop(
                     measure(attempt.trial, so_far, history.objective.metric), history.best(), history.objective
                 )
-            if reason:
+            if reason and so_far.steps >= fewest_steps:
                 return verdict({}, reason)
     except Crash as crash:
         follower.feed(f"{crash}\n".encode())

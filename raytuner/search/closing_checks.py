@@ -58,6 +58,7 @@ def next_check(engine: SearchEngine, limits: Limits) -> Check | None:
         or _crash_again(engine, standings, limits)
         or _straggler_again(engine, standings, most_rechecks=limits.repeats + 1)
         or _larger_micro_batch_again(engine.history, standings)
+        or _improving_again(history, standings, most_rechecks=limits.repeats)
         or _close_leader(leaders, limits, unknown_noise=0.01)
         or _confirmation(engine, standings, limits)
     )
@@ -179,6 +180,20 @@ def _larger_micro_batch_again(history: History, standings: list[Standing]) -> Ch
         return None
     largest = max(slower, key=lambda each: each.layout.micro_batch_size)
     return _again(largest, Kind.RECHECK, "it came out slower than a smaller micro batch")
+
+
+def _improving_again(history: History, standings: list[Standing], most_rechecks: int) -> Check | None:
+    """A layout that sped up during its trial may do so again, as under a batch size that ramps up."""
+    if (best := history.best()) is None:
+        return None
+    improved = [each for each in standings if each.first.outcome.trend < -DISAGREEMENT and each.metric is not None]
+    if sum(map(_was_rechecked, improved)) >= most_rechecks:
+        return None
+    for standing in improved:
+        behind = history.objective.metric.slowdown(standing.metric or 0, best.metric or 0)
+        if len(standing.runs) == 1 and 0 < behind < -standing.first.outcome.trend and history.is_within_limit(standing):
+            return _again(standing, Kind.RECHECK, "it sped up during its trial, and would lead if it did so again")
+    return None
 
 
 def _has_only_larger_micro_batches(layout: Candidate, other: Candidate) -> bool:

@@ -27,6 +27,15 @@ def test_the_right_layout_wins_on_a_misbehaving_trainer(case, gpu_name):
     assert run(case, gpu_name=gpu_name).best().layout.micro_batch_size == CASES[case][0]
 
 
+@pytest.mark.parametrize("fewest_steps", [21, 25, 38])
+def test_a_rival_that_is_still_ramping_up_gets_a_longer_run(fewest_steps):
+    def lines_of(layout, launch):
+        return log_lines("batch ramp", layout.micro_batch_size, launch)
+
+    history = simulate(raytuner.load_job(job_keys("batch ramp")), lines_of, fewest_steps=fewest_steps)
+    assert history.best().layout.micro_batch_size == 4
+
+
 def test_a_clean_run_pays_for_one_confirmation_and_warns_of_nothing():
     history = run("clean")
     assert [each.trial.kind for each in history.measurements] == [Kind.SEARCH] * 3 + [Kind.CONFIRM]
