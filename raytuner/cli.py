@@ -96,9 +96,20 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     report = command("report", "Write report.html for a search, finished or not.", "DIR")
     report.add_argument("folder", metavar="DIR", help="the output folder of a run")
 
-    init = command("init", "Write a job file for a model.", "--model X [options] [-- COMMAND...]")
-    init.add_argument("--model", metavar="X", required=True, help="a Hugging Face name, a folder or a config.json")
-    init.add_argument("--framework", metavar="F", help="megatron, deepspeed, huggingface, torchtitan or paddlenlp")
+    init = command("init", "Write a job file for the command that you train with.", "[options] -- COMMAND...")
+    init.add_argument(
+        "--run-script",
+        action="store_true",
+        help="COMMAND is a launch script: run it up to its training command, with stand-ins for the launchers",
+    )
+    init.add_argument(
+        "--model", metavar="X", help="a Hugging Face name, a folder or a config.json (default: the command's)"
+    )
+    init.add_argument(
+        "--framework",
+        metavar="F",
+        help="megatron, deepspeed, huggingface, lightning, torchtitan, paddlenlp or none (default: recognised)",
+    )
     _add_cluster_flags(init)
     init.add_argument("--gpu-name", metavar="NAME", help="such as H100 or A100-40GB (default: detected)")
     init.add_argument(

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from raytuner.command.config_files import ConfigFile
 from raytuner.command.launchers import starts_own_ranks
-from raytuner.command.placeholders import filled_command, filled_trial_args, layout_names, names_in_braces
-from raytuner.command.rendered import LATE_NAMES, Command, unescape_late
+from raytuner.command.placeholders import filled_command, filled_trial_args, passed_names
+from raytuner.command.rendered import Command, unescape_late
+from raytuner.command.slips import slips
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
-from raytuner.core.wording import did_you_mean
 from raytuner.job.settings import CommandSettings
 
 
@@ -32,6 +32,10 @@ class CommandEditor(ABC):
     def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
         """`is_final` marks the real training, as opposed to a trial."""
 
+    def cautions(self, winner: Candidate) -> list[str]:
+        """What the user should know before training with this layout."""
+        return []
+
     def variant(self, candidate: Candidate) -> str:
         """Any part of the edit that does not follow from `passed_names`, as text by which to tell commands apart."""
         return ""
@@ -49,12 +53,8 @@ class CommandBuilder:
         obstacles = [f"{settings.file}: {message}" for editor in editors for message in editor.obstacles]
         if obstacles and for_launch:
             raise InputError(obstacles[0])
-        self.warnings = [*(warning for editor in editors for warning in editor.warnings), *obstacles]
-        written, known = names_in_braces(settings), layout_names(settings)
-        for name in sorted(written - {*known, *LATE_NAMES}):
-            if hint := did_you_mean(name, {*known, *LATE_NAMES}, cutoff=0.7):
-                self.warnings.append(f"{{{name}}} is not a placeholder and stays as it is{hint}")
-        self.passed_names = (written & known).union(*(editor.passed_names for editor in editors))
+        self.warnings = [*(warning for editor in editors for warning in editor.warnings), *obstacles, *slips(settings)]
+        self.passed_names = passed_names(settings).union(*(editor.passed_names for editor in editors))
         """The values of a layout that reach the trainer."""
 
     def render(self, candidate: Candidate, is_final: bool = False, steps: int | None = None) -> Command:

@@ -4,7 +4,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -94,3 +94,12 @@ def quoted_where_needed(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"y|n|yes|no|on|off|[-+\d:._]+", value, re.IGNORECASE):
         return SingleQuotedScalarString(value)
     return value
+
+
+def flattened(keys: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value under its dotted key, the sections included."""
+    found: dict[str, Any] = {}
+    for key, value in keys.items():
+        found[dotted := f"{prefix}.{key}".lstrip(".")] = value
+        found |= flattened(value, dotted) if isinstance(value, Mapping) else {}
+    return found

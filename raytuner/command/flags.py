@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 
 _FLAG = re.compile(r"--|-[A-Za-z]")
+OVERRIDE = re.compile(r"[+~]{0,2}(?P<name>[A-Za-z_][\w.@]*)=(?!\d[^/]*\.ckpt$)(?P<value>.*)", re.DOTALL)
+"""As Hydra and OmegaConf take them. Lightning's checkpoints have names such as `epoch=3.ckpt`, which are none."""
 
 
 def flag_name(word: str) -> str:
@@ -40,7 +42,7 @@ class Flags:
         self.words += [flag] * on
 
     def remove(self, *flags: str) -> None:
-        """Removes the flags, each with all words up to the next flag."""
+        """Removes the flags, each with all words up to the next flag or `key=value` override."""
         self._cut(flags, most_values=len(self.words))
 
     def _positions(self, flags: Iterable[str]) -> list[int]:
@@ -50,9 +52,13 @@ class Flags:
     def _is_value(self, index: int) -> bool:
         return index < len(self.words) and not _FLAG.match(self.words[index])
 
+    def _belongs_to_flag(self, index: int, is_only_value: bool) -> bool:
+        return self._is_value(index) and (is_only_value or not OVERRIDE.fullmatch(self.words[index]))
+
     def _cut(self, flags: Iterable[str], most_values: int) -> None:
         for index in reversed(self._positions(flags)):
             end = index + 1
-            while "=" not in self.words[index] and end - index <= most_values and self._is_value(end):
+            last = index if "=" in self.words[index] else index + most_values
+            while end <= last and self._belongs_to_flag(end, is_only_value=most_values == 1):
                 end += 1
             del self.words[index:end]

@@ -1,14 +1,17 @@
-"""The launch script that a command runs, if it is a shell script. Its own flags are hidden from the command."""
+"""The script that a command runs. A shell script's own flags are hidden from the command."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from raytuner.command.flags import flag_name
+from raytuner.core.errors import InputError
 from raytuner.job.documents import MAX_JSON_BYTES
 from raytuner.job.text import read_text
 
 SHELLS = {"sh", "bash", "zsh"}
+_COMMAND_OPTION = re.compile(r"-[leux]*c")
 _FLAG = re.compile(r"""(?<![\w-])(--[\w.-]+)(?:[= ]+(["']?)([^\s"'\\)]*))?""")
 
 
@@ -27,20 +30,56 @@ class LaunchScript:
     def passes_arguments_on(self) -> bool:
         return self.text is None or bool(re.search(r"\$\{?[@*]", self.text))
 
+    @property
+    def ranks_per_node(self) -> int | None:
+        """What it tells its launcher, if that is a number, or a variable that is only ever set to one."""
+        text = self.text or ""
+        counts = {*re.findall(r"""--nproc[-_]per[-_]node[= ]+["']?([^\s"')]+)""", text)}
+        if len(counts) == 1 and (variable := re.fullmatch(r"\$\{?(\w+)\}?", min(counts))):
+            counts = {*re.findall(rf"""\b{variable[1]}=["']?([^\s"';]*)""", text)}
+        return int(min(counts)) if len(counts) == 1 and min(counts).isdecimal() else None
+
     def has(self, flag: str) -> bool:
         return flag_name(flag) in map(flag_name, self.flags)
 
 
-def launch_script(words: list[str] | tuple[str, ...], cwd: Path) -> LaunchScript | None:
+def launch_script(words: Sequence[str], cwd: Path) -> LaunchScript | None:
     for index, word in enumerate(words):
         follows_shell = any(Path(earlier).name in SHELLS for earlier in words[:index]) and not word.startswith("-")
-        if word in ("-c", "-lc", "-ec") or word.endswith(".py"):
+        if _COMMAND_OPTION.fullmatch(word) or word.endswith(".py"):
             return None
         is_program = index == 0 or not words[index - 1].startswith("--") or words[index - 1] == "--no-python"
-        if follows_shell or (word.endswith((".sh", ".bash")) and is_program):
-            path = cwd / word
-            is_readable = path.is_file() and path.stat().st_size <= MAX_JSON_BYTES
-            return LaunchScript(
-                word, re.sub(r"(?m)(^|\s)#.*", "", read_text(path, MAX_JSON_BYTES)) if is_readable else None
-            )
+        is_shell_file = word.endswith((".sh", ".bash")) or (
+            index == 0 and "/" in word and _has_shell_header(cwd / word)
+        )
+        if follows_shell or (is_shell_file and is_program):
+            text = _text_of(cwd / word)
+            return LaunchScript(word, text and re.sub(r"(?m)(^|\s)#.*", "", text))
     return None
+
+
+def shell_line(words: Sequence[str]) -> str | None:
+    """The text after `bash -c`."""
+    for index in range(2, len(words)):
+        if _COMMAND_OPTION.fullmatch(words[index - 1]) and any(Path(word).name in SHELLS for word in words[:index]):
+            return words[index]
+    return None
+
+
+def python_source(words: Sequence[str], cwd: Path) -> str:
+    """The text of the Python script that the command runs. Empty if it has none on this machine."""
+    for before, word in zip(["", *words], words):
+        if before == "-m" or word.endswith(".py"):
+            return _text_of(cwd / (f"{word.replace('.', '/')}.py" if before == "-m" else word)) or ""
+    return ""
+
+
+def _text_of(path: Path) -> str | None:
+    try:
+        return read_text(path, MAX_JSON_BYTES) if path.is_file() else None
+    except (InputError, OSError):
+        return None
+
+
+def _has_shell_header(path: Path) -> bool:
+    return bool(re.match(r"#!.*\b(ba|z)?sh\b", _text_of(path) or ""))

@@ -6,7 +6,7 @@ from typing import Any
 
 from raytuner.command.builder import CommandBuilder
 from raytuner.command.placeholders import layout_values
-from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
+from raytuner.core.axis_table import AXES, AXIS_BY_NAME, built_in_axis, is_inert
 from raytuner.core.candidate import Candidate
 
 logger = logging.getLogger("raytuner")
@@ -14,7 +14,7 @@ logger = logging.getLogger("raytuner")
 
 def _varied_axes(candidates: Sequence[Candidate]) -> list[str]:
     def is_varied(name: str) -> bool:
-        if (axis := AXIS_BY_NAME.get(name)) is None:
+        if (axis := built_in_axis(name, candidates[0])) is None:
             return any(candidate.as_dict()[name] != first[name] for candidate in candidates)
         # An axis that is inert in some layouts varies only if its value differs among the others.
         values = (getattr(candidate, name) for candidate in candidates if not is_inert(axis, candidate))

@@ -85,6 +85,8 @@ class Axis:
     """The value at which the axis does nothing, or does what trainers do when they are not told."""
     is_optional: bool = True
     """An optional axis is None in a layout, and is shown nowhere, unless the job names it."""
+    yields_its_name: bool = False
+    """For an axis that a later release added: in a job that does not name it, a custom axis may have its name."""
     needs: str | None = None
     """The name of an earlier axis. While that one is at its neutral value, this one is inert: it has no effect."""
     inert_reason: str = ""

@@ -169,12 +169,30 @@ AXES = (
         feature=lambda c: c.granularity / 3,
         label=lambda layout: "",
     ),
+    Axis(
+        name="offload",
+        short_names=("offload",),
+        description="What is kept in host memory: nothing, the optimizer's state, or the weights as well.",
+        kind=one_of("all", "optimizer", "none"),
+        neutral="none",
+        yields_its_name=True,
+        # It saves GPU memory but costs host memory, so running out of memory with it says nothing of other values.
+        memory=Memory.UNKNOWN,
+        blame=Blame.VALUE | Blame.USE,
+        feature=lambda c: c.offload_level,
+        label_place=12,
+    ),
 )
 
 AXIS_BY_NAME = {axis.name: axis for axis in AXES}
 AXIS_BY_SHORT_NAME = {short_name: axis for axis in AXES for short_name in axis.short_names}
 AXES_IN_COLUMN_ORDER = tuple(sorted(AXES, key=lambda axis: axis.is_optional))
 """Paddle's history.csv has a column for each axis that is not optional. The optional ones follow those."""
+
+
+def built_in_axis(name: str, layout: Any) -> Axis | None:
+    """None if the name is that of one of the layout's custom axes or refined ops."""
+    return None if name in dict(layout.custom + layout.refined) else AXIS_BY_NAME.get(name)
 
 
 def is_inert(axis: Axis, layout: Any) -> bool:

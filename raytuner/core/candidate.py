@@ -50,6 +50,7 @@ class Candidate:
     """"layout"; "probe" for the batch size; "replica" and "twin" under dp_estimation."""
     estimated_dp_degree: int | None = None
     sharding_overlap: bool | None = None
+    offload: str | None = None
 
     @property
     def num_gpus(self) -> int:

@@ -3,7 +3,7 @@
 import re
 
 from raytuner.core.axis import SWITCH, Axis
-from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
+from raytuner.core.axis_table import AXES, built_in_axis, is_inert
 from raytuner.core.candidate import Candidate
 
 _AXES_IN_LABEL_ORDER = sorted(AXES, key=lambda axis: axis.label_place)
@@ -17,7 +17,7 @@ def layout_label(layout: Candidate) -> str:
     parts += [
         f"{name}={value}"
         for name, value in layout.as_dict().items()
-        if name not in AXIS_BY_NAME and name not in _NOT_IN_LABELS and value is not None
+        if built_in_axis(name, layout) is None and name not in _NOT_IN_LABELS and value is not None
     ]
     return " ".join(filter(None, parts))
 

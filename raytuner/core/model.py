@@ -53,6 +53,9 @@ class Model:
     """Per parameter, averaged in the same way."""
     stated: Mapping[str, int] = field(default_factory=dict, hash=False)
     """The whole numbers that model_cfg itself gives, by key. Rules use only these, as a guess must bar no layout."""
+    layer_weight_bytes: float | None = None
+    """Of one stored weight of a layer, if those are quantised. The embeddings never are."""
+    has_fused_loss: bool = False
     missing: tuple[str, ...] = ()
     """The keys of model_cfg without which the estimates can only order the layouts, and give no figures."""
 

@@ -85,7 +85,9 @@ class Estimator:
             seen = MemoryInputs.joined([each.memory for each, _ in self._sized] or [self.physics.memory.take([0])])
             capacity_mib = None if self.model.missing else self.hardware.memory_mib
             observations = [observation for _, observation in self._sized]
-            self._memory = MemoryPosterior(seen, observations, capacity_mib, 2 * self._typical_mib)
+            self._memory = MemoryPosterior(
+                seen, observations, capacity_mib, 2 * self._typical_mib, self.model.has_fused_loss
+            )
         return self._memory.forecast(physics.memory, self._objective.memory_limit_mib)
 
     def chance_to_be_faster(self, trial: Trial, log_times: Sequence[float]) -> list[float]:

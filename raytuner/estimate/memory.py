@@ -8,6 +8,8 @@ from raytuner.space.columns import Columns
 
 MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "workspace")
 _MIB = 1024 * 1024
+_FUSED_LOSS_TOKENS = 2048
+"""A fused loss works through the tokens in chunks of about this size."""
 
 
 def memory_parts_mib(model: Model, layer: Layer, c: Columns) -> np.ndarray:
@@ -37,14 +39,25 @@ def _stage_bytes(model: Model, layer: Layer, c: Columns, is_last: bool) -> np.nd
 
     has_head = is_last | (c.pp == 1)
     # The logits, and their fp32 softmax for the loss.
-    logits = has_head * tokens * model.vocabulary / c.mp * (model.value_bytes + 4)
+    logit_rows = np.minimum(tokens, _FUSED_LOSS_TOKENS) if model.has_fused_loss else tokens
+    logits = has_head * logit_rows * model.vocabulary / c.mp * (model.value_bytes + 4)
     activations = tokens * layers * layer.kept_bytes * _micro_batches_in_flight(c, is_last)
     # During a layer's backward pass, ZeRO 2 holds that layer's whole gradients, and ZeRO 3 its whole weights too.
-    gathered_bytes = (c.stage >= 2) * model.gradient_bytes + (c.stage >= 3) * model.value_bytes
+    gathered_bytes = (c.stage >= 2) * model.gradient_bytes + (
+        (c.stage >= 3) | (c.offload_level == 2)
+    ) * model.value_bytes
     gathered = np.maximum(layer_parameters, embedding) * gathered_bytes
     # The largest matrix's fresh gradient exists for a moment before it is added to the accumulated one.
     fresh = np.maximum(embedding, layer.largest_matrix_values) * min(model.value_bytes, model.gradient_bytes)
     # The layer in its backward pass has all its activations, recomputed or not, and their gradients.
     workspace = tokens * (2 * layer.whole_bytes - layer.kept_bytes) + np.maximum(gathered, fresh)
-    state = (held(3) * model.value_bytes, held(2) * model.gradient_bytes, held(1) * model.optimizer_bytes)
+    saved_by_quantising = (
+        layers * layer_parameters * (model.value_bytes - (model.layer_weight_bytes or model.value_bytes))
+    )
+    state = (
+        held(3) * (model.value_bytes - saved_by_quantising / total) * ((c.offload_level < 2) | (c.stage == 2)),
+        # From stage 2, gradients go to the host as soon as they are reduced.
+        held(2) * model.gradient_bytes * ((c.offload_level == 0) | (c.stage == 1)),
+        held(1) * model.optimizer_bytes * (c.offload_level == 0),
+    )
     return np.stack([*state, activations, logits, workspace])

@@ -22,6 +22,8 @@ _TREND_WIDTH = 0.02
 _CUSTOM_ON_ACTIVATIONS, _CUSTOM_ON_STATE = 0.5, 0.15
 _USABLE_SHARE, _USABLE_WIDTH, _UNKNOWN_CAPACITY_WIDTH = 0.92, 0.06, 1.5
 MISLEADING_OOM_CHANCE, MISLEADING_PEAK_CHANCE = 0.03, 0.03
+_CHANCE_OF_PLAIN_DESPITE_FUSING = 0.1
+"""The libraries that fuse the loss, such as Liger, fuse the norms and the MLP too."""
 _ROOT_TWO_PI = np.sqrt(2 * np.pi)
 
 
@@ -181,6 +183,7 @@ class MemoryPosterior:
         observations: Sequence[MemoryObservation],
         capacity_mib: float | None,
         typical_mib: float,
+        has_fused_kernels: bool = False,
     ) -> None:
         """Where the capacity is unknown it is learned, starting from `typical_mib`."""
         if capacity_mib:
@@ -190,6 +193,8 @@ class MemoryPosterior:
         # The overhead is that of a large GPU. It is scaled down where it would outweigh a toy model.
         overhead_scale = min(1.0, (capacity_mib or typical_mib) / 16_384)
         priors = [p._replace(overhead_mib=p.overhead_mib * overhead_scale) for p in (LEAN_TRAINER, PLAIN_TRAINER)]
+        if has_fused_kernels:
+            priors[1] = priors[1]._replace(chance=_CHANCE_OF_PLAIN_DESPITE_FUSING)
         self._trainers = [TrainerPosterior(prior, capacity, seen, observations) for prior in priors]
         self._chances = softmax([np.log(p.chance) + each.log_evidence for p, each in zip(priors, self._trainers)])
 

@@ -17,6 +17,8 @@ _LAUNCH_S_PER_LAYER = 2.5e-3
 _LAUNCH_S_PER_COLLECTIVE = 3e-5
 _INTRA_NODE_LATENCY_S = 5e-6
 _INTER_NODE_LATENCY_S = 2e-5
+_HOST_BYTES_S = 25e9
+"""About what PCIe carries, and also one GPU's share of the host's memory bandwidth."""
 _BUCKET_BYTES = 1e8
 _STAGE_WAITS = 10
 """A handover between stages also stops the host, so it costs as much as many waits on the GPU."""
@@ -94,6 +96,9 @@ def time_terms_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> 
 
     parameters = layers * layer_parameters + embedding * embeddings_per_stage(model, c)
     updated = parameters / np.where(c.stage > 0, c.sharding * c.cp, 1)
+    state_bytes = updated * (model.optimizer_bytes + model.gradient_bytes)
+    # Offloaded weights come over to the GPU for each forward and each backward pass.
+    fetched_bytes = (c.offload_level == 2) * 2 * c.micro_batches * updated * (model.layer_weight_bytes or size)
     jitter_s = _INTRA_NODE_LATENCY_S * (1 + np.log2(c.nodes))
     return {
         "matmul": slots * (layers * tokens * (matmul + attention) / flop_s + head / c.pp),
@@ -101,7 +106,8 @@ def time_terms_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> 
         "launch": slots * layers * launch,
         # The last stage also runs the head, unless the trainer gives it fewer layers.
         "imbalance": c.micro_batches * head * (1 - 1 / c.pp),
-        "optimizer": updated * 3 * (model.optimizer_bytes + model.gradient_bytes) / bytes_s,
+        "optimizer": 3 * state_bytes / np.where(c.offload_level > 0, _HOST_BYTES_S, bytes_s)
+        + fetched_bytes / _HOST_BYTES_S,
         "tensor_intra": slots * layers * tensor[0],
         "tensor_inter": slots * layers * tensor[1],
         "pipeline_intra": slots * (handover[0] + (c.pp > 1) * c.vpp * 4 * _LAUNCH_S_PER_COLLECTIVE),

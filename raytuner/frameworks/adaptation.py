@@ -1,43 +1,44 @@
 """Runs an adapter over the command of each layout."""
 
-import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from raytuner.command.builder import CommandEditor
-from raytuner.command.launchers import place_launcher, starts_own_ranks
-from raytuner.command.placeholders import filled_command
+from raytuner.command.draft import Sources, rendered
+from raytuner.command.launchers import starts_own_ranks
+from raytuner.command.placeholders import filled_command, passed_names
+from raytuner.command.placement import place_launcher
 from raytuner.command.rendered import Command
-from raytuner.command.scripts import SHELLS
+from raytuner.command.scripts import shell_line
+from raytuner.command.wrappers import run_script_advice
+from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import Candidate
 from raytuner.frameworks.base import Framework
-from raytuner.frameworks.invocation import Invocation, Sources, rendered
+from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.job.schema import Job
-from raytuner.job.splitting import command_settings
+from raytuner.job.settings import CommandSettings
 
 
 class FrameworkEditor(CommandEditor):
-    def __init__(self, job: Job, framework: Framework) -> None:
+    def __init__(self, job: Job, settings: CommandSettings, framework: Framework, example: Candidate) -> None:
         """Raises InputError for a command that no flag can reach."""
         super().__init__()
-        settings = command_settings(job)
-        self._job, self._framework, self._is_per_node = job, framework, starts_own_ranks(settings)
-        self._sources = Sources(job, job.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")))
+        self._job, self._settings, self._framework = job, settings, framework
+        self._is_per_node, self._sources = starts_own_ranks(settings), Sources(settings)
         self.passed_names = {*framework.axes, "global_batch_size", "gradient_accumulation_steps"}
+        self.passed_names -= job.custom_search_dim.keys()
         self.prepares_data_once = framework.prepares_data_once
         self.uses_paddle_launcher = framework.uses_paddle_launcher
         if not job.command:
             return
-        self._check(Invocation(job, job.command))
+        self._check(self._as_written())
         # One edit now reads the user's files, so that a bad one does not show up in the middle of a search.
-        self.edit(filled_command(settings, Candidate(), settings.trial_steps), Candidate(), is_final=False)
+        self.edit(filled_command(settings, example, settings.trial_steps), example, is_final=False)
+        self.warnings += self._outdated_releases()
         self.files = [file for file in self._sources.files.values() if file]
-        self.obstacles = [
-            f"the file {spelling!r} in the command does not exist in {settings.working_directory}"
-            for spelling, file in self._sources.files.items()
-            if file is None
-        ]
+        self.obstacles = [*self._unreachable_script(), *self._sources.missing_files()]
 
     def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
         if not command.argv:
@@ -52,18 +53,46 @@ class FrameworkEditor(CommandEditor):
         edited = rendered(call, keep_launcher=self._is_per_node)
         return replace(edited, env=command.env | edited.env, steps=command.steps)
 
+    def cautions(self, winner: Candidate) -> list[str]:
+        return [*self._framework.cautions(self._as_written(), _spelled_out(winner, self._job.use_sequence_parallel))]
+
+    def _as_written(self) -> Invocation:
+        return Invocation(self._job, self._settings.words, self._sources)
+
     def _check(self, call: Invocation) -> None:
-        program = Path(call.words[0]).name if call.words else ""
-        if not program:
+        if not call.words:
             raise call.error("the command has a launcher but no script")
-        if call.launcher_name not in (None, "paddle") and not self._is_per_node:
-            raise call.error(f"{call.launcher_name} starts the ranks itself, so set `launcher: per_node`")
-        if program in SHELLS and any(word in ("-c", "-lc", "-ec") for word in call.words[1:3]):
-            raise call.error(f"flags cannot be set inside `{program} -c`; give the training command itself")
-        if program in SHELLS or program.endswith(".sh"):
-            self.warnings.append(
-                'the layout is added to the arguments of your shell script, which must end its own with "$@"'
-            )
+        if shell_line(call.words):
+            program = Path(call.words[0]).name
+            raise call.error(f"flags cannot be set inside `{program} -c`; {run_script_advice(self._settings.words)}")
+
+    def _outdated_releases(self) -> Iterator[str]:
+        for package, oldest in self._framework.oldest_releases(self._as_written()).items():
+            if (found := self._sources.version(package)) and found < tuple(map(int, oldest.split("."))):
+                yield (
+                    f"{package} {'.'.join(map(str, found))} is older than {oldest}, the oldest release that raytuner "
+                    "supports. It may refuse the trials' flags or log no speed; upgrade it if they fail"
+                )
+
+    def _unreachable_script(self) -> Iterator[str]:
+        if (script := self._sources.script) is None:
+            return
+        advice = run_script_advice(self._settings.words)
+        # The job may hand the layout to the script by placeholders, and use the framework only to read the log.
+        by_hand = (passed_names(self._settings) | self._job.run_cmd.keys()) & AXIS_BY_NAME.keys()
+        if script.text is None:
+            self.warnings.append(f'{script.name} is not on this machine; it has to end its training command with "$@"')
+        elif not script.passes_arguments_on and not by_hand:
+            yield f'{script.name} does not pass "$@" on, so every trial would run the same layout; {advice}'
+        for flag, axis in self._framework.fixed_by_script.items():
+            selector = getattr(self._job, axis)
+            if (
+                script.has(flag)
+                and selector
+                and axis not in by_hand
+                and (not isinstance(selector, tuple) or len(selector) > 1)
+            ):
+                yield f"{script.name} sets {flag}, which no later flag can undo, so {axis} cannot be searched; {advice}"
 
 
 def _spelled_out(c: Candidate, always_splits_sequence: bool) -> Candidate:

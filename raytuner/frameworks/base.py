@@ -27,6 +27,12 @@ class Framework:
     uses_paddle_launcher: ClassVar[bool] = False
     prepares_data_once: ClassVar[bool] = False
     """The trainer's first run writes a cache that others must not read meanwhile, so the first trial runs alone."""
+    fixed_by_script: ClassVar[Mapping[str, str]] = {}
+    """The flags that no later flag can undo, each with the axis that cannot be searched if a launch script has it."""
+
+    def oldest_releases(self, call: Invocation) -> Mapping[str, str]:
+        """By package, the oldest release that the adapter supports. An older one gets a warning."""
+        return {}
 
     def constraints(self, call: Invocation) -> Iterable[Rule]:
         """The trainer's own rules. `call` is the command as the user wrote it."""
@@ -36,9 +42,13 @@ class Framework:
         """Puts the layout into the command, for a trial and for the real training alike.
 
         In `layout`, no degree is None, and the stage is 0 exactly when the sharding degree is 1.
-        `use_recompute` and `sequence_parallel` are None where the job leaves them to the user's command.
+        `use_recompute`, `sequence_parallel` and `offload` are None where the job leaves them to the user's command.
         """
         raise NotImplementedError
 
     def shorten(self, call: Invocation, layout: Candidate) -> None:
         """Makes the configured command a trial: a few logged steps that touch none of the user's output."""
+
+    def cautions(self, call: Invocation, layout: Candidate) -> Iterable[str]:
+        """Warnings to show if this layout wins, as about checkpoints. `call` is the command as the user wrote it."""
+        return ()

@@ -3,11 +3,14 @@
 from collections.abc import Iterator, MutableMapping
 from typing import Any, ClassVar
 
+from raytuner.command.draft import Draft
+from raytuner.command.flags import Flags
 from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
-from raytuner.frameworks.base import TRIAL_LOSS_SCALE, Framework
+from raytuner.frameworks.base import Framework
+from raytuner.frameworks.deepspeed_config import set_batch_and_stage, sharding_in, shorten_config
 from raytuner.frameworks.invocation import Invocation
-from raytuner.frameworks.trainer_rules import is_sharded
+from raytuner.frameworks.state_sharding import StateSharding, checkpoint_cautions, sharding_rules
 from raytuner.logs.formats import LogStyle
 
 _CONFIG_FLAGS = ("--deepspeed_config", "--ds_config", "--deepspeed")
@@ -15,12 +18,14 @@ _STEP_FLAGS = ("--steps", "--max_steps", "--train_steps", "--max_train_steps", "
 _OUTPUT_FLAGS = ("--output_dir", "--save_dir", "--checkpoint_dir", "--save")
 _RESUME_FLAGS = ("--resume", "--resume_from_checkpoint", "--load_dir", "--load")
 
-ZERO_SPANS_ALL = Rule(
-    "zero_group",
-    "the state is sharded over all data-parallel ranks or none, so dp and sharding cannot both be above 1",
-    lambda c: c.dp_degree == 1 or not is_sharded(c),
-    "sharding_stage",
+_STAGE_FLAGS = ("--zero_stage", "--stage")
+_MICRO_BATCH_FLAGS = (
+    "--per_device_train_batch_size",
+    "--micro_batch_size",
+    "--micro_train_batch_size",
+    "--train_micro_batch_size_per_gpu",
 )
+_GLOBAL_BATCH_FLAGS = ("--train_batch_size", "--global_batch_size")
 
 
 class DeepSpeed(Framework):
@@ -30,6 +35,7 @@ class DeepSpeed(Framework):
         "sharding_stage": [1, 2, 3],
         "ep_degree": "auto",
         "micro_batch_size": "auto",
+        "offload": "auto",
     }
     example_command = "deepspeed train.py --deepspeed_config ds_config.json"
     log_style = LogStyle(
@@ -42,13 +48,18 @@ class DeepSpeed(Framework):
     )
     # Only the script knows how to limit its steps, so a trial may have to be cut off.
     defaults: ClassVar[dict[str, Any]] = {"max_time_per_task": 600}
+    fixed_by_script: ClassVar[dict[str, str]] = dict.fromkeys(_CONFIG_FLAGS[:2], "sharding_degree")
+
+    def oldest_releases(self, call: Invocation) -> dict[str, str]:
+        return {"deepspeed": "0.18"}
 
     def constraints(self, call: Invocation) -> Iterator[Rule]:
-        yield ZERO_SPANS_ALL
+        return sharding_rules(own_sharding(call), call.job)
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
         config = _config(call)
         set_batch_and_stage(config, layout)
+        _set_scripts_own_flags(call, layout, config["zero_optimization"]["stage"])
         if config.get("tensor_parallel"):
             config["tensor_parallel"]["autotp_size"] = layout.mp_degree if layout.mp_degree > 1 else 0
         if layout.ep_degree != 1:
@@ -69,36 +80,53 @@ class DeepSpeed(Framework):
             _set_as_spelled(call, flag, f"{call.trial_dir}/output")
         call.remove(*_RESUME_FLAGS)
 
-
-def set_batch_and_stage(config: MutableMapping[str, Any], layout: Candidate) -> None:
-    config["train_batch_size"] = layout.global_batch_size
-    config["train_micro_batch_size_per_gpu"] = layout.micro_batch_size
-    config["gradient_accumulation_steps"] = layout.gradient_accumulation_steps
-    given = config.get("zero_optimization")
-    zero = config["zero_optimization"] = dict(given) if isinstance(given, MutableMapping) else {}
-    zero["stage"] = layout.sharding_stage
-    if layout.sharding_stage < 3:
-        for key in ("offload_param", "zero_hpz_partition_size", "zero_quantized_weights", "zero_quantized_gradients"):
-            zero.pop(key, None)
-    if layout.sharding_stage == 0:
-        zero.pop("offload_optimizer", None)
+    def cautions(self, call: Invocation, layout: Candidate) -> Iterator[str]:
+        return checkpoint_cautions(own_sharding(call), layout, call.has(*_RESUME_FLAGS))
 
 
-def shorten_config(config: MutableMapping[str, Any]) -> None:
-    """A trial reports to no monitor, and starts at a loss scale at which its first steps are not skipped."""
-    if isinstance(config.get("fp16"), MutableMapping):
-        config["fp16"] = {**config["fp16"], "initial_scale_power": TRIAL_LOSS_SCALE.bit_length() - 1}
-    for key in ("tensorboard", "wandb", "comet", "csv_monitor"):
-        config.pop(key, None)
+def config_path(call: Draft) -> str | None:
+    paths = (
+        path for flag in _CONFIG_FLAGS if (path := call.get(flag)) and (flag != "--deepspeed" or path.endswith(".json"))
+    )
+    return next(paths, None)
+
+
+def own_sharding(call: Draft) -> StateSharding:
+    return sharding_in(call.read(path) if (path := config_path(call)) else {})
 
 
 def _config(call: Invocation) -> MutableMapping[str, Any]:
-    for flag in _CONFIG_FLAGS:
-        if (path := call.get(flag)) and (flag != "--deepspeed" or path.endswith(".json")):
-            return call.edit(path)[1]
+    if path := config_path(call):
+        return call.edit(path)[1]
+    if call.has("--zero_stage"):
+        raise call.error(
+            "the script takes --zero_stage and no JSON file, so it builds DeepSpeed's settings itself, out of this "
+            "adapter's reach. Tune without a framework (`init --framework none`), and give the script's own flags the "
+            "placeholders {micro_batch_size}, {gradient_accumulation_steps} and {sharding_stage}"
+        )
     config: dict[str, Any] = {}
     call.set("--deepspeed_config", call.write("ds_config.json", config))
     return config
+
+
+def _set_scripts_own_flags(call: Invocation, layout: Candidate, stage: int) -> None:
+    """A script may read its data by these, whatever the JSON file says."""
+    values = {
+        _MICRO_BATCH_FLAGS: layout.micro_batch_size,
+        _GLOBAL_BATCH_FLAGS: layout.global_batch_size,
+        ("--gradient_accumulation_steps",): layout.gradient_accumulation_steps,
+        _STAGE_FLAGS: stage,
+    }
+    for flags, value in values.items():
+        for flag in flags:
+            if (call.get(flag) or "").isdecimal():
+                _set_as_spelled(call, flag, value)
+    has_own_batch = (Flags(call.job.command or ()).get("--batch_size") or "").isdecimal()
+    if has_own_batch and call.job.micro_batch_size and not call.has(*_MICRO_BATCH_FLAGS):
+        raise call.error(
+            "the script has a --batch_size of its own, which may contradict the layout. Write {micro_batch_size} or "
+            "{global_batch_size} in place of its number, whichever the script means"
+        )
 
 
 def _set_as_spelled(call: Invocation, flag: str, value: object) -> None:

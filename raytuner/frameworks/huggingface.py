@@ -1,22 +1,30 @@
-"""The Hugging Face Trainer: with DeepSpeed if the command has it, and otherwise with DDP and FSDP."""
+"""The Hugging Face Trainer, and the trainers that are built on it: TRL, LLaMA-Factory and ms-swift."""
 
-import json
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
+from raytuner.command.accelerate_settings import AccelerateSettings
 from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
 from raytuner.frameworks.base import Framework
-from raytuner.frameworks.deepspeed import ZERO_SPANS_ALL, set_batch_and_stage, shorten_config
 from raytuner.frameworks.invocation import Invocation, script_of
+from raytuner.frameworks.state_sharding import checkpoint_cautions, sharding_rules
 from raytuner.frameworks.trainer_arguments import TrainerArguments
+from raytuner.frameworks.trainer_engines import Engine, engine_of
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
+
+_OTHER_DEGREES = (
+    *("sequence_parallel_size", "context_parallel_size", "tensor_parallel_size", "tp_size", "deepspeed_autotp_size"),
+    *(f"parallelism_config_{name}_size" for name in ("tp", "cp", "sp")),
+)
+_RECOMPUTE = ("activation_checkpointing", "gradient_checkpointing")
 
 
 class HuggingFace(Framework):
     axes: ClassVar[dict[str, Any]] = dict.fromkeys(
-        ("dp_degree", "sharding_degree", "sharding_stage", "micro_batch_size", "use_recompute"), "auto"
+        ("dp_degree", "sharding_degree", "sharding_stage", "micro_batch_size", "use_recompute", "offload"), "auto"
     )
     example_command = "python train.py --output_dir output --bf16"
     log_style = LogStyle(
@@ -26,43 +34,53 @@ class HuggingFace(Framework):
     )
     # FSDP lacks stage 1, which a job without the key would mean.
     defaults: ClassVar[dict[str, Any]] = {"sharding_stage": "auto"}
+    fixed_by_script: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("--deepspeed", "--fsdp", "--config_file"), "sharding_degree"
+    )
+
+    def oldest_releases(self, call: Invocation) -> dict[str, str]:
+        own = {"trl": {"trl": "0.24"}, "llamafactory": {"llamafactory": "0.9.5"}, "swift": {"ms-swift": "4.6"}}
+        return {"transformers": "4.51", **own.get(dialect_of(call, TrainerArguments(call)), {})}
 
     def constraints(self, call: Invocation) -> Iterator[Rule]:
         arguments = TrainerArguments(call)
-        yield ZERO_SPANS_ALL
-        if arguments.get("deepspeed"):
-            return
-        if arguments.is_on("use_cpu") or call.launcher.has("--cpu"):
+        engine = trainer_engine(call, arguments)
+        if engine.own.engine != "DeepSpeed" and (arguments.is_on("use_cpu") or call.launcher.has("--cpu")):
             reason = "on CPU the Trainer ignores FSDP and runs DDP; add --deepspeed FILE to shard"
             yield Rule("fsdp_needs_gpu", reason, lambda c: not is_sharded(c), "sharding_stage")
-        reason = "FSDP has only stages 2 and 3; add --deepspeed FILE for stage 1"
-        yield Rule("fsdp_stage", reason, lambda c: not is_sharded(c) or c.sharding_stage > 1, "sharding_stage")
+        yield from sharding_rules(engine.own, call.job)
+        yield from engine.rules()
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
-        _check_accelerate(call)
         arguments = TrainerArguments(call)
+        _refuse_other_parallelism(call, arguments)
+        dialect, engine = dialect_of(call, arguments), trainer_engine(call, arguments)
+        if engine.own.engine == "DeepSpeed" and arguments.is_on("use_cpu"):
+            raise call.error("the Trainer ignores DeepSpeed under --use_cpu; set DS_ACCELERATOR=cpu in its place")
         arguments.remove("auto_find_batch_size", "per_gpu_train_batch_size")
         arguments.set(
             per_device_train_batch_size=layout.micro_batch_size,
             gradient_accumulation_steps=layout.gradient_accumulation_steps,
         )
-        fsdp_recomputes = False
-        if arguments.get("deepspeed"):
-            if arguments.is_on("use_cpu"):
-                raise call.error("the Trainer ignores DeepSpeed under --use_cpu; set DS_ACCELERATOR=cpu in its place")
-            set_batch_and_stage(_settings(call, arguments, "deepspeed"), layout)
-        else:
-            fsdp_recomputes = _set_fsdp(call, arguments, layout)
-        if layout.use_recompute is not None:
+        has_own_recompute = dialect == "llamafactory" or any(map(arguments.is_on, _RECOMPUTE))
+        fsdp_recomputes = engine.configure(layout, may_recompute=not has_own_recompute)
+        # Recompute that is not searched has to survive a layout without FSDP.
+        recomputes = (engine.recomputes or None) if layout.use_recompute is None else layout.use_recompute
+        if recomputes is not None:
             # Every release knows the old name, and only recent ones the new.
-            name = "activation" if arguments.get("activation_checkpointing") is not None else "gradient"
+            name = _RECOMPUTE[arguments.get("activation_checkpointing") is None]
             arguments.remove("gradient_checkpointing")
-            arguments.set(**{f"{name}_checkpointing": layout.use_recompute and not fsdp_recomputes})
+            if dialect == "llamafactory":
+                # LLaMA-Factory switches recompute on by itself, whatever the Trainer's argument says.
+                arguments.set(disable_gradient_checkpointing=not recomputes or fsdp_recomputes)
+            else:
+                arguments.set(**{name: recomputes and not fsdp_recomputes})
 
     def shorten(self, call: Invocation, layout: Candidate) -> None:
         arguments = TrainerArguments(call)
         arguments.remove("resume_from_checkpoint", "load_best_model_at_end", "push_to_hub", "logging_dir")
         arguments.remove("do_eval", "do_predict", "eval_on_start", "eval_strategy", "evaluation_strategy")
+        arguments.remove("use_swanlab", "plot_loss", "early_stopping_steps", "early_stop_interval", "resume_only_model")
         arguments.set(
             max_steps=call.trial_steps + 1,
             logging_strategy="steps",
@@ -78,58 +96,42 @@ class HuggingFace(Framework):
             # The script's own flags cannot be removed, so those that would do harm are switched off.
             overrides = {"push_to_hub": False, "load_best_model_at_end": False, "logging_dir": f"{call.trial_dir}/logs"}
             arguments.set(**{name: value for name, value in overrides.items() if script.has(f"--{name}")})
-        if arguments.get("deepspeed"):
-            shorten_config(_settings(call, arguments, "deepspeed"))
+        if arguments.get("deepspeed") or AccelerateSettings(call).plugin == "DEEPSPEED":
+            trainer_engine(call, arguments).shorten()
+
+    def cautions(self, call: Invocation, layout: Candidate) -> Iterator[str]:
+        arguments = TrainerArguments(call)
+        resumed = str(arguments.get("resume_from_checkpoint")).lower() not in ("none", "false")
+        return checkpoint_cautions(trainer_engine(call, arguments).own, layout, resumed)
 
 
-def _check_accelerate(call: Invocation) -> None:
-    """Its plug-ins would take the place of the settings that a trial varies."""
-    if call.launcher_name != "accelerate":
-        return
-    path = call.launcher.get("--config_file")
-    kind = str(call.read(path).get("distributed_type")) if path else ""
-    if kind in ("DEEPSPEED", "FSDP") or call.launcher.has("--use_deepspeed", "--use_fsdp"):
+def dialect_of(call: Invocation, arguments: TrainerArguments) -> str:
+    """trl, llamafactory or swift, also where a launcher starts their scripts directly. Otherwise empty."""
+    program = " ".join(call.words[:3]).replace("/", ".")
+    if call.launcher_name == "swift" or "swift.cli." in program:
+        return "swift"
+    if (
+        call.launcher_name == "llamafactory"
+        or arguments.get("finetuning_type")
+        or all(map(arguments.get, ("stage", "template")))
+    ):
+        return "llamafactory"
+    return "trl" if call.launcher_name == "trl" or "trl.scripts." in program else ""
+
+
+def trainer_engine(call: Invocation, arguments: TrainerArguments) -> Engine:
+    return engine_of(call, arguments, is_swift=dialect_of(call, arguments) == "swift")
+
+
+def _refuse_other_parallelism(call: Invocation, arguments: TrainerArguments) -> None:
+    """Ranks that share their samples would shrink the global batch, without the layout knowing of it."""
+    accelerate = AccelerateSettings(call)
+    values = {name: arguments.get(name) or accelerate.get(name) for name in _OTHER_DEGREES}
+    found = [f"{name} {value}" for name, value in values.items() if str(value).isdecimal() and int(value) > 1]
+    found += [name for name in ("parallelism_config", "ray_num_workers") if arguments.get(name)]
+    found += ["Megatron"] * (accelerate.plugin == "MEGATRON_LM" or Path(call.words[0]).name == "megatron")
+    if found:
         raise call.error(
-            "DeepSpeed or FSDP is set up through accelerate, where it cannot be tuned; "
-            "give the script --deepspeed FILE or --fsdp_config FILE instead"
+            f"the command uses {found[0]}, which this adapter does not tune, and with which its layouts would be "
+            "wrong. Remove that, or tune without a framework, with placeholders such as {micro_batch_size}"
         )
-
-
-def _set_fsdp(call: Invocation, arguments: TrainerArguments, layout: Candidate) -> bool:
-    """Returns whether FSDP's own setting does the recompute, which saves an all-gather."""
-    offloads = "offload" in str(arguments.get("fsdp"))
-    config = _settings(call, arguments, "fsdp_config")
-    if not layout.sharding_stage:
-        arguments.remove("fsdp", "fsdp_config")
-        return False
-    arguments.switch_on("fsdp")
-    # The Trainer lets a prefixed key win over a plain one.
-    for key in [key for key in config if key.startswith("fsdp_")]:
-        config[key.removeprefix("fsdp_")] = config.pop(key)
-    reshards = layout.sharding_stage == 3
-    is_first_version = str(config.get("version")) == "1"
-    config["reshard_after_forward"] = ("full_shard" if reshards else "shard_grad_op") if is_first_version else reshards
-    if offloads:
-        config["cpu_offload"] = True
-    if layout.use_recompute is not None:
-        config["activation_checkpointing"] = layout.use_recompute
-    return True
-
-
-def _settings(call: Invocation, arguments: TrainerArguments, name: str) -> MutableMapping[str, Any]:
-    """The trial's own file for an argument that is a path, JSON text, keys, or absent."""
-    given = arguments.get(name) or {}
-    if isinstance(given, str) and given.lstrip().startswith("{"):
-        try:
-            given = json.loads(given)
-        except ValueError as error:
-            raise call.error(f"--{name} is not valid JSON: {error}") from None
-    if isinstance(given, Mapping):
-        config: MutableMapping[str, Any] = dict(given)
-        path = call.write(f"{name}.json", config)
-    elif isinstance(given, str):
-        path, config = call.edit(given)
-    else:
-        raise call.error(f"--{name} needs a file")
-    arguments.set(**{name: path})
-    return config

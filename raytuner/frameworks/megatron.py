@@ -8,12 +8,20 @@ from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
 from raytuner.frameworks.base import TRIAL_LOSS_SCALE, Framework
 from raytuner.frameworks.invocation import Invocation, script_of
+from raytuner.frameworks.megatron_checkpoints import checkpoint_cautions, goes_on_from_checkpoint
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
 
 _STEP_TIME = "elapsed time per iteration (ms)"
 _BATCH_SCHEDULES = ("--rampup-batch-size", "--step-batch-size-schedule")
 _SCRIPT_OUTPUTS = ("--tensorboard-dir", "--non-persistent-global-ckpt-dir", "--non-persistent-local-ckpt-dir")
+_PIPELINE_SPLITS = (
+    *("--num-virtual-stages-per-pipeline-rank", "--num-layers-per-virtual-pipeline-stage"),
+    *("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"),
+    *("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split"),
+    *("--pipeline-model-parallel-layout", "--microbatch-group-size-per-virtual-pipeline-stage"),
+)
+_OF_THE_DEEPSPEED_FORK = ("--deepspeed", "--deepspeed_config", "--zero-stage", "--checkpoint-activations")
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
@@ -39,6 +47,15 @@ class Megatron(Framework):
     waived_rules = ("vocab_size", "kv_heads", "interleaving_depth")
     has_uneven_pipeline = True
     prepares_data_once = True
+    fixed_by_script: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("--use-distributed-optimizer", "--use-megatron-fsdp", "--use-torch-fsdp2"), "sharding_degree"),
+        **dict.fromkeys(("--recompute-activations", "--recompute-granularity"), "use_recompute"),
+        **dict.fromkeys(_PIPELINE_SPLITS, "pp_degree"),
+        "--sequence-parallel": "sequence_parallel",
+    }
+
+    def oldest_releases(self, call: Invocation) -> dict[str, str]:
+        return {"megatron-core": "0.14"}
 
     def constraints(self, call: Invocation) -> Iterator[Rule]:
         job, model = call.job, call.job.model_cfg
@@ -54,6 +71,14 @@ class Megatron(Framework):
             lambda c: not is_sharded(c) or c.sharding_degree * (c.cp_degree or 1) % (c.ep_degree or 1) == 0,
             "sharding_stage",
         )
+        if call.has("--optimizer-cpu-offload"):
+            reason = "--optimizer-cpu-offload needs the distributed optimizer, which is sharding at stage 1"
+            yield Rule(
+                "offload_sharding",
+                reason,
+                lambda c: c.sharding_stage == 1 if is_sharded(c) else c.dp_degree == 1,
+                "sharding_stage",
+            )
         if model.num_experts:
             always = job.use_sequence_parallel and not job.sequence_parallel
             yield Rule(
@@ -64,6 +89,12 @@ class Megatron(Framework):
             )
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
+        script = script_of(call)
+        if flag := next((f for f in _OF_THE_DEEPSPEED_FORK if call.has(f) or (script and script.has(f))), None):
+            raise call.error(
+                f"{flag} belongs to Megatron-DeepSpeed, whose own batch, ZeRO and recompute settings would contradict "
+                "the layout. Use `framework: deepspeed`, and put {mp_degree} and {pp_degree} in the command"
+            )
         if call.job.model_cfg.global_batch_size is None and call.job.metric_cfg.name == _STEP_TIME:
             raise call.error("a step time cannot compare batch sizes; set metric_cfg.name to 'throughput per GPU'")
         call.set("--tensor-model-parallel-size", layout.mp_degree)
@@ -95,7 +126,12 @@ class Megatron(Framework):
         call.remove("--save", "--save-interval", "--persistent-save-interval", "--save-retain-interval", "--async-save")
         call.remove("--non-persistent-save-interval", "--non-persistent-ckpt-type", "--log-progress")
         call.remove("--tensorboard-dir", "--wandb-project", "--profile")
+        # This needs a checkpoint to start from, and one to save to.
+        call.remove("--moe-use-upcycling")
         script = script_of(call)
+        if call.job.model_cfg.num_experts and goes_on_from_checkpoint(call):
+            # A trial's router is untrained and sends most tokens to a few experts, unlike the checkpoint's.
+            call.switch("--moe-router-force-load-balancing", True)
         if call.has("--fp16") or script:
             call.set("--initial-loss-scale", TRIAL_LOSS_SCALE)
             call.set("--min-loss-scale", 1)
@@ -108,6 +144,9 @@ class Megatron(Framework):
                 call.set("--load", f"{call.trial_dir}/no-checkpoint")
         if script:
             _override_outputs(call, script)
+
+    def cautions(self, call: Invocation, layout: Candidate) -> Iterator[str]:
+        return checkpoint_cautions(call, layout)
 
 
 def _override_outputs(call: Invocation, script: LaunchScript) -> None:
@@ -124,12 +163,7 @@ def _override_outputs(call: Invocation, script: LaunchScript) -> None:
 
 
 def _set_pipeline(call: Invocation, layout: Candidate) -> None:
-    call.remove(
-        *("--num-virtual-stages-per-pipeline-rank", "--num-layers-per-virtual-pipeline-stage"),
-        *("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"),
-        *("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split"),
-        *("--pipeline-model-parallel-layout", "--microbatch-group-size-per-virtual-pipeline-stage"),
-    )
+    call.remove(*_PIPELINE_SPLITS)
     stages = layout.pp_degree
     call.set("--pipeline-model-parallel-size", stages)
     if layout.vpp_degree > 1:
@@ -149,11 +183,13 @@ def _set_sharding(call: Invocation, layout: Candidate) -> None:
     stage = layout.sharding_stage
     call.remove("--use-torch-fsdp2", "--use-custom-fsdp", "--data-parallel-sharding-strategy")
     call.remove("--num-distributed-optimizer-instances", "--outer-dp-sharding-strategy")
-    call.switch("--use-distributed-optimizer", stage == 1)
+    # Offload needs the distributed optimizer even where there is nothing to shard.
+    is_distributed = stage == 1 or call.has("--optimizer-cpu-offload")
+    call.switch("--use-distributed-optimizer", is_distributed)
     call.switch("--use-megatron-fsdp", stage > 1)
     if stage and layout.dp_degree > 1:
         call.set("--num-distributed-optimizer-instances", layout.dp_degree)
-    if not stage:
+    if not stage and not is_distributed:
         call.remove("--overlap-param-gather", "--overlap-param-gather-with-optimizer-step")
         call.remove("--fp8-param-gather", "--fp4-param-gather", "--use-precision-aware-optimizer")
     connections = call.job.env.get(_CONNECTIONS)

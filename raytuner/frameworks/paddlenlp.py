@@ -31,6 +31,9 @@ class PaddleNLP(Framework):
     has_uneven_pipeline = True
     uses_paddle_launcher = True
 
+    def oldest_releases(self, call: Invocation) -> dict[str, str]:
+        return {"paddlenlp": "3.0"}
+
     def constraints(self, call: Invocation) -> Iterator[Rule]:
         if heads := call.job.model_cfg.num_key_value_heads:
             reason = f"with fuse_attention_qkv, mp must divide num_key_value_heads = {heads}"
@@ -94,3 +97,14 @@ class PaddleNLP(Framework):
         )
         if arguments.is_on("fp16"):
             arguments.set(scale_loss=TRIAL_LOSS_SCALE)
+
+    def cautions(self, call: Invocation, layout: Candidate) -> Iterator[str]:
+        arguments = TrainerArguments(call)
+        degrees = {"tensor_parallel_degree": layout.mp_degree, "pipeline_parallel_degree": layout.pp_degree}
+        is_changed = any(str(arguments.get(name) or 1).lstrip("-") != str(n) for name, n in degrees.items())
+        is_changed |= (arguments.get("sharding") or "stage0") != f"stage{layout.sharding_stage}"
+        if is_changed and arguments.get("resume_from_checkpoint") and not arguments.is_on("unified_checkpoint"):
+            yield (
+                "the winner splits the model differently from your command, so it cannot load the checkpoint that it "
+                "resumes from. Save once with your own layout and unified_checkpoint, and train with that setting"
+            )

@@ -21,6 +21,7 @@ _CLASSES = {
     "huggingface": "HuggingFace",
     "torchtitan": "TorchTitan",
     "paddlenlp": "PaddleNLP",
+    "lightning": "Lightning",
 }
 BUILT_IN = tuple(_CLASSES)
 _ENTRY_POINT_GROUP = "raytuner.frameworks"

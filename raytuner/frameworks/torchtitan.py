@@ -98,6 +98,9 @@ class TorchTitan(Framework):
     waived_rules = ("pipeline_stage", "interleaving_depth", "expert_ranks")
     has_uneven_pipeline = True
 
+    def oldest_releases(self, call: Invocation) -> dict[str, str]:
+        return {"torchtitan": "0.4"}
+
     def constraints(self, call: Invocation) -> Iterator[Rule]:
         model = call.job.model_cfg
         reason = "vpp above 1 needs pp of 2 or more"

@@ -1,29 +1,38 @@
-"""The arguments of a Trainer in Hugging Face's style: flags, or one JSON or YAML file after the script."""
+"""The arguments of a Trainer in Hugging Face's style: flags, `key=value` overrides, and a JSON or YAML file."""
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from raytuner.command.config_files import quoted_where_needed
-from raytuner.frameworks.invocation import Invocation
+from raytuner.command.draft import Draft, read_if_possible
+from raytuner.command.flags import OVERRIDE
 
+CONFIG_FLAGS = ("--config", "--config_file", "--config_path", "--cfg", "--args_file", "--training_config", "--yaml")
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 _TRUE = ("true", "t", "yes", "y", "1")
+_MICRO_BATCH = "per_device_train_batch_size"
+_TRAINER_KEYS = {_MICRO_BATCH, "gradient_accumulation_steps", "num_train_epochs", "output_dir", "deepspeed", "fsdp"}
 
 
 class TrainerArguments:
-    def __init__(self, call: Invocation) -> None:
+    def __init__(self, call: Draft) -> None:
         self._call = call
-        self._keys: MutableMapping[str, Any] | None = None
-        for before, word in zip(call.words, call.words[1:]):
-            if word.endswith((".json", ".yaml", ".yml")) and not before.startswith("-") and not word.startswith("-"):
-                self._keys = call.edit(word)[1]
-            if word.startswith("--") or self._keys is not None:
-                break
+        self._keys = _positional_file(call)
+        if self._keys is None:
+            self._keys = _file_after_a_flag(call)
+        overridden = [name for name in self._overrides() if name.rpartition(".")[2] == _MICRO_BATCH]
+        self._hydra_group: str | None = None
+        """A script that has no file and is given its micro batch as an override gets all its arguments that way."""
+        if self._keys is None and overridden:
+            self._hydra_group = overridden[-1].removesuffix(_MICRO_BATCH)
 
     def get(self, name: str) -> Any:
         """True for a flag without a value; None for an argument that is absent."""
         if self._call.has(f"--{name}"):
             value = self._call.get(f"--{name}")
             return True if value is None else value
+        if (value := self._overrides().get(f"{self._hydra_group or ''}{name}")) is not None:
+            return None if value == "null" else value
         return (self._keys or {}).get(name)
 
     def is_on(self, name: str) -> bool:
@@ -32,21 +41,59 @@ class TrainerArguments:
     def set(self, **values: Any) -> None:
         self.remove(*values)
         for name, value in values.items():
-            if self._keys is None:
-                self._call.set(f"--{name}", str(value).lower() if isinstance(value, bool) else value)
-            else:
+            text = str(value).lower() if isinstance(value, bool) else value
+            if self._keys is not None:
                 self._keys[name] = quoted_where_needed(value)
+            elif self._hydra_group is not None:
+                self._call.words.append(f"++{self._hydra_group}{name}={text}")
+            else:
+                self._call.set(f"--{name}", text)
 
     def switch_on(self, name: str) -> None:
         """For an argument whose flag takes no `true`."""
-        self.remove(name)
-        if self._keys is None:
+        if self._keys is None and self._hydra_group is None:
+            self.remove(name)
             self._call.switch(f"--{name}", True)
         else:
-            self._keys[name] = True
+            self.set(**{name: True})
 
     def remove(self, *names: str) -> None:
         self._call.remove(*(f"--{name}" for name in names))
+        keys = {f"{self._hydra_group or ''}{name}" for name in names}
+        self._call.words = [
+            w for w in self._call.words if not ((match := OVERRIDE.fullmatch(w)) and match["name"] in keys)
+        ]
         if self._keys is not None:
             for name in names:
                 self._keys.pop(name, None)
+
+    def _overrides(self) -> dict[str, str]:
+        return {match["name"]: match["value"] for match in map(OVERRIDE.fullmatch, self._call.words) if match}
+
+
+def _positional_file(call: Draft) -> MutableMapping[str, Any] | None:
+    for before, word in zip(call.words, call.words[1:]):
+        if (
+            word.endswith(CONFIG_SUFFIXES)
+            and not before.startswith("-")
+            and not word.startswith("-")
+            and not OVERRIDE.fullmatch(word)
+        ):
+            return call.edit(word)[1]
+        if word.startswith("--"):
+            break
+    return None
+
+
+def _file_after_a_flag(call: Draft) -> MutableMapping[str, Any] | None:
+    """Such a flag may as well name a model's config, so the file has to hold some of the Trainer's arguments."""
+    if call.launcher_name == "trl":
+        return call.edit(path)[1] if (path := call.get("--config")) else None
+    for path in filter(None, map(call.get, CONFIG_FLAGS)):
+        keys = read_if_possible(call, path) if path.endswith(CONFIG_SUFFIXES) else {}
+        sections = [name for name, value in keys.items() if isinstance(value, Mapping) and _MICRO_BATCH in value]
+        if sections:
+            return call.edit(path)[1][sections[0]]
+        if _TRAINER_KEYS & keys.keys():
+            return call.edit(path)[1]
+    return None

@@ -13,6 +13,7 @@ from raytuner.core.wording import brief
 from raytuner.job.settings import Range, Selector
 
 SAMPLERS = ("physics", "tpe", "gp", "random")
+_ARITHMETIC = re.compile(r"\{[\w +*/%(),.<>=!-]+\}")
 _SHELL_OPERATORS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
 
 
@@ -81,7 +82,9 @@ def _word(value: Any) -> str:
 
 def _command(value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
-        value = shlex.split(value.replace("\\\n", " "))
+        # The spaces in `{2 * dp_degree}` do not end the word. A NUL stands for them, as no command can hold one.
+        line = _ARITHMETIC.sub(lambda match: match[0].replace(" ", "\0"), values.parse_text(value).replace("\\\n", " "))
+        value = [word.replace("\0", " ") for word in shlex.split(line)]
         if operators := _SHELL_OPERATORS.intersection(value):
             raise ValueError(
                 f"{min(operators)!r} needs a shell, and a command is never given to one; "

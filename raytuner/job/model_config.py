@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from raytuner.core.errors import InputError
+from raytuner.core.values import parse_bool, parse_whole
 from raytuner.job.documents import read_document
 
 _SPELLINGS = {
@@ -33,15 +34,16 @@ def model_shape(model: str) -> dict[str, Any]:
     outer = read_document(path)
     if not isinstance(outer, dict):
         raise InputError(f"{path} is not a Hugging Face config")
-    config = outer | (outer["text_config"] if isinstance(outer.get("text_config"), dict) else {})
+    config = _with_plain_keys(outer)
+    config |= _with_plain_keys(config["text_config"]) if isinstance(config.get("text_config"), dict) else {}
     shape: dict[str, Any] = {}
     for key, spellings in _SPELLINGS.items():
-        if sizes := [config[name] for name in spellings if type(config.get(name)) is int and config[name] > 0]:
+        if sizes := [size for name in spellings if (size := _size(config.get(name)))]:
             shape[key] = sizes[0]
     for key in ("num_layers", "hidden_size", "num_attention_heads"):
         if key not in shape:
             raise InputError(f"{path} has none of {', '.join(_SPELLINGS[key])}; is it a transformer's config?")
-    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+    if _is_true(config.get("multi_query")) and not _is_true(config.get("new_decoder_architecture")):
         shape["num_key_value_heads"] = 1
     if shape.get("head_dim") == shape["hidden_size"] / shape["num_attention_heads"]:
         del shape["head_dim"]
@@ -52,7 +54,26 @@ def model_shape(model: str) -> dict[str, Any]:
     shape.setdefault("intermediate_size", 4 * shape["hidden_size"])
     # A config leaves the key out where it is true, which is Transformers' default; Llama and its kin default to false.
     is_tied = config.get("tie_word_embeddings", not is_gated or "gemma" in str(config.get("model_type")))
-    return shape | {"gated_mlp": is_gated, "tie_word_embeddings": bool(is_tied)}
+    return shape | {"gated_mlp": is_gated, "tie_word_embeddings": _is_true(is_tied)}
+
+
+def _with_plain_keys(keys: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in keys.items()}
+
+
+def _size(value: Any) -> int | None:
+    """Configs write an unused size as 0, null or a list, so such a value is passed over."""
+    try:
+        return parse_whole(value)
+    except ValueError:
+        return None
+
+
+def _is_true(value: Any) -> bool:
+    try:
+        return parse_bool(value)
+    except ValueError:
+        return False
 
 
 def _config_path(model: str) -> Path:

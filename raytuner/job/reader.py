@@ -119,10 +119,10 @@ def _apply_pins(data: dict[str, Any], label: str) -> None:
         if not row.is_optional:
             data.setdefault(row.name, "auto")
     for axis, value in pins.items():
-        if axis in AXIS_BY_NAME:
-            data[axis] = value
-        elif isinstance(custom, dict) and axis in custom:
+        if isinstance(custom, dict) and axis in custom:
             custom[axis] = [value]
+        elif axis in AXIS_BY_NAME:
+            data[axis] = value
         else:
             raise InputError(f"{label}: pin: {axis!r} is not an axis{did_you_mean(axis, AXIS_BY_NAME)}")
 

@@ -14,10 +14,11 @@ from raytuner.job.metric_units import is_rate_name
 from raytuner.job.settings import Selector
 
 STRATEGIES = ("optuna", "grid", "random", "rule_based", "gbs", "dp_estimation", "customize")
+OPTIMIZERS = ("adam", "adam_bf16", "adam_8bit", "muon", "adafactor", "sgd")
 
 # Placeholders and result columns, which a custom axis would shadow.
 _RESERVED_NAMES = {
-    *AXIS_BY_NAME,
+    *(axis.name for axis in AXES if not axis.yields_its_name),
     *("global_batch_size", "local_batch_size", "gradient_accumulation_steps", "acc_steps", "num_gpus"),
     *("trial", "trial_dir", "master_addr", "master_port", "node_rank", "nodes", "gpus_per_node"),
     *("job_id", "status", "exec_time", "max_mem_usage", "error_info", "estimated_dp_degree"),
@@ -54,12 +55,20 @@ class ModelKeys(Section):
     """Default: the hidden size over the heads."""
     tie_word_embeddings: f.Bool = False
     precision: Annotated[Literal["bf16", "fp16", "fp32"], f.choice("bf16", "fp16", "fp32")] = "bf16"
-    """Of weights and activations. Adam's state is always fp32."""
+    """Of weights and activations."""
+    optimizer: Annotated[str, f.choice(*OPTIMIZERS), Field(json_schema_extra={"enum": [*OPTIMIZERS]})] = "adam"
+    """adam has fp32 master weights and moments; adam_bf16 has neither."""
     fp32_gradients: f.Bool = True
     flash_attention: f.Bool = True
     """False if attention keeps its score matrices."""
     trainable_share: Annotated[f.Positive, Field(le=1)] = 1
-    """The share of the parameters that is trained; about 0.01 for LoRA."""
+    """The share of the parameters that is trained; with lora_rank, it is worked out."""
+    lora_rank: f.Whole | None = None
+    """The model's own weights are frozen, and adapters of this rank are trained."""
+    weight_bits: Annotated[f.Whole, Field(le=16)] | None = None
+    """Of the frozen weights, if they are quantised: usually 4 or 8."""
+    fused_loss: f.Bool = False
+    """The loss never holds all logits at once, as with Liger's kernel."""
 
     @property
     def tokens_per_sample(self) -> int | None:
@@ -162,11 +171,11 @@ class Job(_AxisKeys):
     command: f.CommandLine | None = None
     """The training command. {axis} placeholders are filled in; it is never given to a shell."""
     framework: f.Word | None = None
-    """megatron, deepspeed, huggingface, torchtitan, paddlenlp, or your own: supplies flags, rules and the metric."""
+    """megatron, deepspeed, huggingface, lightning, torchtitan, paddlenlp, or your own: supplies flags and rules."""
     uneven_pipeline: f.Bool = False
     """Also try pipelines that do not divide the layers, where the framework can run them."""
     launcher: Annotated[Literal["per_rank", "per_node"], f.choice("per_rank", "per_node")] | None = None
-    """One process per GPU, or one per node. Default: per_node for torchrun and its like."""
+    """One process per GPU, or one per node. Default: per_node for a command that starts its own ranks."""
     env: dict[str, f.Text] = {}
     """Environment variables for the command; placeholders are filled in."""
     cwd: f.Word | None = None
@@ -303,7 +312,8 @@ class Job(_AxisKeys):
     def _check_names(self) -> Self:
         names = [*self.custom_search_dim, *self.refined_recompute]
         for name in names:
-            if name in _RESERVED_NAMES or names.count(name) > 1 or name == self.metric_cfg.name:
+            is_taken = name in _RESERVED_NAMES or (name in AXIS_BY_NAME and getattr(self, name))
+            if is_taken or names.count(name) > 1 or name == self.metric_cfg.name:
                 raise ValueError(f"the axis name {name!r} is already in use; choose another")
             if not re.fullmatch(r"\w[\w.-]{0,63}", name):
                 raise ValueError(f"the axis name {brief(name)} may hold only letters, digits, _, . and -")

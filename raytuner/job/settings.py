@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from raytuner.core.axis import Axis
 from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER
 from raytuner.core.cluster import Cluster
 from raytuner.core.model import Model
@@ -58,7 +59,12 @@ class AxisSettings:
 
     @property
     def names(self) -> list[str]:
-        return [*(axis.name for axis in AXES_IN_COLUMN_ORDER), *self.custom, *self.refined_ops]
+        built_in = [axis.name for axis in AXES_IN_COLUMN_ORDER if self.has(axis)]
+        return [*built_in, *self.custom, *self.refined_ops]
+
+    def has(self, axis: Axis) -> bool:
+        """Whether the axis's name stands for the built-in axis in this job."""
+        return not axis.yields_its_name or bool(self.selectors[axis.name])
 
     @property
     def first_custom_values(self) -> dict[str, Any]:
@@ -95,6 +101,8 @@ class CommandSettings:
     custom_axes: tuple[str, ...]
     """These and the refined ops are placeholders too."""
     refined_ops: tuple[str, ...]
+    constants: Mapping[str, int]
+    """The numbers of model_cfg, and gpus_per_node if it is known. Arithmetic in a placeholder may use them."""
     trial_args: tuple[str, ...]
     is_length_set: bool
     trial_steps: int

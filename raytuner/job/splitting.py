@@ -91,6 +91,10 @@ def command_settings(job: Job) -> CommandSettings:
         framework=job.framework,
         custom_axes=tuple(job.custom_search_dim),
         refined_ops=job.refined_recompute,
+        constants={
+            **model_of(job.model_cfg).stated,
+            **({"gpus_per_node": job.gpus_per_node} if job.gpus_per_node else {}),
+        },
         trial_args=job.trial_args or (),
         trial_steps=_trial_steps(job),
         is_length_set=_is_length_set(job),

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections import deque
 
 from raytuner.core.measurement import SECONDS_PER_UNIT
@@ -39,6 +40,8 @@ _OTHER_BAR = re.compile(
     r"|packing|applying|compil|processing)[^|]{0,80}\d%\|",
     re.IGNORECASE,
 )
+_SHORTEST_CLOCKED_S = 0.2
+"""Lines arrive some milliseconds late, so their times tell little over less than this."""
 _POINTS_KEPT = 10
 """A rate looks back no further than this, so that the warm-up drops out of it however coarse the seconds are."""
 
@@ -128,10 +131,16 @@ class FigureReader:
 
 
 class RateReader:
-    """Reads the rate between lines that hold a running count and the seconds so far."""
+    """Reads the rate between lines that hold a running count and the seconds so far.
 
-    def __init__(self, count_label: str, seconds_label: str, counts_lines: bool = False) -> None:
-        self.needles: tuple[str, ...] | None = (seconds_label,)
+    With `has_clock`, lines without the seconds are timed as they arrive. The Trainer prints none before release 4.52.
+    """
+
+    def __init__(
+        self, count_label: str, seconds_label: str, counts_lines: bool = False, has_clock: bool = False
+    ) -> None:
+        self.needles: tuple[str, ...] | None = (count_label,)
+        self._may_use_clock, self._uses_clock = has_clock, False
         self._count, self._seconds = FigureReader(count_label), FigureReader(seconds_label)
         self.is_bar_rate = False
         self.time_unit: str | None = None
@@ -140,6 +149,10 @@ class RateReader:
 
     def read(self, line: str) -> float | None:
         count, seconds = self._count.read(line), self._seconds.read(line)
+        if count is not None and not self._earlier:
+            self._uses_clock = self._may_use_clock and seconds is None and "loss" in line
+        if self._uses_clock:
+            seconds = time.monotonic()
         if count is None or not seconds or seconds < 0:
             return None
         if self._earlier and count == self._earlier[-1][0]:
@@ -148,7 +161,7 @@ class RateReader:
         if self._earlier and (count < self._earlier[-1][0] or seconds < self._earlier[-1][1]):
             self._earlier.clear()
         # The seconds may have only four digits. Over a hundred units of the last one, that costs at most 1%.
-        enough_s = 10 ** (math.floor(math.log10(seconds)) - 1)
+        enough_s = _SHORTEST_CLOCKED_S if self._uses_clock else 10 ** (math.floor(math.log10(seconds)) - 1)
         rate = None
         for lines, (count_then, seconds_then) in enumerate(reversed(self._earlier), start=1):
             if (span_s := seconds - seconds_then) > 0:

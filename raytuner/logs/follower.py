@@ -70,6 +70,10 @@ class LogFollower:
     def is_out_of_memory(self) -> bool:
         return Sign.GPU_OOM in self._clues or Sign.HOST_OOM in self._clues
 
+    @property
+    def has_readings(self) -> bool:
+        return self._metric.count > 0
+
     def feed(self, data: bytes) -> None:
         # Zeros carry no text. A network file system can leave runs of them in a log.
         text = self._unfinished + self._decoder.decode(data).replace("\r", "\n").replace("\0", "")

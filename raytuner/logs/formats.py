@@ -39,6 +39,8 @@ class LogFormat:
     given_averaging: Averaging | None = None
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """Values to hide wherever a line of the log is quoted."""
+    is_live: bool = False
+    """Each line is read as soon as it is printed, so the time of its arrival means something."""
 
     @property
     def averaging(self) -> Averaging:
@@ -57,5 +59,5 @@ class LogFormat:
         if style is None or self.metric_pattern or self.metric not in (style.metric, style.steps_metric):
             return FigureReader(self.metric, self.metric_pattern, self.time_unit)
         if style.totals:
-            return RateReader(*style.totals, counts_lines=self.metric == style.steps_metric)
+            return RateReader(*style.totals, counts_lines=self.metric == style.steps_metric, has_clock=self.is_live)
         return FigureReader(self.metric, style.metric_pattern)

@@ -24,6 +24,8 @@ class Gpu:
     name: str
     memory_mib: float
     handle: Any
+    index: int | None = None
+    """In NVML's order. A MIG slice has none."""
 
     def used_mib(self) -> float | None:
         try:
@@ -35,24 +37,25 @@ class Gpu:
         return (self.used_mib() or 0) > _BUSY_SHARE * self.memory_mib > 0
 
 
-def _describe(uuid: str) -> Gpu:
+def _describe(uuid: str, index: int | None) -> Gpu:
     handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
     name, memory_mib = "unknown", 0.0
     # Some devices (MIG slices, unified memory) do not answer these.
     with contextlib.suppress(pynvml.NVMLError):
         name = pynvml.nvmlDeviceGetName(handle)
         memory_mib = pynvml.nvmlDeviceGetMemoryInfo(handle).total / _MIB
-    return Gpu(uuid, name, memory_mib, handle)
+    return Gpu(uuid, name, memory_mib, handle, index)
 
 
 def installed_uuids() -> list[str]:
-    """In NVML's order, which is that of nvidia-smi."""
-    try:
+    """In NVML's order, which is that of nvidia-smi. NVML also counts GPUs that we may not open; CUDA does not."""
+    uuids = []
+    with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-    except pynvml.NVMLError:
-        return []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):
+                uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    return uuids
 
 
 def find_gpus(devices: list[str]) -> list[Gpu]:
@@ -68,7 +71,7 @@ def find_gpus(devices: list[str]) -> list[Gpu]:
             matches = [device] if device.startswith("MIG-") else [u for u in uuids if u.startswith(device)]
         try:
             (uuid,) = matches
-            found.append(_describe(uuid))
+            found.append(_describe(uuid, uuids.index(uuid) if uuid in uuids else None))
         except (ValueError, pynvml.NVMLError):
             raise RunError(
                 f"the device {device!r} is not one of this machine's {len(uuids)} GPUs; see `nvidia-smi -L`"

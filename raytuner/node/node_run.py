@@ -18,10 +18,12 @@ from raytuner.node.environment import Rendezvous, process_environments
 from raytuner.node.gpus import Gpu, find_gpus, installed_uuids
 from raytuner.node.orders import Orders
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
+from raytuner.node.rank_count import launched_ranks, mismatch
 
 LOG_HEAD_BYTES = 16 * 1024 * 1024
 LOG_TAIL_BYTES = 1024 * 1024
 _SAMPLE_INTERVAL_S = 0.2
+_RANK_COUNT_INTERVAL_S = 1.0
 _SETTLE_S = 0.1
 """After the first sign of failure, the rest of the message and the other ranks get this long."""
 
@@ -37,6 +39,8 @@ class NodeReport:
     memory_source: str
     fault: str | None
     host: str
+    wrong_ranks: str | None = None
+    """How the trainers that the command started differ from the trial's GPUs."""
 
 
 def free_ports(count: int) -> list[int]:
@@ -94,6 +98,9 @@ class NodeRun:
         self._eventful = threading.Event()
         self._stopping = threading.Event()
         self._fault: str | None = None
+        self._wrong_ranks: str | None = None
+        self._node_gpus, self._all_gpus = len(devices), len(devices) * len(meeting.hosts)
+        self._ranks_counted_at, self._has_counted_training_ranks = time.monotonic(), False
         trial_dir, scratch = _place_files(orders)
         late = {"trial_dir": trial_dir, "node_rank": node_rank}
         command = orders.command.resolve(master_addr=meeting.hosts[0], master_port=meeting.master_port, **late)
@@ -102,7 +109,7 @@ class NodeRun:
         cwd = orders.cwd if orders.cwd_is_required or Path(orders.cwd).is_dir() else str(Path.cwd())
         environments = process_environments(base, meeting, node_rank, orders.per_node, trial_dir)
         self._ranks = [node_rank * len(environments) + index for index in range(len(environments))]
-        log_format = replace(orders.log_format, secrets=secrets_in(command.argv, base))
+        log_format = replace(orders.log_format, secrets=secrets_in(command.argv, base), is_live=True)
         self._followers = [LogFollower(log_format, ranks=len(devices) // len(environments)) for _ in environments]
         self._outputs = [_Output(orders.is_final) for _ in environments]
         self._tree = ProcessTree(
@@ -125,6 +132,7 @@ class NodeRun:
                 memory_source="nvml" if self._gpus else "rss",
                 fault=self._fault,
                 host=socket.gethostname(),
+                wrong_ranks=self._wrong_ranks,
             )
 
     def stop(self) -> NodeReport:
@@ -139,14 +147,13 @@ class NodeRun:
                 "CUDA_VISIBLE_DEVICES": "" if installed_uuids() else ",".join(devices),
                 "PADDLE_DISTRI_BACKEND": base.get("PADDLE_DISTRI_BACKEND", "gloo"),
             }
-        if self._gpus and not self._orders.per_node:
-            return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in self._gpus)}
-        # Some launchers parse the list as numbers, so it stays as it is and CUDA counts as NVML does.
-        return {"CUDA_VISIBLE_DEVICES": ",".join(devices), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        # DeepSpeed parses the list as numbers, so it has NVML's, and CUDA is told to count as NVML does.
+        numbers = [str(gpu.index) if gpu.index is not None else gpu.uuid for gpu in self._gpus]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(numbers or devices), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
     def _needs_attention(self) -> bool:
         out_of_memory = any(follower.is_out_of_memory for follower in self._followers)
-        failed = any(tuple(self._tree.exit_codes.values())) or self._fault is not None
+        failed = any(tuple(self._tree.exit_codes.values())) or bool(self._fault or self._wrong_ranks)
         return failed or (out_of_memory and not self._orders.is_final)
 
     def _watch(self) -> None:
@@ -184,6 +191,7 @@ class NodeRun:
                     if time.monotonic() - sampled_at > _SAMPLE_INTERVAL_S:
                         sampled_at = time.monotonic()
                         self._sample_memory()
+                        self._count_ranks()
                         for follower in self._followers:
                             follower.look_at_unfinished_line()
                 if tree.guardian_gone:
@@ -224,6 +232,17 @@ class NodeRun:
             self._outputs[index].add(data)
             self._followers[index].feed(data)
         return bool(data)
+
+    def _count_ranks(self) -> None:
+        if self._has_counted_training_ranks or self._wrong_ranks or self._orders.is_final:
+            return
+        is_training = any(follower.has_readings for follower in self._followers)
+        if is_training or time.monotonic() - self._ranks_counted_at > _RANK_COUNT_INTERVAL_S:
+            self._ranks_counted_at, self._has_counted_training_ranks = time.monotonic(), is_training
+            # Before the training, a script may launch something smaller, as to prepare its data.
+            may_be_fewer = self._orders.may_have_fewer_ranks or not is_training
+            ranks = launched_ranks(self._tree.processes())
+            self._wrong_ranks = mismatch(ranks, self._node_gpus, self._all_gpus, may_be_fewer)
 
     def _sample_memory(self) -> None:
         used_mib = [gpu.used_mib() or 0.0 for gpu in self._gpus] or [self._tree.peak_resident_mib()]

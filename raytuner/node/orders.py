@@ -26,6 +26,8 @@ class Orders:
     """The real training: its log is kept whole, and no line in it ends the run."""
     is_length_set: bool = False
     """The trainer is told to stop after `command.steps`."""
+    may_have_fewer_ranks: bool = False
+    """The job says itself that its command runs once per node, where one process may drive several GPUs."""
 
 
 @dataclass(frozen=True)
@@ -51,4 +53,5 @@ class OrderWriter:
             cwd_is_required=settings.cwd is not None,
             is_final=is_final,
             is_length_set=settings.is_length_set,
+            may_have_fewer_ranks=settings.launcher == "per_node" and not settings.framework,
         )

@@ -78,13 +78,18 @@ class ProcessTree:
                 self.exit_codes[event["index"]] = event["code"]
                 self._peak_rss_kib = max(self._peak_rss_kib, event["peak_rss_kib"])
 
-    def peak_resident_mib(self) -> float:
-        """The most that any one process has held so far."""
+    def processes(self) -> list[psutil.Process]:
+        """All that are alive below the guardian."""
         with contextlib.suppress(psutil.Error):
             if self._guardian_pid and not self.guardian_gone:
-                for process in psutil.Process(self._guardian_pid).children(recursive=True):
-                    with contextlib.suppress(psutil.Error):
-                        self._peak_rss_kib = max(self._peak_rss_kib, process.memory_info().rss // 1024)
+                return psutil.Process(self._guardian_pid).children(recursive=True)
+        return []
+
+    def peak_resident_mib(self) -> float:
+        """The most that any one process has held so far."""
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                self._peak_rss_kib = max(self._peak_rss_kib, process.memory_info().rss // 1024)
         return self._peak_rss_kib / 1024
 
     def kill(self) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from raytuner.core.measurement import Measurement
+from raytuner.node.rank_count import WRONG_RANKS
 
 SUSPICIOUS_FAILURES = 3
 """After this many failures of one kind and no success, a very different layout gets the last chance."""
@@ -23,6 +24,8 @@ def alike_failures(results: Sequence[Measurement]) -> list[Measurement]:
 
 
 def reason_to_give_up(results: Sequence[Measurement], alike: Sequence[Measurement]) -> str | None:
+    if results and (results[-1].outcome.cause or "").startswith(WRONG_RANKS):
+        return results[-1].outcome.cause
     if len(alike) > (_HOPELESS_FAILURES if len(alike) < len(results) else SUSPICIOUS_FAILURES):
         return f"the first {len(alike)} trials all failed in the same way: {alike[0].outcome.cause}"
     if len(results) >= _HOPELESS_FAULTS and all(result.outcome.fault for result in results[-_HOPELESS_FAULTS:]):

@@ -15,6 +15,7 @@ from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, RunError
 from raytuner.core.secrets import secrets_in
 from raytuner.core.wording import counted, short_path
+from raytuner.discovery.training import warn_of_contradictions
 from raytuner.job.paths import JobFile
 from raytuner.job.schema import Job
 from raytuner.job.splitting import cluster_request, limits_of, require_job, with_batch, with_cluster
@@ -77,8 +78,8 @@ def run_session(job: Job, options: Options) -> dict[str, Any] | None:
     files = output_files(job, options)
     files.folder.require_no_foreign_files(_tables_written_unasked(job, files))
     with Site(cluster_request(job), limits_of(job), options.cpu, options.cluster_address, options.devices) as site:
-        if (surveyed := with_cluster(job, site.survey())) != job and job.framework:
-            # An adapter may read the cluster's keys from the job.
+        if (surveyed := with_cluster(job, site.survey())) != job:
+            # An adapter may read the cluster's keys from the job, and so may a placeholder.
             builder = command_builder(surveyed, for_launch=True)
         session = _Session(surveyed, builder, site, files, options)
         with files.folder.locked(), session.terminal:
@@ -98,6 +99,7 @@ class _Session:
         self._engine = search_engine(job)
         for warning in builder.warnings:
             logger.warning("%s", warning)
+        warn_of_contradictions(job)
         warn_of_unseen_axes(builder, self._engine.space.candidates)
         self._warn_of_doubtful_unit()
         self._secrets = secrets_in(job.command or (), {**os.environ, **job.env})
@@ -225,6 +227,8 @@ class _Session:
             "cluster": self._cluster,
             "mesh": rank_mesh(to_train),
         }
+        if cautions := [caution for editor in self._builder.editors for caution in editor.cautions(to_train)]:
+            entry["warnings"] = [*dict.fromkeys([*entry.get("warnings", ()), *cautions])]
         return Winner(layout, entry)
 
     def _goes_on_to_train(self) -> bool:

@@ -72,6 +72,11 @@ class Columns:
         return self.granularity
 
     @property
+    def offload_level(self) -> np.ndarray:
+        """0 without offload, 1 for the optimizer's state, and 2 for the weights as well."""
+        return self.offload - 1
+
+    @property
     def micro_batches(self) -> np.ndarray:
         return np.maximum(self.batch // (self.dp * self.sharding * self.mbs), 1)
 

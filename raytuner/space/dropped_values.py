@@ -54,7 +54,9 @@ def _warn_of_listed_values(
             value for value in (selector if isinstance(selector, tuple) else values[name]) if value not in present
         ]
     if not is_present:
-        if selector not in ((axis.neutral,), (axis.left_out_value,)):
+        # On one GPU, nobody needs to be told that nothing is split.
+        is_obvious = settings.cluster.gpus == 1 and AXIS_BY_NAME[str(axis.needs)].is_number
+        if selector not in ((axis.neutral,), (axis.left_out_value,)) and not is_obvious:
             needed = f"{axis.needs} above 1" if AXIS_BY_NAME[str(axis.needs)].is_number else axis.needs
             logger.warning("%s has no effect, as no candidate has %s", name, needed)
         return

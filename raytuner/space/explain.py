@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from raytuner.core.axis_table import AXIS_BY_NAME, AXIS_BY_SHORT_NAME, GRANULARITIES
+from raytuner.core.axis_table import AXIS_BY_NAME, AXIS_BY_SHORT_NAME, GRANULARITIES, built_in_axis
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.core.rule import Rule
@@ -41,7 +41,7 @@ def matches(candidate: Candidate, wanted: dict[str, Any]) -> bool:
     own = candidate.as_dict()
 
     def agrees(name: str) -> bool:
-        if (axis := AXIS_BY_NAME.get(name)) is None:
+        if (axis := built_in_axis(name, candidate)) is None:
             return bool(own.get(name) == wanted[name])
         if axis.needs in wanted and not AXIS_BY_NAME[axis.needs].is_in_use(wanted[axis.needs]):
             return True
@@ -53,13 +53,14 @@ def matches(candidate: Candidate, wanted: dict[str, Any]) -> bool:
 def reasons_for_absence(settings: SpaceSettings, rules: list[Rule], wanted: dict[str, Any]) -> list[str]:
     """For axis values that no candidate has together."""
     values = axis_values(settings)
-    grid = Grid(settings, values | {name: (value,) for name, value in wanted.items() if name in values}, rules)
+    built_in = {name: value for name, value in wanted.items() if name in values and name not in settings.axes.custom}
+    grid = Grid(settings, values | {name: (value,) for name, value in built_in.items()}, rules)
     survivors = grid.candidates()
     if not survivors and (rule := grid.tally.last_rule):
         return [f"rule {rule}: {grid.tally.reasons[rule]}"]
     if settings.layouts_csv:
         return [f"it is not a row of {settings.layouts_csv}"]
-    unsearched = [name for name, value in wanted.items() if name in values and value not in values[name]]
+    unsearched = [name for name, value in built_in.items() if value not in values[name]]
     if unsearched:
         return [f"the job searches {name} only over {[*values[name]]}" for name in unsearched]
     if any(matches(candidate, wanted) for candidate in survivors):

@@ -17,8 +17,9 @@ def candidate_from_values(settings: SpaceSettings, cells: Mapping[str, Any]) -> 
     custom, refined = [], []
     name = ""
     try:
-        for axis in AXES:
-            may_be_blank = axis.left_out_value is None or axis.needs
+        for axis in filter(settings.axes.has, AXES):
+            # `none` is a value of the offload axis, and elsewhere one of the ways to write a blank.
+            may_be_blank = (axis.left_out_value is None or axis.needs) and cells.get(axis.name) not in axis.kind.choices
             if (name := axis.name) in cells and not (may_be_blank and values.is_blank(cells[name])):
                 parsed[name] = axis.kind.parse(cells[name])
         for name, custom_axis in settings.axes.custom.items():

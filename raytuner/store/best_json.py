@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from raytuner.command.builder import CommandBuilder
-from raytuner.command.launchers import with_gpu_count, with_launcher
+from raytuner.command.placeholders import BRACES, is_placeholder
+from raytuner.command.placement import torchrun_defaults, with_launcher
+from raytuner.command.scripts import launch_script
 from raytuner.core.candidate import Candidate
 from raytuner.core.history import History, Standing
 from raytuner.core.secrets import MASK, hide_secrets, is_secret_name
@@ -70,13 +72,16 @@ def export_command(
         replace_file(files_dir / name, text)
     uses_paddle_launcher |= any(editor.uses_paddle_launcher for editor in builder.editors)
     words = with_launcher(resolved.argv, candidate, builder.is_per_node, uses_paddle_launcher)
-    if builder.settings.framework:
-        words = with_gpu_count(words, candidate)
     needed_env = {name: resolved.env[name] for name in command.framework_env}
     # A variable that is one placeholder holds part of the layout, and nothing of the user's.
     needed_env |= {
-        name: resolved.env[name] for name, text in builder.settings.env.items() if re.fullmatch(r"\{[\w.-]+\}", text)
+        name: resolved.env[name]
+        for name, text in builder.settings.env.items()
+        if BRACES.fullmatch(text) and is_placeholder(builder.settings, text[1:-1])
     }
+    script = launch_script(builder.settings.words, builder.cwd)
+    if builder.is_per_node and script and "torch" in (script.text or "") and not script.has("--nproc-per-node"):
+        needed_env |= torchrun_defaults(candidate)
     assignments = [f"{name}={_quote(value)}" for name, value in needed_env.items()]
     return {
         "command": resolved.argv,

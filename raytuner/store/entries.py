@@ -93,10 +93,11 @@ class TrialEntry:
         values = {name: value for name, value in self.candidate.items() if name in role_columns and name != "num_gpus"}
         custom = []
         for name, value in self.candidate.items():
-            if name not in AXIS_BY_NAME and name not in role_columns:
+            axis = AXIS_BY_NAME.get(name)
+            if axis and not (axis.yields_its_name and value not in axis.kind.choices):
+                values |= {} if value is None else {name: axis.kind.parse(value)}
+            elif name not in role_columns:
                 custom.append((name, parse_custom_value(value)))
-            elif name in AXIS_BY_NAME and value is not None:
-                values[name] = AXIS_BY_NAME[name].kind.parse(value)
         values |= {"global_batch_size": self.global_batch_size, "role": self.role}
         return Candidate(**values, custom=tuple(custom))
 

@@ -10,6 +10,7 @@ from rich.console import Console
 from raytuner.command.visibility import warn_of_unseen_axes
 from raytuner.core.rule import Rule
 from raytuner.core.wording import counted
+from raytuner.discovery.training import warn_of_contradictions
 from raytuner.report.plan_view import show_estimates, show_space
 from raytuner.report.terminal import make_console
 from raytuner.search.engine import SearchEngine
@@ -28,6 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
     settings, samples = engine.space.settings, engine.space.candidates
     for warning in builder.warnings:
         logger.warning("%s", warning)
+    warn_of_contradictions(job)
     if job.command or builder.passed_names:
         warn_of_unseen_axes(builder, engine.space.candidates)
     if arguments.csv:

@@ -1,6 +1,8 @@
 """One actor on each GPU bundle of a placement group, running one trial after another."""
 
+import contextlib
 import math
+import os
 import time
 from dataclasses import replace
 from typing import Any
@@ -54,8 +56,17 @@ class NodeAgent:
 
     def start(self, orders: Orders, meeting: Rendezvous, node_rank: int) -> None:
         self.stop()
+        self._drop_rays_thread_limit()
         self._lease_ends_at = math.inf if orders.is_final else time.monotonic() + _LEASE_S
         self._run = NodeRun(orders, self._devices, meeting, node_rank, self._is_orphaned)
+
+    def _drop_rays_thread_limit(self) -> None:
+        """Ray gives its workers OMP_NUM_THREADS=1, which would leave an offloaded optimizer a single thread."""
+        chosen = {*(ray.get_runtime_context().runtime_env.get("env_vars") or ())}
+        with contextlib.suppress(psutil.Error):
+            chosen |= {*self._raylet.environ()} if self._raylet else set()
+        if "OMP_NUM_THREADS" not in chosen:
+            os.environ.pop("OMP_NUM_THREADS", None)
 
     def _is_orphaned(self) -> bool:
         """Ray does not end this worker if its raylet is dead but not yet reaped, or if the driver is cut off."""
@@ -128,7 +139,7 @@ class Gang:
 
     @property
     def has_failed_rank(self) -> bool:
-        return any(self._exit_codes.values()) or any(report.fault for report in self._reports)
+        return any(self._exit_codes.values()) or any(report.fault or report.wrong_ranks for report in self._reports)
 
     @property
     def has_finished_training(self) -> bool:
@@ -154,6 +165,8 @@ class Gang:
         """The verdict if the trial ended now."""
         if fault := next((report.fault for report in self._reports if report.fault), None):
             return Outcome("error", cause=fault, fault=True, duration_s=self.elapsed_s)
+        if wrong_ranks := next((report.wrong_ranks for report in self._reports if report.wrong_ranks), None):
+            return Outcome("error", cause=wrong_ranks, duration_s=self.elapsed_s)
         outcome = replace(
             judge(self._findings, self._exit_codes, self._log_format, stopped), duration_s=round(self.elapsed_s, 3)
         )

@@ -5,7 +5,9 @@ import shutil
 from dataclasses import replace
 
 from raytuner.command.builder import CommandBuilder, CommandEditor
+from raytuner.command.launcher_editor import LauncherEditor
 from raytuner.command.output_guard import OutputGuard
+from raytuner.command.wrappers import runnable
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.frameworks.adaptation import FrameworkEditor
@@ -20,11 +22,13 @@ from raytuner.paddle.run_cmd_editor import RunCmdEditor
 
 
 def command_builder(job: Job, for_launch: bool = False) -> CommandBuilder:
-    settings, framework = command_settings(job), job_framework(job)
-    editors: list[CommandEditor] = [FrameworkEditor(without_sampler(job), framework)] if framework else []
-    editors.append(RunCmdEditor(settings, paddle_settings(job)))
+    command, framework = runnable(command_settings(job)), job_framework(job)
+    settings = command.settings
     own_values = tuple((name, axis.value[0]) for name, axis in job.custom_search_dim.items())
     example = Candidate(custom=own_values, refined=tuple((op, 0) for op in job.refined_recompute))
+    editors: list[CommandEditor] = [LauncherEditor(command, example)]
+    editors += [FrameworkEditor(without_sampler(job), settings, framework, example)] if framework else []
+    editors.append(RunCmdEditor(settings, paddle_settings(job)))
     guard = OutputGuard(settings, CommandBuilder(replace(settings, trial_args=()), editors).render(example))
     return CommandBuilder(settings, [*editors, guard], for_launch)
 

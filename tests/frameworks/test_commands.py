@@ -96,9 +96,7 @@ def test_the_trainer_switches_between_ddp_and_fsdp():
     assert "fsdp" not in plain and "=9" not in plain and "do_eval" not in plain
     assert " --gradient_accumulation_steps 4 --gradient_checkpointing true " in plain
     sharded = render(job, sharding_degree=8, sharding_stage=2, use_recompute=True)
-    assert " --fsdp --gradient_checkpointing false " in line(sharded)
-    expected = {"reshard_after_forward": False, "cpu_offload": True, "activation_checkpointing": True}
-    assert keys_of(sharded, "fsdp_config.json") == expected
+    assert " --fsdp shard_grad_op offload --gradient_checkpointing true " in line(sharded)
 
 
 def test_a_file_named_inside_the_arguments_file_is_copied_too(folder):
@@ -109,7 +107,10 @@ def test_a_file_named_inside_the_arguments_file_is_copied_too(folder):
     exported(job, folder, sharding_degree=8, sharding_stage=3)
     text = (folder / "best/args.yaml").read_text()
     assert f"{folder}/best/ds_config.json" in text and "real/last" in text and "save_strategy" not in text
-    assert json.loads((folder / "best/ds_config.json").read_text())["zero_optimization"] == {"stage": 3}
+    assert json.loads((folder / "best/ds_config.json").read_text())["zero_optimization"] == {
+        "stage": 3,
+        "stage3_gather_16bit_weights_on_model_save": True,
+    }
 
 
 def test_torchtitan_gets_a_recipe_on_the_python_path(folder):
@@ -171,9 +172,11 @@ def test_only_the_exported_deepspeed_launcher_is_told_the_gpu_count(folder):
     [
         ("torchtitan", "python -m torchtitan.train --job.config_file a.toml", "needs --module and --config"),
         ("megatron", ["bash", "-c", "python p.py"], "inside `bash -c`"),
-        ("megatron", "env A=1 torchrun p.py", "launcher: per_node"),
+        ("megatron", "deepspeed p.py --deepspeed --zero-stage 1", "belongs to Megatron-DeepSpeed"),
+        ("deepspeed", "deepspeed main.py --zero_stage 3 --deepspeed", "builds DeepSpeed's settings itself"),
         ("deepspeed", "python t.py --deepspeed_config gone.json", "'gone.json' in the command does not exist"),
-        ("huggingface", "accelerate launch --use_fsdp t.py", "set up through accelerate"),
+        ("huggingface", "swift sft --sequence_parallel_size 4", "uses sequence_parallel_size 4"),
+        ("lightning", "python m.py fit --trainer.strategy ModelParallelStrategy", "does not tune"),
         ("huggingface", "python t.py --use_cpu --deepspeed ds_config.json", "ignores DeepSpeed"),
         ("huggingface", "python t.py --fsdp_config {x", "not valid JSON"),
     ],
@@ -191,7 +194,7 @@ def test_a_plan_only_warns_of_a_missing_file():
 def test_results_do_not_outlive_the_framework_or_its_files(folder):
     def fingerprint(framework, **keys):
         keys["metric_cfg"] = {"name": "x", "OptimizationDirection": "Maximize"}
-        job = job_for(framework, "python t.py --deepspeed_config ds_config.json", **keys)
+        job = job_for(framework, "python t.py --ds_config ds_config.json", **keys)
         return str(job_fingerprint(job, command_builder(job)))
 
     seen = [*map(fingerprint, (None, "megatron", "deepspeed")), fingerprint("megatron", uneven_pipeline=True)]

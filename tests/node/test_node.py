@@ -105,7 +105,7 @@ def test_peak_memory_is_that_of_the_trials_own_gpus(stub, fake_nvml):
     fake_nvml["GPU-ccc3"] = 600
     report = run.stop()
     assert (report.peak_memory_mib, report.memory_source) == (30_000, "nvml")
-    assert stub.launches()[0]["env"]["CUDA_VISIBLE_DEVICES"] == "GPU-bbb2,GPU-ccc3"
+    assert stub.launches()[0]["env"]["CUDA_VISIBLE_DEVICES"] == "1,2"
 
 
 def test_logical_gpus_hide_the_real_ones(stub, fake_nvml):

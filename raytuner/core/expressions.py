@@ -1,10 +1,12 @@
-"""Constraint expressions: a small part of Python's syntax, interpreted here and never executed."""
+"""The expressions in constraints and placeholders: a small part of Python, interpreted and never executed."""
 
 import ast
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from raytuner.core.axis import Axis
+from raytuner.core.axis_table import AXES
 from raytuner.core.errors import InputError
 from raytuner.core.wording import did_you_mean
 
@@ -35,27 +37,53 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.NotIn: lambda item, items: item not in items,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
+_DERIVED = ("gradient_accumulation_steps", "global_batch_size", "num_gpus", "nodes")
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 
-def compile_condition(text: str, variables: Mapping[str, Evaluator]) -> Callable[[Any], bool]:
-    """`variables` maps each allowed name to a function of the subject that the result is called with."""
+def compile_expression(text: str, variables: Mapping[str, Evaluator], kind: str) -> Evaluator:
+    """`variables` maps each allowed name to a function of the subject that the result is called with.
+
+    `kind` says in messages what the expression is, such as `constraint`.
+    """
     if len(text) > MAX_EXPRESSION_CHARS:
-        raise InputError(f"constraints: an expression is longer than {MAX_EXPRESSION_CHARS} characters")
+        raise InputError(f"{kind}s: an expression is longer than {MAX_EXPRESSION_CHARS} characters")
     try:
         evaluate = _compile(ast.parse(text.strip(), mode="eval").body, variables)
     except SyntaxError as error:
-        raise InputError(f"constraint {text!r}: {error.msg}; use ==, <=, and, or, not, in") from None
+        raise InputError(f"{kind} {text!r}: {error.msg}; use ==, <=, and, or, not, in") from None
     except (ValueError, RecursionError, MemoryError) as error:
-        raise InputError(f"constraint {text!r}: {error or 'nested too deeply'}") from None
+        raise InputError(f"{kind} {text!r}: {error or 'nested too deeply'}") from None
 
-    def holds(subject: Any) -> bool:
+    def value(subject: Any) -> Any:
         try:
-            return bool(evaluate(subject))
+            return evaluate(subject)
         except (ArithmeticError, TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"constraint {text!r} cannot be evaluated: {error}") from None
+            raise InputError(f"{kind} {text!r} cannot be evaluated: {error}") from None
 
-    return holds
+    return value
+
+
+def layout_variables(constants: Mapping[str, Any], own_axes: Iterable[str]) -> dict[str, Evaluator]:
+    """The names that an expression over a Candidate may use."""
+
+    def constant(value: Any) -> Evaluator:
+        return lambda _: value
+
+    def own_axis(name: str) -> Evaluator:
+        return lambda c: dict(c.custom + c.refined)[name]
+
+    def table_axis(axis: Axis) -> Evaluator:
+        get = operator.attrgetter(axis.name)
+        return (lambda c: axis.neutral if get(c) is None else get(c)) if axis.is_off_when_blank else get
+
+    return {
+        **{key: constant(value) for key, value in constants.items()},
+        **{name: operator.attrgetter(name) for name in _DERIVED},
+        "acc_steps": operator.attrgetter("gradient_accumulation_steps"),
+        **{name: table_axis(axis) for axis in AXES for name in (axis.name, *axis.short_names)},
+        **{name: own_axis(name) for name in own_axes},
+    }
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:

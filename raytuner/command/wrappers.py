@@ -1,0 +1,122 @@
+"""What may stand in front of a training command: variables, `env`, `uv run` and its like, `srun` and `mpirun`."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from raytuner.core.secrets import hide_secrets
+from raytuner.job.settings import CommandSettings
+
+PLACEMENT_VARIABLES = (
+    *("CUDA_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NNODES"),
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+)
+"""Each trial sets these for itself."""
+ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)=(?P<value>.*)", re.DOTALL)
+PYTHON = re.compile(r"python[\d.]*")
+CLUSTER_LAUNCHERS = ("srun", "mpirun", "mpiexec")
+_RUNNERS = ("uv", "poetry", "pdm", "pixi", "pipenv", "hatch", "conda", "mamba", "micromamba")
+_OPTIONS_WITH_A_VALUE = {
+    *("-u", "--unset", "-n", "--name", "-p", "--prefix", "--python", "-e", "--environment", "--cwd", "--directory"),
+    *("--with", "--with-editable", "--with-requirements", "--extra", "--no-extra", "--group", "--no-group"),
+    *("--only-group", "--project", "--package", "--env-file", "--index", "--index-url", "--manifest-path"),
+}
+_PROGRAM = re.compile(
+    r"python[\d.]*|torchrun|accelerate|deepspeed|trl|swift|llamafactory-cli|(ba|z)?sh|env|uv|conda|numactl"
+    r"|singularity|apptainer|.*\.(py|sh)"
+)
+
+
+class Wrapper(NamedTuple):
+    name: str
+    """`env` also for variables that are set without it."""
+    words: list[str]
+
+
+def split_wrappers(words: Sequence[str]) -> tuple[list[Wrapper], list[str]]:
+    """The wrappers, and the command that they start."""
+    wrappers, rest = [], [*words]
+    while rest and 0 < (length := _wrapper_length(rest)) < len(rest):
+        wrappers.append(Wrapper("env" if ASSIGNMENT.fullmatch(rest[0]) else Path(rest[0]).name, rest[:length]))
+        rest = rest[length:]
+    return wrappers, rest
+
+
+def _wrapper_length(words: list[str]) -> int:
+    name = Path(words[0]).name
+    if ASSIGNMENT.fullmatch(words[0]) or name == "env":
+        end = _after_options(words, 1) if name == "env" else 0
+        return next((index for index in range(end, len(words)) if not ASSIGNMENT.fullmatch(words[index])), 0)
+    if name in ("nohup", "time"):
+        return _after_options(words, 1)
+    if name in _RUNNERS and words[1:2] == ["run"]:
+        return _after_options(words, 2)
+    if name in CLUSTER_LAUNCHERS:
+        # These have too many options to list, so the first word that looks like a program ends them.
+        for index, (before, word) in enumerate(zip(words, words[1:]), start=1):  # noqa: RUF007
+            is_option = word.startswith("-") or before in ("-J", "--job-name", "-p", "--partition", "-A", "--account")
+            stands_alone = not before.startswith("-") and words[index - 2] not in ("-mca", "--mca") and "/" in word
+            if not is_option and (_PROGRAM.fullmatch(Path(word).name) or stands_alone):
+                return index
+        return _after_options(words, 1)
+    return 0
+
+
+def _after_options(words: list[str], index: int) -> int:
+    while index < len(words) and words[index].startswith("-") and words[index] != "-m":
+        index += 2 if words[index] in _OPTIONS_WITH_A_VALUE else 1
+    return index
+
+
+def run_script_advice(words: Sequence[str]) -> str:
+    return f"`raytuner init --run-script -- {hide_secrets(shlex.join(words))}` writes a job for the command inside it"
+
+
+def assigned_variables(words: Sequence[str]) -> dict[str, str]:
+    """Those that the command sets in front of its program."""
+    in_front = [word for wrapper in split_wrappers(words)[0] if wrapper.name == "env" for word in wrapper.words]
+    return {match["name"]: match["value"] for match in map(ASSIGNMENT.fullmatch, in_front) if match}
+
+
+def without_variables(words: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Variables that are set without `env` get it, as the command is never given to a shell."""
+    wrappers, rest = split_wrappers(words)
+    kept: list[str] = []
+    for name, own in wrappers:
+        if name == "env":
+            has_program = not ASSIGNMENT.fullmatch(own[0])
+            left = [word for word in own[has_program:] if word.partition("=")[0] not in names]
+            own = [own[0] if has_program else "env", *left] if left else []
+        kept += own
+    return [*kept, *rest]
+
+
+class Runnable(NamedTuple):
+    settings: CommandSettings
+    warnings: list[str]
+    obstacles: list[str]
+
+
+def runnable(settings: CommandSettings) -> Runnable:
+    """The command without what would take a trial off the GPUs that were reserved for it."""
+    wrappers, rest = split_wrappers(settings.words)
+    warnings, obstacles = [], []
+    # A job that sets `launcher` has said how it wants its srun or mpirun to be started.
+    dropped = [each for each in wrappers if each.name in CLUSTER_LAUNCHERS and not settings.launcher]
+    for name, words in dropped:
+        warnings.append(f"`{' '.join(words)}` is left out, as raytuner starts each trial on its own nodes and GPUs")
+        if any(word.startswith("--container") for word in words):
+            obstacles.append(
+                f"{name} starts a container, which trials would lack; start Ray inside it, and drop {name}"
+            )
+    if rest and Path(rest[0]).name == "sbatch":
+        obstacles.append(f"sbatch would only put each trial in Slurm's queue; {run_script_advice(rest)}")
+    words = [*(word for each in wrappers if each not in dropped for word in each.words), *rest]
+    fixed = [
+        name for name, value in assigned_variables(words).items() if name in PLACEMENT_VARIABLES and "{" not in value
+    ]
+    warnings += [f"{name} in the command is left out, as each trial sets its own" for name in fixed]
+    return Runnable(replace(settings, words=tuple(without_variables(words, fixed))), warnings, obstacles)

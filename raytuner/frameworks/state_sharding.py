@@ -1,0 +1,88 @@
+"""What the trainers with ZeRO or FSDP have in common: the user's own choice, the rules, and the checkpoints."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from raytuner.core.candidate import Candidate
+from raytuner.core.rule import Rule
+from raytuner.frameworks.trainer_rules import is_sharded
+from raytuner.job.schema import Job
+
+
+@dataclass(frozen=True)
+class StateSharding:
+    engine: str = "DDP"
+    """DDP, DeepSpeed or FSDP."""
+    stage: int = 0
+    offload: str = "none"
+    is_hybrid: bool = False
+    """FSDP shards within each node, and replicates between nodes."""
+
+    def __str__(self) -> str:
+        return f"ZeRO stage {self.stage}" if self.engine == "DeepSpeed" else self.engine
+
+    def under(self, layout: Candidate) -> "StateSharding":
+        """What becomes of the user's choice in a layout. An offload that is not searched stays."""
+        offload, stage = layout.offload or self.offload, layout.sharding_stage
+        if layout.num_gpus == 1:
+            # One GPU has nothing to shard, but a stage is still what makes offload work.
+            needs_stage_3 = offload == "all" and (self.engine == "DeepSpeed" or not self.stage)
+            stage = 3 if needs_stage_3 else self.stage or 2 * (offload != "none")
+        engine = "DeepSpeed" if self.engine == "DeepSpeed" else "FSDP" if stage else "DDP"
+        return replace(
+            self, engine=engine, stage=stage, offload=offload, is_hybrid=bool(stage) and layout.dp_degree > 1
+        )
+
+    @property
+    def checkpoint_form(self) -> tuple[str, int]:
+        """DeepSpeed's stages 1 and 2 share a form, and so do FSDP's."""
+        return self.engine, {2: 1}.get(self.stage, self.stage) if self.engine == "DeepSpeed" else 0
+
+
+def sharding_rules(own: StateSharding, job: Job) -> Iterator[Rule]:
+    reason = "the state is sharded over all data-parallel ranks or none, so dp and sharding cannot both be above 1"
+    node = job.gpus_per_node if own.is_hybrid else None
+    yield Rule(
+        "zero_group",
+        reason,
+        lambda c: c.dp_degree == 1 or not is_sharded(c) or c.sharding_degree == node,
+        "sharding_stage",
+    )
+    if own.engine != "DeepSpeed":
+        reason = "FSDP has only stages 2 and 3; DeepSpeed has stage 1"
+        yield Rule("fsdp_stage", reason, lambda c: not is_sharded(c) or c.sharding_stage > 1, "sharding_stage")
+    if own.offload == "none" and not job.offload:
+        return
+    way_out = "" if job.offload else ". Your command offloads; set `offload: auto` to try layouts without that"
+    reason = f"offload needs sharding{way_out}"
+    yield Rule(
+        "offload_sharding", reason, lambda c: (c.offload or own.offload) == "none" or is_sharded(c) or c.num_gpus == 1
+    )
+    if own.engine == "DeepSpeed":
+        reason = f"offloading the weights needs ZeRO stage 3{way_out}"
+        yield Rule(
+            "offload_stage",
+            reason,
+            lambda c: (c.offload or own.offload) != "all" or c.sharding_stage == 3 or c.num_gpus == 1,
+        )
+    else:
+        yield Rule("fsdp_offload", "FSDP offloads all or nothing", lambda c: c.offload != "optimizer")
+
+
+def checkpoint_cautions(own: StateSharding, layout: Candidate, resumed: object) -> Iterator[str]:
+    """`resumed` is the checkpoint that the command goes on from, if any."""
+    if (new := own.under(layout)).checkpoint_form == own.checkpoint_form:
+        return
+    keep = f"set sharding_stage to {own.stage} and dp_degree to 1" if own.stage else "set sharding_degree to 1"
+    if resumed:
+        convert = "convert it with DeepSpeed's ds_to_universal, " if own.engine == "DeepSpeed" and own.stage else ""
+        yield (
+            f"the winner uses {new} and your command uses {own}, so it cannot load the optimizer's state in the "
+            f"checkpoint that it resumes from. Either {convert}start from its weights alone, or {keep} and run again"
+        )
+    else:
+        merge = "; DeepSpeed's zero_to_fp32.py merges the shards" if new.engine == "DeepSpeed" and new.stage else ""
+        yield (
+            f"the winner uses {new} and your command uses {own}, so it saves checkpoints in another form, and cannot "
+            f"resume from earlier ones{merge}. To keep the form, {keep} and run again"
+        )

@@ -1,0 +1,96 @@
+"""The job file that `raytuner init` writes, and what it prints of its findings."""
+
+import json
+import re
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from raytuner.discovery.arguments import Fact
+from raytuner.job.documents import parse_yaml
+from raytuner.job.json_schema import SHIPPED_SCHEMA
+from raytuner.logs.follower import printable
+from raytuner.wiring.first_job import FirstJob
+
+_AXIS_REMARKS = {"offload": "as in your command; auto also tries the others"}
+
+
+def job_text(job: FirstJob) -> str:
+    if job.framework:
+        remark = "# raytuner sets the framework's layout flags, and reads its speed from the log."
+    else:
+        remark = "# Each {axis} is filled in. Try the metric with `raytuner check-log LOG --metric NAME`."
+    gpu_hint = "# gpu_name: H100  # lets `raytuner plan` say what fits; a run detects it"
+    current = f"current_layout: {_flow(job.current_layout or {'micro_batch_size': 1})}"
+    lines = [
+        f"# yaml-language-server: $schema={SHIPPED_SCHEMA}",
+        remark,
+        *(line for key, value in job.trainer.items() for line in _entry(key, value)),
+        "",
+        *_facts(job.cluster),
+        *([] if "gpu_name" in job.cluster else [gpu_hint]),
+        "",
+        "model_cfg:",
+        *(f"  {line}" for line in _facts(job.model_cfg)),
+        "",
+        "# An axis is auto, a value, a [list] or {min: a, max: b}.",
+        *(
+            f"{key}: {_flow(value)}" + (f"  # {_AXIS_REMARKS[key]}" if key in _AXIS_REMARKS else "")
+            for key, value in job.axes.items()
+        ),
+        *(["enable_pp_prune: false  # pipelines of any depth"] if "pp_degree" in job.axes else []),
+        "",
+        f"{'' if job.current_layout else '# '}{current}  # tried first, to show what the winner gains",
+        "max_time_per_task: 900  # seconds",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def findings_text(job: FirstJob) -> str:
+    """One line for each finding. Neighbours with the same origin share one, as a model's sizes do."""
+    facts = ({"framework": job.framework} if job.framework else {}) | job.cluster | job.model_cfg
+    rows = []
+    for origin, group in groupby(facts.items(), key=lambda item: _origin(item[1])):
+        rows.append((", ".join(f"{key} {_flow(fact.value)}" for key, fact in group), origin))
+    if job.current_label:
+        rows.append((f"current_layout {job.current_label}", "from the command"))
+    width = max(len(found) for found, _ in rows if len(found) <= 50)
+    lines = (
+        f"  {found:{width}}  {origin}" if len(found) <= width else f"  {found}\n  {'':{width}}  {origin}"
+        for found, origin in rows
+    )
+    return "\n".join(["Found:", *lines])
+
+
+def _origin(fact: Fact) -> str:
+    return printable(f"GUESS: {fact.origin}" if fact.is_guess else f"from {fact.origin}")
+
+
+def _facts(facts: Mapping[str, Fact]) -> list[str]:
+    return [f"{key}: {_flow(fact.value)}" + f"  # {_origin(fact)}" * fact.is_guess for key, fact in facts.items()]
+
+
+def _entry(key: str, value: Any) -> list[str]:
+    if key == "env":
+        return ["env:", *(f"  {_flow(name)}: {_flow(text)}" for name, text in value.items())]
+    if key == "command" and len(value) > 100 and value.isprintable() and "'" not in value.replace("''", ""):
+        return ["command: >-", *(f"  {line}" for line in _wrapped(value))]
+    return [f"{key}: {_flow(value)}"]
+
+
+def _wrapped(command: str) -> list[str]:
+    """Lines break only in front of a flag."""
+    lines: list[str] = []
+    for piece in re.split(r" (?=--)", command):
+        if lines and len(lines[-1]) + len(piece) < 110:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(piece)
+    return lines
+
+
+def _flow(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
+    is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z][\w.-]*", value) and parse_yaml(value, "") == value
+    return str(value) if is_word else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,216 @@
+"""Real trainers on two CPU processes, as a new user tunes them: `init`, `run`, and the best command in a shell."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from raytuner.job.documents import read_document
+from tests.support import ROOT, read_csv
+
+TRL_FILE = """\
+model_name_or_path: model
+dataset_name: data
+output_dir: out
+use_cpu: true
+bf16: false
+use_peft: true
+lora_r: 4
+max_length: 64
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 4
+max_steps: 30
+report_to: none
+"""
+LLAMAFACTORY_FILE = """\
+model_name_or_path: model
+stage: sft
+do_train: true
+finetuning_type: lora
+dataset: chats
+dataset_dir: chats
+template: empty
+cutoff_len: 64
+output_dir: out
+use_cpu: true
+ddp_backend: gloo
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 1
+max_steps: 30
+report_to: none
+"""
+TRAINER = "train.py --output_dir out --max_steps 30 --per_device_train_batch_size 1 --gradient_accumulation_steps 4"
+WITH_DEEPSPEED = """--accelerator_config '{"use_configured_state": true}'"""
+OFFLOAD = {
+    "stage": 2,
+    "offload_optimizer": {"device": "cpu"},
+    "reduce_bucket_size": 10**6,
+    "allgather_bucket_size": 10**6,
+}
+
+
+class User:
+    """Works in a folder of their own, with one environment active."""
+
+    def __init__(self, folder, environment, **variables):
+        self.folder = folder
+        programs = ROOT / f".venv-{environment}/bin"
+        self.env = os.environ | {"PATH": f"{programs}:{Path(sys.executable).parent}:{os.environ['PATH']}"} | variables
+        self.env |= {"HF_HOME": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "MODELSCOPE_CACHE": str(folder / "cache")}
+
+    def type(self, line):
+        done = subprocess.run(
+            ["bash", "-c", line], cwd=self.folder, env=self.env, capture_output=True, text=True, check=False
+        )
+        print(f"$ {line}\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+        assert done.returncode == 0
+        return done.stdout
+
+    def tune(self, command, *settings):
+        """Returns the job's model_cfg, the history, each trial's log and best.json."""
+        self.type(f"raytuner init {command}")
+        settings = ("micro_batch_size=[1,4]", "search_algo=grid", "early_stop=false", "remeasure=0", *settings)
+        self.type("raytuner run job.yaml --cpu --out results " + " ".join(f"--set '{each}'" for each in settings))
+        history = sorted(read_csv(self.folder / "results/history.csv"), key=lambda row: int(row["job_id"]))
+        assert {row["status"] for row in history} == {"ok"}
+        assert not (self.folder / "out").exists() and not (self.folder / "output").exists()
+        logs = [
+            next(self.folder.glob(f"results/trials/Job{row['job_id']}_*/workerlog.0")).read_text() for row in history
+        ]
+        best = json.loads((self.folder / "results/best.json").read_text())
+        assert (
+            len(re.findall(r"torchrun|accelerate launch|^deepspeed|trl sft|swift sft|cli train", best["shell_command"]))
+            == 1
+        )
+        return read_document(self.folder / "job.yaml")["model_cfg"], history, logs, best
+
+
+def with_model(folder, environment, **variables):
+    user = User(folder, environment, **variables)
+    user.type(f"python {Path(__file__).parent}/projects/make_model.py")
+    return user
+
+
+def with_example(folder, name, environment, **variables):
+    shutil.copytree(ROOT / "examples" / name, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("cpu.yaml"))
+    return User(folder, environment, **variables)
+
+
+def epochs(logs):
+    """How far through the data each trial got, which is the same for all only if they have the same global batch."""
+    return {round(float(re.findall(r"'epoch': '?([\d.]+)", log)[-1]), 2) for log in logs}
+
+
+@pytest.mark.parametrize(
+    ("environment", "ranks"),
+    [("frameworks", "--nproc_per_node 2"), ("llamafactory", "--num_processes 2")],
+    ids=["1.20", "0.24"],
+)
+def test_trl_with_lora(tmp_path, environment, ranks):
+    user = with_model(tmp_path, environment)
+    (tmp_path / "sft.yaml").write_text(TRL_FILE + "push_to_hub: true\n")
+    model, history, logs, best = user.tune(f"-- trl sft --config sft.yaml {ranks}", "use_recompute=true")
+    assert (model["global_batch_size"], model["seq_length"], model["lora_rank"], model["num_layers"]) == (8, 64, 4, 2)
+    assert len(history) == 2 and epochs(logs) == {21 * 8 / 400}
+    assert read_document(tmp_path / "results/best/sft.yaml")["push_to_hub"] is True
+    user.type(f"{best['shell_command']} --push_to_hub false")
+    assert (tmp_path / "out/adapter_model.safetensors").is_file()
+
+
+def test_llamafactory(tmp_path):
+    user = with_model(tmp_path, "llamafactory")
+    (tmp_path / "sft.yaml").write_text(LLAMAFACTORY_FILE)
+    command = (
+        "FORCE_TORCHRUN=1 NPROC_PER_NODE=2 llamafactory-cli train sft.yaml gradient_accumulation_steps=4 lora_rank=2"
+    )
+    model, history, logs, best = user.tune(f"-- {command}", "micro_batch_size=4")
+    assert (model["global_batch_size"], model["seq_length"], model["lora_rank"]) == (8, 64, 2)
+    assert len(history) == 3 and epochs(logs) == {21 * 8 / 400}
+    assert ["Gradient checkpointing enabled" in log for log in logs] == [
+        row["use_recompute"] == "True" for row in history
+    ]
+    user.type(best["shell_command"])
+    assert json.loads((tmp_path / "out/adapter_config.json").read_text())["r"] == 2
+
+
+def test_swift(tmp_path):
+    user = with_model(tmp_path, "swift")
+    command = (
+        "NPROC_PER_NODE=2 swift sft --model model --model_type llama --template default --dataset chats/train.jsonl "
+        "--max_length 99 --output_dir out --add_version false --max_steps 30 --use_cpu true --ddp_backend gloo "
+        "--torch_dtype float32 --check_model false --dataloader_num_workers 0"
+    )
+    model, history, logs, best = user.tune(f"-- {command}", "use_recompute=true")
+    assert (model["global_batch_size"], model["lora_rank"], model["precision"]) == (16, 8, "fp32")
+    assert len(history) == 2 and epochs(logs) == {21 * 16 / 400}
+    user.type(best["shell_command"])
+    assert (tmp_path / "out/checkpoint-30").is_dir()
+
+
+@pytest.mark.parametrize("environment", ["frameworks", "transformers-4.51"], ids=["2.6", "2.2"])
+def test_lightning(tmp_path, environment):
+    user = with_example(tmp_path, "lightning", environment)
+    model, history, logs, best = user.tune("-- python main.py fit --config config.yaml", "micro_batch_size=[1,8]")
+    assert (model["global_batch_size"], model["seq_length"], model["hidden_size"]) == (16, 64, 64)
+    assert all(log.count("optimizer step") == 20 and "DDPStrategy and a global batch of 16" in log for log in logs)
+    assert len(history) == 2 and best["candidate"]["micro_batch_size"] == 8
+    assert "a global batch of 16" in user.type(best["shell_command"])
+    assert [*tmp_path.glob("output/checkpoints/*step=100.ckpt")]
+
+
+@pytest.mark.parametrize("environment", ["transformers-4.51", "transformers-4.57", "frameworks"])
+def test_the_trainer(tmp_path, environment):
+    user = with_example(tmp_path, "huggingface", environment)
+    command = f"-- torchrun --nproc_per_node 2 {TRAINER} --use_cpu --ddp_backend gloo"
+    model, history, logs, best = user.tune(command, "use_recompute=false")
+    assert model["global_batch_size"] == 8 and all(f"'num_input_tokens_seen': {21 * 8 * 64}" in log for log in logs)
+    assert len(history) == 2 and best["candidate"]["micro_batch_size"] == 4
+    user.type(best["shell_command"])
+    assert (tmp_path / "out/checkpoint-30").is_dir()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_trainer_with_offload(tmp_path, ranks):
+    user = with_example(tmp_path, "huggingface", "frameworks", DS_ACCELERATOR="cpu")
+    config = json.loads((tmp_path / "ds_config.json").read_text())
+    (tmp_path / "ds_config.json").write_text(json.dumps(config | {"zero_optimization": OFFLOAD}))
+    command = f"-- torchrun --nproc_per_node {ranks} {TRAINER} --deepspeed ds_config.json {WITH_DEEPSPEED}"
+    _, history, logs, best = user.tune(command, "use_recompute=false", "micro_batch_size=1")
+    assert sorted(row["sharding_stage"] for row in history) == (["2"] if ranks == 1 else ["1", "2", "3"])
+    assert all("trained as DeepSpeedEngine" in log for log in logs)
+    for path in (*tmp_path.glob("results/trials/*/ds_config.json"), tmp_path / "results/best/ds_config.json"):
+        assert read_document(path)["zero_optimization"]["offload_optimizer"] == {"device": "cpu"}
+    assert "trained as DeepSpeedEngine" in user.type(best["shell_command"])
+
+
+def test_the_trainer_with_accelerates_deepspeed(tmp_path):
+    user = with_example(tmp_path, "huggingface", "frameworks", DS_ACCELERATOR="cpu")
+    plugin = "deepspeed_config: {zero_stage: 2, gradient_accumulation_steps: 4}"
+    (tmp_path / "zero2.yaml").write_text(f"distributed_type: DEEPSPEED\nnum_processes: 2\n{plugin}\n")
+    command = f"-- accelerate launch --config_file zero2.yaml {TRAINER} {WITH_DEEPSPEED}"
+    model, history, logs, best = user.tune(command, "use_recompute=false", "micro_batch_size=1", "sharding_stage=[2,3]")
+    assert model["global_batch_size"] == 8 and len(history) == 3
+    assert all("trained as DeepSpeedEngine" in log and f"seen': {21 * 8 * 64}" in log for log in logs)
+    user.type(best["shell_command"])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "environment"),
+    [(1, "frameworks"), (2, "frameworks"), (2, "transformers-4.57")],
+    ids=["one", "two", "0.18"],
+)
+def test_deepspeed_with_offload(tmp_path, ranks, environment):
+    user = with_example(tmp_path, "deepspeed", environment, DS_ACCELERATOR="cpu", LOCAL_SIZE=str(ranks))
+    config = json.loads((tmp_path / "ds_config.json").read_text())
+    config |= {"zero_optimization": OFFLOAD, "zero_force_ds_cpu_optimizer": False}
+    (tmp_path / "ds_config.json").write_text(json.dumps(config))
+    command = f"-- deepspeed --num_gpus {ranks} train.py --deepspeed_config ds_config.json --steps 30"
+    model, history, logs, best = user.tune(command, "sharding_stage=2")
+    assert model["global_batch_size"] == 8 and len(history) == 2
+    assert all("trained with ZeRO stage 2" in log and "CPU Offload: True" in log for log in logs)
+    assert "trained with ZeRO stage 2" in user.type(best["shell_command"])
