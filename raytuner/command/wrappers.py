@@ -24,6 +24,8 @@ _OPTIONS_WITH_A_VALUE = {
     *("--with", "--with-editable", "--with-requirements", "--extra", "--no-extra", "--group", "--no-group"),
     *("--only-group", "--project", "--package", "--env-file", "--index", "--index-url", "--manifest-path"),
 }
+_MAY_TAKE_A_VALUE = re.compile(r"-[^luKv]|-[a-z]{2,}|--(?!label$|unbuffered$|exclusive$|overlap$|exact$)[\w-]+")
+_NAMING_OPTIONS = ("-J", "--job-name", "-p", "--partition", "-A", "--account")
 _PROGRAM = re.compile(
     r"python[\d.]*|torchrun|accelerate|deepspeed|trl|swift|llamafactory-cli|(ba|z)?sh|env|uv|conda|numactl"
     r"|singularity|apptainer|.*\.(py|sh)"
@@ -55,13 +57,17 @@ def _wrapper_length(words: list[str]) -> int:
     if name in _RUNNERS and words[1:2] == ["run"]:
         return _after_options(words, 2)
     if name in CLUSTER_LAUNCHERS:
-        # These have too many options to list, so the first word that looks like a program ends them.
-        for index, (before, word) in enumerate(zip(words, words[1:]), start=1):  # noqa: RUF007
-            is_option = word.startswith("-") or before in ("-J", "--job-name", "-p", "--partition", "-A", "--account")
-            stands_alone = not before.startswith("-") and words[index - 2] not in ("-mca", "--mca") and "/" in word
-            if not is_option and (_PROGRAM.fullmatch(Path(word).name) or stands_alone):
+        # These have too many options to list. A word is the program if it looks like one, or follows no option.
+        for index in range(1, len(words)):
+            word, before = words[index], words[index - 1]
+            is_value = bool(_MAY_TAKE_A_VALUE.fullmatch(before)) or words[max(index - 2, 0)] in (
+                "-mca",
+                "--mca",
+                "-genv",
+            )
+            is_program = before not in _NAMING_OPTIONS and _PROGRAM.fullmatch(Path(word).name)
+            if not word.startswith("-") and (is_program or not is_value):
                 return index
-        return _after_options(words, 1)
     return 0
 
 

@@ -29,12 +29,16 @@ _OWN_DEFAULTS = {"trl": (1024, 16), "llamafactory": (2048, 8), "swift": (None, 8
 """The sequence length and the LoRA rank of a command that gives none."""
 
 
-def model_name(arguments: Arguments) -> Fact | None:
+def model_name(arguments: Arguments, framework: str | None) -> Fact | None:
     """A folder, a config.json, or a name on the Hub."""
-    facts = filter(None, map(arguments.get, _MODEL_NAMES))
-    return next(
-        (fact for fact in facts if isinstance(fact.value, str) and not re.search(r"[${]|\.ya?ml$", fact.value)), None
-    )
+    for fact in filter(None, map(arguments.get, _MODEL_NAMES)):
+        # For other trainers, a bare word such as `small` is one of their own presets.
+        is_name = isinstance(fact.value, str) and (
+            framework == "huggingface" or "/" in fact.value or "path" in fact.origin
+        )
+        if is_name and not re.search(r"[${]|\.(?:ya?ml|pt|pth|ckpt)$", fact.value):
+            return fact
+    return None
 
 
 def shape_facts(arguments: Arguments, framework: str | None) -> dict[str, Fact]:
@@ -43,9 +47,13 @@ def shape_facts(arguments: Arguments, framework: str | None) -> dict[str, Fact]:
         facts["num_key_value_heads"] = (
             arguments.number("num_query_groups") if arguments.has("group_query_attention") else None
         )
-        facts["gated_mlp"] = Fact(arguments.has("swiglu", "quick_geglu"), "--swiglu")
-        untied = "untie_embeddings_and_output_weights"
-        facts["tie_word_embeddings"] = Fact(not arguments.has(untied), f"--{untied.replace('_', '-')}")
+        is_gated, is_untied = (
+            arguments.has("swiglu", "quick_geglu"),
+            arguments.has("untie_embeddings_and_output_weights"),
+        )
+        facts["gated_mlp"] = Fact(is_gated, "--swiglu" if is_gated else "Megatron's default")
+        untied = "--untie-embeddings-and-output-weights"
+        facts["tie_word_embeddings"] = Fact(not is_untied, untied if is_untied else "Megatron's default")
     return {key: fact for key, fact in facts.items() if fact}
 
 

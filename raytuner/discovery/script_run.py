@@ -27,7 +27,10 @@ from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 
 _LIMIT_S = 120
 _LOOK_INTERVAL_S = 0.01
-_PREPARES = re.compile(r"\b(?:pip|venv|wandb|huggingface_hub)\b|prep|download|convert|tokeniz|setup|install|check")
+_PREPARES = re.compile(
+    r"(?:pip|venv|wandb|huggingface_hub)\b|(?:prep|download|convert|tokeniz|setup|check_)(?!.*train)"
+)
+"""The names of scripts and modules that are not the training."""
 _OF_THE_SHELL = re.compile(r"_|SHLVL|PWD|OLDPWD|RAYTUNER_.*|SLURM_.*|BASH_FUNC_.*|LC_CTYPE")
 
 
@@ -181,9 +184,8 @@ class _Watcher:
 
     def _is_training(self, name: str, words: list[str]) -> bool:
         parts = split_command(words)
-        if name in ("ssh", "pdsh", "sbatch", "docker", "podman") or _PREPARES.search(
-            " ".join(Path(w).name for w in parts.script[:3] if not w.startswith("-"))
-        ):
+        prepares = any(_PREPARES.match(Path(word).name) for word in parts.script[: 2 + ("-m" in parts.script[:2])])
+        if prepares or name in ("ssh", "pdsh", "sbatch", "docker", "podman"):
             return False
         runs_python = any(word == "-m" or word.endswith(".py") for word in parts.script[:3])
         return bool(parts.kind) or (runs_python and not self._expects_launcher)

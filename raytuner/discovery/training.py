@@ -32,6 +32,7 @@ class Training:
     """The name or the folder of a Hugging Face model."""
     model_cfg: dict[str, Fact]
     layout: dict[str, Any]
+    """The command's own, on the job's GPUs."""
     has_even_samples: bool
     """All samples have the same length, so that no padding is counted among the tokens."""
 
@@ -46,6 +47,8 @@ def read_training(job: Job) -> Training:
     per_node = stated.get("gpus_per_node", job.gpus_per_node or 1)
     ranks = Ranks(per_node * stated.get("nodes", job.nodes or 1), per_node)
     today = batch_and_layout(job.framework, as_written(job), arguments, ranks)
+    on_cluster = Ranks((job.gpus_per_node or 1) * (job.nodes or 1), job.gpus_per_node or 1)
+    layout = batch_and_layout(job.framework, as_written(job), arguments, on_cluster).layout
     dialect = dialect_of(call, TrainerArguments(call)) if job.framework == "huggingface" else ""
     facts = {key: fact for key, fact in today.model_cfg.items() if fact} | shape_facts(arguments, job.framework)
     facts |= {
@@ -53,7 +56,7 @@ def read_training(job: Job) -> Training:
         for key, fact in training_facts(arguments, job.framework, dialect).items()
         if not (fact.is_guess and key in facts)
     }
-    return Training(ranks, model_name(arguments), facts, today.layout, arguments.has("block_size"))
+    return Training(ranks, model_name(arguments, job.framework), facts, layout, arguments.has("block_size"))
 
 
 def warn_of_contradictions(job: Job) -> None:

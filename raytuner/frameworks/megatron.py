@@ -116,6 +116,9 @@ class Megatron(Framework):
         _set_recompute(call, layout)
 
     def shorten(self, call: Invocation, layout: Candidate) -> None:
+        if call.job.model_cfg.num_experts and goes_on_from_checkpoint(call):
+            # A trial's router is untrained and sends most tokens to a few experts, unlike the checkpoint's.
+            call.switch("--moe-router-force-load-balancing", True)
         call.remove(*_BATCH_SCHEDULES)
         call.set("--global-batch-size", layout.global_batch_size)
         # Unlike --train-iters, this leaves the learning rate's schedule and the data's index as they are.
@@ -129,9 +132,6 @@ class Megatron(Framework):
         # This needs a checkpoint to start from, and one to save to.
         call.remove("--moe-use-upcycling")
         script = script_of(call)
-        if call.job.model_cfg.num_experts and goes_on_from_checkpoint(call):
-            # A trial's router is untrained and sends most tokens to a few experts, unlike the checkpoint's.
-            call.switch("--moe-router-force-load-balancing", True)
         if call.has("--fp16") or script:
             call.set("--initial-loss-scale", TRIAL_LOSS_SCALE)
             call.set("--min-loss-scale", 1)

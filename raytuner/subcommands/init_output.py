@@ -73,7 +73,7 @@ def _facts(facts: Mapping[str, Fact]) -> list[str]:
 def _entry(key: str, value: Any) -> list[str]:
     if key == "env":
         return ["env:", *(f"  {_flow(name)}: {_flow(text)}" for name, text in value.items())]
-    if key == "command" and len(value) > 100 and value.isprintable() and "'" not in value.replace("''", ""):
+    if key == "command" and len(value) > 100 and value.isprintable():
         return ["command: >-", *(f"  {line}" for line in _wrapped(value))]
     return [f"{key}: {_flow(value)}"]
 

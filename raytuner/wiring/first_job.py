@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raytuner.command.placeholders import passed_names
-from raytuner.command.wrappers import runnable
+from raytuner.command.wrappers import run_script_advice, runnable
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
 from raytuner.core.cluster import ClusterRequest
 from raytuner.core.errors import InputError
@@ -180,8 +180,9 @@ def _model_cfg(wishes: Wishes, job: Job, training: Training) -> dict[str, Fact]:
     facts |= {key: Fact(value, f"--{key.replace('_', '-')}") for key, value in wishes.model_cfg.items()}
     if "num_layers" not in facts:
         if job.framework and "pp_degree" in find_framework(job.framework).axes:
+            advice = f". For a script, {run_script_advice(wishes.command)}" if script_of(as_written(job)) else ""
             raise InputError(
-                "the command does not tell the model's shape; pass --model with its name, folder or config.json"
+                f"the command does not tell the model's shape; pass --model with its name or folder{advice}"
             )
         facts["num_layers"] = Fact(1, "the model is unknown, so there are no estimates; pass --model", True)
     return facts
@@ -240,7 +241,7 @@ def _check(first: FirstJob, training: Training, wishes: Wishes) -> None:
     space = search_engine(job).space
     first.layouts = len(space.candidates)
     layout = {name: value for name, value in training.layout.items() if name in first.axes}
-    if layout.get("micro_batch_size") is None or training.ranks.total != space.settings.cluster.gpus:
+    if layout.get("micro_batch_size") is None:
         return
     rules = rule_book(job, space.settings)
     try:

@@ -1,9 +1,15 @@
 """Each trainer's log."""
 
+import time
+from dataclasses import replace
+
 import pytest
 
 from raytuner import read_log
 from raytuner.cli import main
+from raytuner.frameworks import find_framework
+from raytuner.logs.follower import LogFollower
+from raytuner.logs.formats import LogFormat
 from tests.support import DATA
 
 
@@ -77,3 +83,13 @@ def test_check_log_takes_a_framework_in_place_of_a_metric(capsys):
     assert main(words) == 2 and "needs a name" in capsys.readouterr().err
     assert main([*words, "--framework", "megatron"]) == 0
     assert "metric: 1875.0\nreadings: 24\npeak memory: 53120 MiB" in capsys.readouterr().out
+
+
+def test_an_old_trainers_lines_are_timed_as_they_arrive_but_not_in_a_file(monkeypatch):
+    form = LogFormat("").in_style(find_framework("huggingface").log_style)
+    live, from_file = LogFollower(replace(form, is_live=True)), LogFollower(form)
+    for step in range(1, 6):
+        monkeypatch.setattr(time, "monotonic", lambda step=step: 1000 + step / 2)
+        for follower in (live, from_file):
+            follower.feed(f"{{'loss': 2.5, 'num_input_tokens_seen': {step * 100}}}\n".encode())
+    assert (live.findings().metric.recent, from_file.findings().metric.count) == ((200,) * 4, 0)

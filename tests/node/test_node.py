@@ -168,3 +168,38 @@ def test_the_real_trainings_files_stay_on_a_node_without_the_drivers_folder(stub
     orders = Orders(command, LogFormat("tps"), str(folder), str(stub.folder), logical_gpus=True, is_final=True)
     finish(NodeRun(orders, ["0"], Rendezvous(["127.0.0.1"], 1234, [[1]]), 0))
     assert (folder / "checkpoint").read_text() == "50000\n"
+
+
+LAUNCHER = """
+import os, subprocess, sys
+trainer = "import subprocess; print('tps: 5', flush=True); subprocess.run(['sleep', '1.5'])"
+count, world = sys.argv[1:]
+marks = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": world}
+envs = [os.environ | marks | {"RANK": str(rank)} for rank in range(int(count))]
+ranks = [subprocess.Popen([sys.executable, "-c", trainer], env=env) for env in envs]
+[rank.wait() for rank in ranks]
+"""
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "message"),
+    [
+        ("2 2", {"per_node": True}, None),
+        ("2 2", {}, "trainers on a node's 2 GPUs"),
+        ("1 1", {"per_node": True}, "a world size of 1 on 2 GPUs"),
+        ("1 1", {"per_node": True, "may_have_fewer_ranks": True}, None),
+    ],
+)
+def test_ranks_are_counted_while_the_trial_runs(stub, ranks, options, message):
+    report, _ = finish(start(stub, argv=[sys.executable, "-c", LAUNCHER, *ranks.split()], **options))
+    assert (message in report.wrong_ranks) if message else report.wrong_ranks is None
+
+
+def test_a_gpu_that_cannot_be_opened_hides_no_other(fake_nvml, monkeypatch):
+    def handle(index):
+        if index == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return [*fake_nvml][index]
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    assert [(gpu.uuid, gpu.index) for gpu in gpus.find_gpus(["GPU-ccc"])] == [("GPU-ccc3", 1)]

@@ -4,19 +4,20 @@ import json
 import os
 import random
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import raytuner
+from raytuner.cli import main
 from raytuner.frameworks import find_framework
 from raytuner.wiring.command_setup import command_builder
+from tests.support import ROOT
 
 PARSERS = Path(__file__).parent / "parsers"
 
 
-def parsed(framework, folder, command, model, count=40, **keys):
+def parsed(framework, folder, command, model, count=40, environment="parsers", **keys):
     """For a sample of the job's layouts: the layout, whether the command is the final one, and the parser's view."""
     axes = find_framework(framework).axes | ({} if "num_experts" in model else {"ep_degree": None})
     job = {"framework": framework, "command": command, "cwd": str(folder), "model_cfg": model, "gpus_per_node": 8}
@@ -30,7 +31,7 @@ def parsed(framework, folder, command, model, count=40, **keys):
         for name, text in rendered.files.items():
             (trial / name).write_text(text)
         cases.append({"argv": rendered.argv, "env": rendered.env, "gpus": candidate.num_gpus})
-    python = sys.executable if framework == "huggingface" else os.environ["RAYTUNER_PARSERS_PYTHON"]
+    python = ROOT / f".venv-{environment}/bin/python"
     words = [python, PARSERS / f"read_{framework}.py"]
     result = subprocess.run(words, input=json.dumps(cases), capture_output=True, text=True, cwd=folder, check=False)
     assert result.returncode == 0, result.stderr[-4000:]
@@ -94,6 +95,25 @@ def test_torchtitan(tmp_path, recipe, model):
         assert (config["steps"] != 20, config["log_freq"] > 1, config["dump_folder"] == "real") == (is_final,) * 3
 
 
+def test_init_reads_a_torchtitan_recipe(tmp_path, monkeypatch):
+    (tmp_path / "titan_recipes.py").write_text(
+        "from torch.distributed import pipelining\n"
+        "pipelining.analyze_pipeline_activation_liveness = pipelining.PipelineStageInfo = object\n"
+        "from torchtitan_recipes.models.llama3 import llama3_70b\n"
+        "from torchtitan_recipes.tests.models.qwen3 import qwen3_30b_a3b\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    python, jobs = os.environ["RAYTUNER_PARSERS_PYTHON"], {}
+    for recipe in ("llama3_70b", "qwen3_30b_a3b"):
+        command = [python, "-m", "torchtitan.train", "--module", "titan_recipes", "--config", recipe]
+        assert main(["init", "--nodes", "2", "--gpus-per-node", "8", "--out", f"{recipe}.yaml", "--", *command]) == 0
+        jobs[recipe] = raytuner.load_job(f"{recipe}.yaml")
+    dense, experts = (job.model_cfg for job in jobs.values())
+    assert (dense.num_layers, dense.num_key_value_heads, dense.intermediate_size) == (80, 8, 28672)
+    assert (dense.global_batch_size, jobs["llama3_70b"].current_layout["mp_degree"]) == (16, 8)
+    assert (experts.num_experts, experts.num_experts_per_tok, experts.intermediate_size) == (128, 8, 768)
+
+
 @pytest.mark.parametrize("in_file", [False, True])
 def test_paddlenlp(tmp_path, in_file):
     own = {"output_dir": "real", "max_steps": 999, "sharding": "stage2", "tensor_parallel_degree": 2, "device": "cpu"}
@@ -115,13 +135,17 @@ def test_paddlenlp(tmp_path, in_file):
         assert (args["max_steps"] == 999, args["output_dir"] == "real", args["do_eval"]) == (is_final,) * 3
 
 
-@pytest.mark.parametrize("arguments", ["--output_dir real --fsdp full_shard --save_steps 5", "args.yaml"])
-def test_huggingface_with_fsdp(tmp_path, arguments):
-    (tmp_path / "args.yaml").write_text("output_dir: real\nlearning_rate: 1.0e-5\nfsdp_config: {fsdp_version: 2}\n")
-    model = {"num_layers": 2, "global_batch_size": 16}
-    for c, is_final, args in parsed("huggingface", tmp_path, f"python train.py {arguments}", model):
-        plugin = args["fsdp_plugin_args"] or {}
-        assert plugin.get("reshard_after_forward") == {0: None, 2: False, 3: True}[stage_of(c)]
-        assert args["activation_checkpointing"] + plugin.get("activation_checkpointing", 0) == c.use_recompute
+@pytest.mark.parametrize("environment", ["transformers-4.51", "transformers-4.57", "llamafactory", "frameworks"])
+@pytest.mark.parametrize("arguments", ["--output_dir real --fsdp 'full_shard auto_wrap' --save_steps 5", "args.yaml"])
+def test_huggingface_with_fsdp(tmp_path, arguments, environment):
+    """The third environment has transformers 5.6."""
+    (tmp_path / "args.yaml").write_text("output_dir: real\nlearning_rate: 1.0e-5\nfsdp_config: {min_num_params: 0}\n")
+    model, command = (
+        {"num_layers": 2, "global_batch_size": 16},
+        f"{ROOT}/.venv-{environment}/bin/python t.py {arguments}",
+    )
+    for c, is_final, args in parsed("huggingface", tmp_path, command, model, environment=environment):
+        assert args["stage"] == stage_of(c) and args["offloads"] == (c.offload == "all")
+        assert args["wraps"] == (stage_of(c) > 0) and args["recomputes"] == c.use_recompute
         assert args["per_device_train_batch_size"] == c.micro_batch_size
         assert (args["output_dir"] == "real", "steps" in args["save_strategy"].lower()) == (is_final,) * 2
