@@ -108,7 +108,7 @@ def epochs(logs):
 
 @pytest.mark.parametrize(
     ("environment", "ranks"),
-    [("frameworks", "--nproc_per_node 2"), ("llamafactory", "--num_processes 2")],
+    [("frameworks", "--nproc_per_node 2"), ("transformers-4.57", "--num_processes 2")],
     ids=["1.20", "0.24"],
 )
 def test_trl_with_lora(tmp_path, environment, ranks):
