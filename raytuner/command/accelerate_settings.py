@@ -17,7 +17,7 @@ _FSDP_PRESET: dict[str, Any] = {
 _FIRST_FSDP = {"fsdp_version": 1, "fsdp_backward_prefetch": "BACKWARD_PRE", "fsdp_forward_prefetch": True}
 _ZERO_3 = {"zero_stage": 3, "zero3_init_flag": True, "zero3_save_16bit_model": True}
 _TRL_PRESETS: dict[str, dict[str, Any]] = {
-    "single_gpu": {"distributed_type": "NO"},
+    "single_gpu": {"distributed_type": "NO", "num_processes": 1},
     "multi_gpu": {"distributed_type": "MULTI_GPU"},
     "zero1": {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 1}},
     "zero2": {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 2}},
@@ -42,7 +42,8 @@ class AccelerateSettings:
             self.path = given or (None if ignores_default else sources_of(draft).default_accelerate_config)
         if self._is_trl and self.path in _TRL_PRESETS:
             basics = {"compute_environment": "LOCAL_MACHINE", "mixed_precision": "bf16", "rdzv_backend": "static"}
-            self._keys: MutableMapping[str, Any] = basics | deepcopy(_TRL_PRESETS[str(self.path)])
+            preset = deepcopy(_TRL_PRESETS[str(self.path)])
+            self._keys: MutableMapping[str, Any] = {**basics, "num_processes": 8, **preset}
         else:
             self._keys = draft.read(self.path) if self.path else {}
 

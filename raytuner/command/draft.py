@@ -11,7 +11,7 @@ from raytuner.command.flags import Flags
 from raytuner.command.installed import Version, command_environment, installed_version
 from raytuner.command.launchers import split_command
 from raytuner.command.rendered import Command, late
-from raytuner.command.scripts import launch_script
+from raytuner.command.scripts import launch_script, text_of
 from raytuner.command.wrappers import without_variables
 from raytuner.core.errors import InputError
 from raytuner.job.documents import is_yaml, parse_json, parse_yaml
@@ -40,6 +40,10 @@ class Sources:
             path = self._cwd / Path(spelling).expanduser()
             self.files[spelling] = ConfigFile.read(path.resolve()) if path.is_file() else None
         return self.files[spelling]
+
+    def text(self, spelling: str) -> str:
+        """Of a file that trials do not need. Empty if it cannot be read."""
+        return text_of(self._cwd / Path(spelling).expanduser()) or ""
 
     def exists(self, spelling: str) -> bool:
         return self._existing.setdefault(spelling, os.path.exists(self._cwd / spelling))  # noqa: PTH110

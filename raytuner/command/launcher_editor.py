@@ -5,7 +5,7 @@ from dataclasses import replace
 from raytuner.command.builder import CommandEditor
 from raytuner.command.draft import Draft, Sources, rendered
 from raytuner.command.flags import Flags
-from raytuner.command.launchers import cluster_launcher_in, split_command
+from raytuner.command.launchers import cluster_launcher_in, other_subcommand, split_command
 from raytuner.command.placeholders import filled_command
 from raytuner.command.placement import MEETING_POINT, TORCHRUN_PLACEMENT, place_launcher
 from raytuner.command.rendered import Command, late
@@ -23,7 +23,12 @@ class LauncherEditor(CommandEditor):
         self._sources = Sources(settings)
         self._places = not settings.framework and split_command([*settings.words]).kind not in (None, "paddle")
         self.edit(filled_command(settings, example, settings.trial_steps), example, is_final=False)
-        self.warnings = command.warnings
+        self.warnings = [*command.warnings]
+        options = Draft(settings.words, self._sources).launcher
+        if flag := next(filter(options.has, ("--include", "--exclude", "--gpu_ids")), None):
+            self.warnings += [
+                f"{flag} is left out, as raytuner places each trial; choose GPUs with `run --devices`"
+            ] * (options.get(flag) != "all")
         self.obstacles = [*command.obstacles, *self._sources.missing_files(), *_obstacles(settings, self._sources)]
 
     def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
@@ -48,6 +53,8 @@ def _obstacles(settings: CommandSettings, sources: Sources) -> list[str]:
     kind = split_command([*settings.words]).kind
     if settings.launcher == "per_rank" and kind not in (None, "paddle"):
         return [f"{kind} starts the ranks itself, so each GPU would get several trainers; remove `launcher: per_rank`"]
+    if subcommand := other_subcommand([*settings.words]):
+        return [f"`{subcommand}` does not train, so it has no layout to tune; give the command that trains"]
     if (script := sources.script) is None or settings.launcher:
         return []
     advice = run_script_advice(settings.words)

@@ -87,6 +87,14 @@ def _launcher_kind(name: str, before: str, after: str) -> str | None:
     return _SUBCOMMANDS.get((name, after))
 
 
+def other_subcommand(words: list[str]) -> str | None:
+    """Such as `swift export`, for a trainer's program that is told to do something else than training."""
+    parts = split_command(words)
+    name, verb = Path(parts.script[0]).name if parts.script else "", "".join(parts.script[1:2])
+    is_known = re.fullmatch(r"export|merge.lora|chat|webchat|web-?ui|api|infer\w*|deploy|eval\w*|vllm-serve|env", verb)
+    return f"{name} {verb}" if name in _TRAINERS_PROGRAMS and is_known else None
+
+
 def has_launcher(shell_text: str) -> bool:
     return bool(_LAUNCHER_IN_SHELL.search(_without_messages(shell_text)))
 

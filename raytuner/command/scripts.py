@@ -53,7 +53,7 @@ def launch_script(words: Sequence[str], cwd: Path) -> LaunchScript | None:
             index == 0 and "/" in word and _has_shell_header(cwd / word)
         )
         if follows_shell or (is_shell_file and is_program):
-            text = _text_of(cwd / word)
+            text = text_of(cwd / word)
             return LaunchScript(word, text and re.sub(r"(?m)(^|\s)#.*", "", text))
     return None
 
@@ -70,11 +70,11 @@ def python_source(words: Sequence[str], cwd: Path) -> str:
     """The text of the Python script that the command runs. Empty if it has none on this machine."""
     for before, word in zip(["", *words], words):
         if before == "-m" or word.endswith(".py"):
-            return _text_of(cwd / (f"{word.replace('.', '/')}.py" if before == "-m" else word)) or ""
+            return text_of(cwd / (f"{word.replace('.', '/')}.py" if before == "-m" else word)) or ""
     return ""
 
 
-def _text_of(path: Path) -> str | None:
+def text_of(path: Path) -> str | None:
     try:
         return read_text(path, MAX_JSON_BYTES) if path.is_file() else None
     except (InputError, OSError):
@@ -82,4 +82,4 @@ def _text_of(path: Path) -> str | None:
 
 
 def _has_shell_header(path: Path) -> bool:
-    return bool(re.match(r"#!.*\b(ba|z)?sh\b", _text_of(path) or ""))
+    return bool(re.match(r"#!.*\b(ba|z)?sh\b", text_of(path) or ""))

@@ -80,6 +80,8 @@ def _in_words(words: list[str], where: str) -> Iterator[tuple[str, Fact]]:
             flag, equals, value = word.partition("=")
             is_bare = not equals and (following.startswith("--") or bool(OVERRIDE.fullmatch(following)))
             yield flag[2:], Fact(True if is_bare else value if equals else following, flag + where)
+            if is_bare and flag.startswith(("--no_", "--no-")):
+                yield flag[5:], Fact(False, flag + where)
         elif match := OVERRIDE.fullmatch(word):
             yield match["name"], Fact(match["value"], f"{match['name']}={where}")
 

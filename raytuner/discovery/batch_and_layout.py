@@ -111,7 +111,7 @@ def _huggingface(call: Invocation, arguments: Arguments, ranks: Ranks) -> Today:
         micro_batch = Fact(usual, f"{dialect or 'the Trainer'}'s default", is_guess=not dialect)
     if dialect == "swift" and micro_batch and not accumulation:
         accumulation = Fact(ceil(_SWIFTS_BATCH / micro_batch.value / ranks.total), "swift's default")
-    facts = _in_deepspeed_file(getattr(engine, "config", {}), "DeepSpeed's file")
+    facts = _in_deepspeed_file(engine.deepspeed_config(), "DeepSpeed's file")
     if not facts["precision"] and (precision := precision_of(accelerate.get("mixed_precision"))):
         facts["precision"] = Fact(precision, "accelerate's mixed_precision")
     if dialect == "llamafactory":

@@ -6,7 +6,7 @@ from raytuner.discovery.arguments import Arguments, Fact
 
 _MODEL_NAMES = (
     *("model_name_or_path", "pretrained_model_name_or_path", "model_config_name", "config_name", "model_id"),
-    *("model_name", "model_path", "base_model", "pretrain", "model"),
+    *("model", "model_name", "model_path", "base_model", "pretrain"),
 )
 _SHAPE_NAMES = {
     "num_layers": ("num_layers", "num_hidden_layers", "n_layer", "n_layers"),
@@ -62,6 +62,7 @@ def training_facts(arguments: Arguments, framework: str | None, dialect: str) ->
     length, rank = _OWN_DEFAULTS.get(dialect, (None, None))
     facts = {
         "seq_length": arguments.number(*_LENGTH_NAMES)
+        or _length_in_parts(arguments)
         or (Fact(length, f"{dialect}'s default", True) if length else None),
         "precision": _precision(arguments, framework, dialect),
         "fp32_gradients": _negated(arguments.switched_on("grad_reduce_in_bf16", "pure_bf16")),
@@ -73,6 +74,13 @@ def training_facts(arguments: Arguments, framework: str | None, dialect: str) ->
     if arguments.word("attn_implementation", "attn_impl") == "eager":
         facts["flash_attention"] = Fact(False, "eager attention")
     return {key: fact for key, fact in facts.items() if fact}
+
+
+def _length_in_parts(arguments: Arguments) -> Fact | None:
+    for names in (("max_prompt_length", "max_completion_length"), ("source_max_len", "target_max_len")):
+        if len(parts := [*filter(None, map(arguments.number, names))]) == 2:
+            return Fact(sum(part.value for part in parts), " + ".join(part.origin for part in parts))
+    return None
 
 
 def _negated(fact: Fact | None) -> Fact | None:

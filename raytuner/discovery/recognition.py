@@ -22,7 +22,7 @@ _OWN_ARGUMENTS = {
         "use_distributed_optimizer",
     ),
     "paddlenlp": ("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree"),
-    "deepspeed": ("deepspeed_config", "ds_config", "zero_stage"),
+    "deepspeed": ("deepspeed_config", "ds_config"),
     "huggingface": ("per_device_train_batch_size", "fsdp", "model_name_or_path", "finetuning_type"),
 }
 

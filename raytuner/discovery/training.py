@@ -28,6 +28,8 @@ _SIZES = ("num_layers", "hidden_size", "num_attention_heads", "num_key_value_hea
 class Training:
     ranks: Ranks
     """As the command states them, and otherwise as the job does."""
+    are_ranks_assumed: bool
+    """The command has neither a number of GPUs nor a launcher that would take them all."""
     model: Fact | None
     """The name or the folder of a Hugging Face model."""
     model_cfg: dict[str, Fact]
@@ -47,6 +49,10 @@ def read_training(job: Job) -> Training:
     per_node = stated.get("gpus_per_node", job.gpus_per_node or 1)
     ranks = Ranks(per_node * stated.get("nodes", job.nodes or 1), per_node)
     today = batch_and_layout(job.framework, as_written(job), arguments, ranks)
+    takes_all = call.launcher_name not in (None, "swift") or job.framework in ("lightning", "megatron", "deepspeed")
+    are_ranks_assumed = (
+        ranks.total > 1 and "gpus_per_node" not in stated and not (takes_all or arguments.has("deepspeed", "fsdp"))
+    )
     on_cluster = Ranks((job.gpus_per_node or 1) * (job.nodes or 1), job.gpus_per_node or 1)
     layout = batch_and_layout(job.framework, as_written(job), arguments, on_cluster).layout
     dialect = dialect_of(call, TrainerArguments(call)) if job.framework == "huggingface" else ""
@@ -56,7 +62,9 @@ def read_training(job: Job) -> Training:
         for key, fact in training_facts(arguments, job.framework, dialect).items()
         if not (fact.is_guess and key in facts)
     }
-    return Training(ranks, model_name(arguments, job.framework), facts, layout, arguments.has("block_size"))
+    return Training(
+        ranks, are_ranks_assumed, model_name(arguments, job.framework), facts, layout, arguments.has("block_size")
+    )
 
 
 def warn_of_contradictions(job: Job) -> None:

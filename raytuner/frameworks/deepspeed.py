@@ -1,5 +1,6 @@
 """A script that calls `deepspeed.initialize` with a JSON file."""
 
+import re
 from collections.abc import Iterator, MutableMapping
 from typing import Any, ClassVar
 
@@ -98,9 +99,9 @@ def own_sharding(call: Draft) -> StateSharding:
 def _config(call: Invocation) -> MutableMapping[str, Any]:
     if path := config_path(call):
         return call.edit(path)[1]
-    if call.has("--zero_stage"):
+    if flag := next((word for word in call.words if re.match(r"--[\w.-]*zero[_-]stage\b", word)), None):
         raise call.error(
-            "the script takes --zero_stage and no JSON file, so it builds DeepSpeed's settings itself, out of this "
+            f"the script takes {flag} and no JSON file, so it builds DeepSpeed's settings itself, out of this "
             "adapter's reach. Tune without a framework (`init --framework none`), and give the script's own flags the "
             "placeholders {micro_batch_size}, {gradient_accumulation_steps} and {sharding_stage}"
         )

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from raytuner.command.accelerate_settings import AccelerateSettings
+from raytuner.command.wrappers import assigned_variables
 from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
 from raytuner.frameworks.base import Framework
@@ -18,6 +19,7 @@ from raytuner.logs.formats import LogStyle
 _OTHER_DEGREES = (
     *("sequence_parallel_size", "context_parallel_size", "tensor_parallel_size", "tp_size", "deepspeed_autotp_size"),
     *(f"parallelism_config_{name}_size" for name in ("tp", "cp", "sp")),
+    *(f"{name}_model_parallel_size" for name in ("tensor", "pipeline", "expert")),
 )
 _RECOMPUTE = ("activation_checkpointing", "gradient_checkpointing")
 
@@ -53,8 +55,8 @@ class HuggingFace(Framework):
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
         arguments = TrainerArguments(call)
-        _refuse_other_parallelism(call, arguments)
         dialect, engine = dialect_of(call, arguments), trainer_engine(call, arguments)
+        _refuse_what_is_not_tuned(call, arguments, engine)
         if engine.own.engine == "DeepSpeed" and arguments.is_on("use_cpu"):
             raise call.error("the Trainer ignores DeepSpeed under --use_cpu; set DS_ACCELERATOR=cpu in its place")
         arguments.remove("auto_find_batch_size", "per_gpu_train_batch_size")
@@ -123,15 +125,21 @@ def trainer_engine(call: Invocation, arguments: TrainerArguments) -> Engine:
     return engine_of(call, arguments, is_swift=dialect_of(call, arguments) == "swift")
 
 
-def _refuse_other_parallelism(call: Invocation, arguments: TrainerArguments) -> None:
+def _refuse_what_is_not_tuned(call: Invocation, arguments: TrainerArguments, engine: Engine) -> None:
     """Ranks that share their samples would shrink the global batch, without the layout knowing of it."""
-    accelerate = AccelerateSettings(call)
-    values = {name: arguments.get(name) or accelerate.get(name) for name in _OTHER_DEGREES}
+    accelerate, variables = AccelerateSettings(call), {**call.job.env, **assigned_variables(call.job.command or ())}
+    values = {name: arguments.get(name) or accelerate.get(name) for name in _OTHER_DEGREES} | engine.other_degrees()
     found = [f"{name} {value}" for name, value in values.items() if str(value).isdecimal() and int(value) > 1]
-    found += [name for name in ("parallelism_config", "ray_num_workers") if arguments.get(name)]
+    found += [name for name in ("parallelism_config", "ray_num_workers", "dist_config") if arguments.get(name)]
+    found += ["use_ray"] * arguments.is_on("use_ray")
+    found += [name for name in ("USE_MCA", "USE_V1", "USE_RAY") if variables.get(name, "0").lower() in ("1", "true")]
     found += ["Megatron"] * (accelerate.plugin == "MEGATRON_LM" or Path(call.words[0]).name == "megatron")
+    # ms-swift splits the model over the GPUs of a process, if it has several.
+    devices, ranks = variables.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1, variables.get("NPROC_PER_NODE", "1")
+    if call.launcher_name == "swift" and ranks.isdecimal() and devices > int(ranks):
+        found.append(f"a device map, with {devices} GPUs for NPROC_PER_NODE={ranks}")
     if found:
         raise call.error(
             f"the command uses {found[0]}, which this adapter does not tune, and with which its layouts would be "
-            "wrong. Remove that, or tune without a framework, with placeholders such as {micro_batch_size}"
+            "wrong. Tune it without a framework (`init --framework none`), with placeholders such as {micro_batch_size}"
         )

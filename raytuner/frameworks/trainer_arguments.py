@@ -58,7 +58,7 @@ class TrainerArguments:
             self.set(**{name: True})
 
     def remove(self, *names: str) -> None:
-        self._call.remove(*(f"--{name}" for name in names))
+        self._call.remove(*(f"--{negation}{name}" for name in names for negation in ("", "no_")))
         keys = {f"{self._hydra_group or ''}{name}" for name in names}
         self._call.words = [
             w for w in self._call.words if not ((match := OVERRIDE.fullmatch(w)) and match["name"] in keys)

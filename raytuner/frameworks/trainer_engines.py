@@ -8,6 +8,7 @@ from copy import deepcopy
 from typing import Any
 
 from raytuner.command.accelerate_settings import AccelerateSettings
+from raytuner.command.config_files import flattened
 from raytuner.command.draft import sources_of
 from raytuner.core.candidate import Candidate
 from raytuner.core.rule import Rule
@@ -54,6 +55,14 @@ class Engine(ABC):
     def shorten(self) -> None:
         return
 
+    def deepspeed_config(self) -> Mapping[str, Any]:
+        return {}
+
+    def other_degrees(self) -> dict[str, Any]:
+        """The kinds of parallelism in DeepSpeed's file that split more than the data."""
+        keys = flattened(self.deepspeed_config())
+        return {name: keys[name] for name in ("tensor_parallel.autotp_size", "sequence_parallel_size") if name in keys}
+
 
 def engine_of(call: Invocation, arguments: TrainerArguments, is_swift: bool) -> Engine:
     if deepspeed := arguments.get("deepspeed"):
@@ -96,14 +105,17 @@ def _is_true(value: Any) -> bool:
 
 class _DeepSpeedFile(Engine):
     def __init__(self, config: MutableMapping[str, Any]) -> None:
-        self.config, self.own = config, sharding_in(config)
+        self._config, self.own = config, sharding_in(config)
 
     def configure(self, layout: Candidate, may_recompute: bool) -> bool:
-        set_batch_and_stage(self.config, layout)
+        set_batch_and_stage(self._config, layout)
         return False
 
     def shorten(self) -> None:
-        shorten_config(self.config)
+        shorten_config(self._config)
+
+    def deepspeed_config(self) -> Mapping[str, Any]:
+        return self._config
 
 
 class _SwiftPreset(Engine):

@@ -98,9 +98,9 @@ def first_job(wishes: Wishes) -> FirstJob:
     first.axes = _axes(first, training)
     if not framework:
         first.trainer["metric_cfg"] = {"name": "tokens_per_second", "OptimizationDirection": "Maximize"}
-        first.advice.append(
-            "Give each axis a {placeholder} in the command, and set metric_cfg to your trainer's speed figure."
-        )
+        if not passed_names(command_settings(first.loaded())):
+            first.advice.append("No framework is known for this command, so give each axis a {placeholder} in it.")
+        first.advice.append("Set metric_cfg to the speed figure in your trainer's log.")
     elif name == "huggingface" and not training.has_even_samples:
         # The Trainer counts padding as tokens, which would flatter large micro batches.
         first.trainer["metric_cfg"] = {"name": "train_steps_per_second"}
@@ -177,6 +177,8 @@ def _model_cfg(wishes: Wishes, job: Job, training: Training) -> dict[str, Fact]:
         "precision": Fact("bf16", "the usual one", True),
     }
     facts = guesses | shape | training.model_cfg | (shape if wishes.model else {})
+    if training.are_ranks_assumed and "data-parallel" in (batch := facts["global_batch_size"]).origin:
+        facts["global_batch_size"] = Fact(batch.value, f"{batch.origin}, if it runs on that many today", is_guess=True)
     facts |= {key: Fact(value, f"--{key.replace('_', '-')}") for key, value in wishes.model_cfg.items()}
     if "num_layers" not in facts:
         if job.framework and "pp_degree" in find_framework(job.framework).axes:

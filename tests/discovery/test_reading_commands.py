@@ -26,6 +26,8 @@ FILES = {
     "deepspeed_config: {zero_stage: 3, offload_optimizer_device: cpu, offload_param_device: cpu}\n",
     "lit.yaml": "trainer: {devices: 4, accumulate_grad_batches: 2, precision: bf16, strategy: deepspeed_stage_3}\n"
     "data: {class_path: Data, init_args: {val_batch_size: 99, batch_size: 5, seq_len: 128}}\n",
+    "autotp.json": '{"tensor_parallel": {"autotp_size": 2}}',
+    "hosts": "a slots=2\n# b slots=2\nc slots=2\n",
     "paddle.json": '{"tensor_parallel_degree": 2, "sharding": "stage1", "per_device_train_batch_size": 2}',
     "own_parser.py": "import argparse\nparser.add_argument('--per_device_train_batch_size')\n",
 }
@@ -143,6 +145,22 @@ def test_flags_win_and_another_cluster_keeps_the_batch(init):
     assert "seq_length is 100, but the command has 512" in init.output.err
 
 
+@pytest.mark.parametrize(
+    ("command", "batch", "is_guess"),
+    [
+        ("CUDA_VISIBLE_DEVICES=0 python t.py sft.yaml", 8, False),
+        ("python t.py sft.yaml", 64, True),
+        ("deepspeed --hostfile hosts t.py sft.yaml", 32, False),
+        ("deepspeed --include=a:0,1@b:2,3 t.py sft.yaml", 32, False),
+        ("trl sft --config sft.yaml --accelerate_config single_gpu", 8, False),
+        ("python main.py fit -c lit.yaml --trainer.devices=[3,5,6,7]", 40, False),
+    ],
+)
+def test_the_batch_is_that_of_the_ranks_that_the_command_has_today(init, command, batch, is_guess):
+    job = init("--gpus-per-node", "8", "--nodes", "1", "--", *command.split())
+    assert (job.model_cfg.global_batch_size, "guessed: global_batch_size" in init.output.out) == (batch, is_guess)
+
+
 def test_a_job_that_contradicts_its_command_is_warned_with_both_values(folder, capsys):
     job = {"framework": "huggingface", "command": "torchrun t.py sft.yaml", "gpus_per_node": 2, "dp_degree": "auto"}
     (folder / "job.json").write_text(json.dumps(job | {"model_cfg": {"num_layers": 40, "global_batch_size": 64}}))
@@ -189,12 +207,16 @@ def test_what_makes_a_training_fit_reaches_the_estimate(init, flags, layout):
         ("", "end the line with the command"),
         ("bash train.sh", '"$@"'),
         ("sbatch train.sh", "--run-script"),
-        ("deepspeed main.py --zero_stage 3 --deepspeed", "{sharding_stage}"),
+        ("--framework deepspeed -- deepspeed main.py --ds.zero_stage 3", "{sharding_stage}"),
+        ("CUDA_VISIBLE_DEVICES=0,1 swift sft --model llama", "uses a device map"),
+        ("USE_MCA=1 llamafactory-cli train factory.yaml", "uses USE_MCA"),
+        ("llamafactory-cli train factory.yaml deepspeed=autotp.json", "uses tensor_parallel.autotp_size 2"),
+        ("llamafactory-cli export factory.yaml", "does not train"),
     ],
 )
 def test_what_run_would_refuse_is_refused_with_the_way_out(command, message, folder, capsys):
     (folder / "train.sh").write_text("torchrun t.py --per_device_train_batch_size 1\n")
-    assert main(["init", "--gpus-per-node", "2", "--", *command.split()]) == 2
+    assert main(["init", "--gpus-per-node", "2", *["--"] * (" -- " not in command), *command.split()]) == 2
     assert message in capsys.readouterr().err and not (folder / "job.yaml").exists()
 
 

@@ -28,10 +28,10 @@ model_cfg = {
     "num_attention_heads": look_up(layer, "attention.n_heads"),
     "num_key_value_heads": look_up(layer, "attention.qkv_linear.n_kv_heads"),
     "head_dim": look_up(layer, "attention.qkv_linear.head_dim"),
-    "intermediate_size": look_up(layer, "moe.routed_experts.w2.in_features")
+    "intermediate_size": look_up(layer, "feed_forward.routed_experts.w2.in_features")
     or look_up(layer, "feed_forward.w2.in_features"),
-    "num_experts": look_up(layer, "moe.num_experts"),
-    "num_experts_per_tok": look_up(layer, "moe.router.top_k"),
+    "num_experts": look_up(layer, "feed_forward.router.num_experts"),
+    "num_experts_per_tok": look_up(layer, "feed_forward.router.top_k"),
     "vocab_size": model.vocab_size,
     "gated_mlp": True,
     "tie_word_embeddings": model.enable_weight_tying,

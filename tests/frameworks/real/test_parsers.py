@@ -149,3 +149,23 @@ def test_huggingface_with_fsdp(tmp_path, arguments, environment):
         assert args["wraps"] == (stage_of(c) > 0) and args["recomputes"] == c.use_recompute
         assert args["per_device_train_batch_size"] == c.micro_batch_size
         assert (args["output_dir"] == "real", "steps" in args["save_strategy"].lower()) == (is_final,) * 2
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    ["deepspeed_stage_2_offload", "fsdp", "{class_path: FSDPStrategy, init_args: {state_dict_type: sharded}}"],
+)
+def test_lightnings_strategies(tmp_path, strategy):
+    (tmp_path / "strategy.yaml").write_text(f"trainer:\n  strategy: {strategy}\n")
+    command = f"python main.py fit -c {ROOT}/examples/lightning/config.yaml -c strategy.yaml"
+    for c, _, given in parsed(
+        "lightning", tmp_path, command, {"num_layers": 2, "global_batch_size": 8}, environment="frameworks"
+    ):
+        arguments = {} if given == "ddp" else given["init_args"]
+        if "deepspeed" in strategy:
+            offloads = (arguments["offload_optimizer"], arguments["offload_parameters"])
+            assert (arguments["stage"], offloads) == (stage_of(c), (c.offload != "none", c.offload == "all"))
+        else:
+            assert arguments.get("sharding_strategy") == {0: None, 2: "SHARD_GRAD_OP", 3: "FULL_SHARD"}[stage_of(c)]
+            assert bool(arguments.get("cpu_offload")) == (c.offload == "all")
+            assert not stage_of(c) or (arguments["state_dict_type"] == "sharded") == ("sharded" in strategy)

@@ -21,6 +21,7 @@ use_cpu: true
 bf16: false
 use_peft: true
 lora_r: 4
+ddp_find_unused_parameters: false
 max_length: 64
 per_device_train_batch_size: 1
 gradient_accumulation_steps: 4
@@ -199,13 +200,16 @@ def test_the_trainer_with_accelerates_deepspeed(tmp_path):
     user.type(best["shell_command"])
 
 
-@pytest.mark.parametrize(
-    ("ranks", "environment"),
-    [(1, "frameworks"), (2, "frameworks"), (2, "transformers-4.57")],
-    ids=["one", "two", "0.18"],
-)
-def test_deepspeed_with_offload(tmp_path, ranks, environment):
-    user = with_example(tmp_path, "deepspeed", environment, DS_ACCELERATOR="cpu", LOCAL_SIZE=str(ranks))
+def test_the_oldest_deepspeed(tmp_path):
+    user = with_example(tmp_path, "deepspeed", "transformers-4.57", DS_ACCELERATOR="cpu", LOCAL_SIZE="2")
+    command = "-- deepspeed --num_gpus 2 train.py --deepspeed_config ds_config.json --steps 30"
+    _, history, _, best = user.tune(command, "sharding_stage=3", "micro_batch_size=4", "current_layout={}")
+    assert len(history) == 2 and "trained with ZeRO stage" in user.type(best["shell_command"])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_deepspeed_with_offload(tmp_path, ranks):
+    user = with_example(tmp_path, "deepspeed", "frameworks", DS_ACCELERATOR="cpu", LOCAL_SIZE=str(ranks))
     config = json.loads((tmp_path / "ds_config.json").read_text())
     config |= {"zero_optimization": OFFLOAD, "zero_force_ds_cpu_optimizer": False}
     (tmp_path / "ds_config.json").write_text(json.dumps(config))
