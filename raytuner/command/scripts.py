@@ -12,7 +12,7 @@ from raytuner.job.text import read_text
 
 SHELLS = {"sh", "bash", "zsh"}
 _COMMAND_OPTION = re.compile(r"-[leux]*c")
-_FLAG = re.compile(r"""(?<![\w-])(--[\w.-]+)(?:[= ]+(["']?)([^\s"'\\)]*))?""")
+_FLAG = re.compile(r"""(?<![\w-])(--[\w.-]+)(?:[= ]+(?!--)(["']?)([^\s"'\\)]*))?""")
 
 
 @dataclass(frozen=True)

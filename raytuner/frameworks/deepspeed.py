@@ -52,7 +52,8 @@ class DeepSpeed(Framework):
     fixed_by_script: ClassVar[dict[str, str]] = dict.fromkeys(_CONFIG_FLAGS[:2], "sharding_degree")
 
     def oldest_releases(self, call: Invocation) -> dict[str, str]:
-        return {"deepspeed": "0.18"}
+        # This is the first release whose log level a JSON file can raise, and those just before it print no speed.
+        return {"deepspeed": "0.19.3"}
 
     def constraints(self, call: Invocation) -> Iterator[Rule]:
         return sharding_rules(own_sharding(call), call.job)

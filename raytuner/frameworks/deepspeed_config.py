@@ -4,18 +4,22 @@ from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 from raytuner.core.candidate import Candidate
+from raytuner.core.values import is_blank, parse_whole
 from raytuner.frameworks.base import TRIAL_LOSS_SCALE
 from raytuner.frameworks.state_sharding import StateSharding
 
 
 def zero_sharding(stage: Any, offloads_optimizer: bool, offloads_weights: bool) -> StateSharding:
-    number = int(stage) if str(stage).isdecimal() else 0
+    try:
+        number = parse_whole(stage, 0, 3)
+    except ValueError:
+        number = 0
     offload = "all" if offloads_weights and number == 3 else "optimizer" if offloads_optimizer and number else "none"
     return StateSharding("DeepSpeed", number, offload)
 
 
 def is_offload_device(device: Any) -> bool:
-    return str(device).lower() in ("cpu", "nvme")
+    return not is_blank(device)
 
 
 def sharding_in(config: Mapping[str, Any]) -> StateSharding:

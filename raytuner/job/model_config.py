@@ -48,7 +48,7 @@ def model_shape(model: str) -> dict[str, Any]:
     if shape.get("head_dim") == shape["hidden_size"] / shape["num_attention_heads"]:
         del shape["head_dim"]
     activation = str(config.get("hidden_act") or config.get("activation_function") or config.get("feed_forward_proj"))
-    is_gated = any(word in activation for word in ("silu", "swish", "glu", "gated")) or "gemma" in str(
+    is_gated = any(word in activation.lower() for word in ("silu", "swish", "glu", "gated")) or "gemma" in str(
         config.get("model_type")
     )
     shape.setdefault("intermediate_size", 4 * shape["hidden_size"])

@@ -12,7 +12,7 @@ from tests.support import make_job
 ALONE = "--node_rank=0 --master_addr=127.0.0.1 --master_port=29500"
 BY_VARIABLES = "NPROC_PER_NODE=2 NNODES=1 NODE_RANK=0 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
 SCRIPTS = {
-    "ranks.sh": 'N=2\ntorchrun --nproc_per_node $N t.py "$@"',
+    "ranks.sh": 'N=2\ntorchrun --standalone --nproc_per_node $N t.py "$@"',
     "bare.sh": 'exec torchrun t.py "$@"',
     "eight.sh": 'N=8\ntorchrun --nproc_per_node ${N} t.py "$@"',
     "one.sh": 'echo "start me with torchrun"\npython t.py --backend deepspeed --x "$@"',

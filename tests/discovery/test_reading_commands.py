@@ -19,7 +19,7 @@ FILES = {
             "train_micro_batch_size_per_gpu": 4.0,
             "gradient_accumulation_steps": 2,
             "fp16": {"enabled": True},
-            "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}},
+            "zero_optimization": {"stage": 2.0, "offload_optimizer": {"device": "cpu"}},
         }
     ),
     "zero3.yaml": "distributed_type: DEEPSPEED\nnum_processes: 16\nnum_machines: 2\nmixed_precision: fp16\n"
@@ -222,6 +222,11 @@ def test_what_run_would_refuse_is_refused_with_the_way_out(command, message, fol
 
 def test_a_config_as_people_type_it(folder):
     clean = json.loads((folder / "llama/config.json").read_text())
-    typed = clean | {"num_hidden_layers": 32.0, "hidden_size": "4096", "tie_word_embeddings": "FALSE"}
+    typed = clean | {
+        "num_hidden_layers": 32.0,
+        "hidden_size": "4096",
+        "tie_word_embeddings": "FALSE",
+        "hidden_act": "SiLU",
+    }
     (folder / "typed.json").write_text(json.dumps({f" {key.upper()}": value for key, value in typed.items()}), "utf-16")
     assert model_shape("typed.json") == model_shape("llama")
