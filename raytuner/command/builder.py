@@ -22,7 +22,9 @@ class CommandEditor(ABC):
         self.files: list[ConfigFile] = []
         """The user's files that it has read."""
         self.obstacles: list[str] = []
-        """A message for each thing that must be mended before a trial can run, such as a missing file."""
+        """A message for each thing that must be mended before a trial can run."""
+        self.missing_files: list[str] = []
+        """The same for files that are not on this machine. They may be on the one where the job is to run."""
         self.passed_names: set[str] = set()
         """The values of a layout that it hands to the trainer."""
         self.uses_paddle_launcher = False
@@ -50,7 +52,11 @@ class CommandBuilder:
         self.editors = editors
         self.cwd = settings.working_directory
         self.is_per_node = starts_own_ranks(settings)
-        obstacles = [f"{settings.file}: {message}" for editor in editors for message in editor.obstacles]
+        obstacles = [
+            f"{settings.file}: {message}"
+            for editor in editors
+            for message in (*editor.obstacles, *editor.missing_files)
+        ]
         if obstacles and for_launch:
             raise InputError(obstacles[0])
         self.warnings = [*(warning for editor in editors for warning in editor.warnings), *obstacles, *slips(settings)]

@@ -29,7 +29,8 @@ class LauncherEditor(CommandEditor):
             self.warnings += [
                 f"{flag} is left out, as raytuner places each trial; choose GPUs with `run --devices`"
             ] * (options.get(flag) != "all")
-        self.obstacles = [*command.obstacles, *self._sources.missing_files(), *_obstacles(settings, self._sources)]
+        self.obstacles = [*command.obstacles, *_obstacles(settings, self._sources)]
+        self.missing_files = self._sources.missing_files()
 
     def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
         if not self._places:

@@ -37,8 +37,11 @@ class FrameworkEditor(CommandEditor):
         # One edit now reads the user's files, so that a bad one does not show up in the middle of a search.
         self.edit(filled_command(settings, example, settings.trial_steps), example, is_final=False)
         self.warnings += self._outdated_releases()
-        self.files = [file for file in self._sources.files.values() if file]
-        self.obstacles = [*self._unreachable_script(), *self._sources.missing_files()]
+        named = {
+            name: file for name, file in self._sources.files.items() if name != self._sources.default_accelerate_config
+        }
+        self.files = [file for file in named.values() if file]
+        self.obstacles, self.missing_files = [*self._unreachable_script()], self._sources.missing_files()
 
     def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
         if not command.argv:
@@ -57,7 +60,7 @@ class FrameworkEditor(CommandEditor):
         return [*self._framework.cautions(self._as_written(), _spelled_out(winner, self._job.use_sequence_parallel))]
 
     def _as_written(self) -> Invocation:
-        return Invocation(self._job, self._settings.words, self._sources)
+        return Invocation(self._job, self._settings.words)
 
     def _check(self, call: Invocation) -> None:
         if not call.words:

@@ -54,9 +54,10 @@ class HuggingFace(Framework):
         yield from engine.rules()
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
-        arguments = TrainerArguments(call)
+        # Stored results have a digest of the files in the order of their reading, in which accelerate's comes first.
+        accelerate, arguments = AccelerateSettings(call), TrainerArguments(call)
         dialect, engine = dialect_of(call, arguments), trainer_engine(call, arguments)
-        _refuse_what_is_not_tuned(call, arguments, engine)
+        _refuse_what_is_not_tuned(call, arguments, accelerate, engine)
         if engine.own.engine == "DeepSpeed" and arguments.is_on("use_cpu"):
             raise call.error("the Trainer ignores DeepSpeed under --use_cpu; set DS_ACCELERATOR=cpu in its place")
         arguments.remove("auto_find_batch_size", "per_gpu_train_batch_size")
@@ -125,9 +126,11 @@ def trainer_engine(call: Invocation, arguments: TrainerArguments) -> Engine:
     return engine_of(call, arguments, is_swift=dialect_of(call, arguments) == "swift")
 
 
-def _refuse_what_is_not_tuned(call: Invocation, arguments: TrainerArguments, engine: Engine) -> None:
+def _refuse_what_is_not_tuned(
+    call: Invocation, arguments: TrainerArguments, accelerate: AccelerateSettings, engine: Engine
+) -> None:
     """Ranks that share their samples would shrink the global batch, without the layout knowing of it."""
-    accelerate, variables = AccelerateSettings(call), {**call.job.env, **assigned_variables(call.job.command or ())}
+    variables = {**call.job.env, **assigned_variables(call.job.command or ())}
     values = {name: arguments.get(name) or accelerate.get(name) for name in _OTHER_DEGREES} | engine.other_degrees()
     found = [f"{name} {value}" for name, value in values.items() if str(value).isdecimal() and int(value) > 1]
     found += [name for name in ("parallelism_config", "ray_num_workers", "dist_config") if arguments.get(name)]

@@ -61,7 +61,7 @@ class RunCmdEditor(CommandEditor):
         files = [ConfigFile.read(path) for path in dict.fromkeys(path.resolve() for path in choices if path.is_file())]
         if not files:
             tried = " and ".join(dict.fromkeys(map(str, choices)))
-            self.obstacles.append(f"the file {spelling!r} in run_cmd does not exist; tried {tried}")
+            self.missing_files.append(f"the file {spelling!r} in run_cmd does not exist; tried {tried}")
             return False
         texts = self._command.texts
         mentioned = [file for file in files if any(file.repoint(text, self._cwd, "\0") != text for text in texts)]

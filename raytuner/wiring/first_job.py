@@ -227,7 +227,7 @@ def _check(first: FirstJob, training: Training, wishes: Wishes) -> None:
     builder = command_builder(job)
     if wishes.command:
         # A missing file may be on the cluster, but nothing will mend a command that trials cannot reach.
-        if lasting := [each for editor in builder.editors for each in editor.obstacles if "does not exist" not in each]:
+        if lasting := [each for editor in builder.editors for each in editor.obstacles]:
             raise InputError(lasting[0])
         for warning in builder.warnings:
             logger.warning("%s", warning)

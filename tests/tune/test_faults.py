@@ -94,7 +94,7 @@ def test_busy_gpus_and_host_memory_are_not_held_against_a_layout(stub):
         ("ok", "900"),
         ("oom", "OOM"),
     ]
-    assert {launch["env"]["CUDA_VISIBLE_DEVICES"] for launch in stub.launches()} == {"GPU-2,GPU-3"}
+    assert {launch["env"]["CUDA_VISIBLE_DEVICES"] for launch in stub.launches()} == {"2,3"}
     too_many = stub.run(words=[stub.path, "--out", stub.out, "--gpus-per-node", 8, "--set", "mp_degree=8"], code=2)
     assert "wants 1 node with 8 GPUs, but this machine has 4 GPUs" in too_many.stderr
 
