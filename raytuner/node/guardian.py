@@ -40,8 +40,8 @@ class Leftovers:
         """With each lock's inode and time, so that a later lock of someone else's is not taken for it."""
         self._indexes: set[Path] = set()
 
-    def look(self, is_being_killed: bool) -> None:
-        for pid in _descendants():
+    def look(self, pids: list[int], is_being_killed: bool) -> None:
+        for pid in pids:
             with contextlib.suppress(OSError):
                 for descriptor in Path(f"/proc/{pid}/fd").iterdir():
                     with contextlib.suppress(OSError):
@@ -123,8 +123,9 @@ class Guardian:
         self.leftovers.remove()
 
     def _signal_all(self, number: int) -> None:
-        self.leftovers.look(is_being_killed=True)
-        for pid in _descendants() or [-leader for leader in self.children]:
+        pids = _descendants()
+        self.leftovers.look(pids, is_being_killed=True)
+        for pid in pids or [-leader for leader in self.children]:
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
 
@@ -173,7 +174,7 @@ def main() -> None:
         while sys.stdin not in (ready := select.select([sys.stdin, wake_read], [], [], _LOOK_INTERVAL_S)[0]):
             if not ready:
                 # A rank may also be killed by its launcher or by the kernel, and then it is too late to look.
-                guardian.leftovers.look(is_being_killed=False)
+                guardian.leftovers.look(_descendants(), is_being_killed=False)
                 continue
             if endings.intersection(os.read(wake_read, 4096)):
                 break

@@ -46,6 +46,7 @@ class NodeAgent:
         self._run: NodeRun | None = None
         self._raylet = psutil.Process().parent()
         self._lease_ends_at = math.inf
+        self._has_thread_limit_of_user = "OMP_NUM_THREADS" in self._users_variables()
         # Ray hands the devices over in no particular order.
         self._devices = sorted(map(str, ray.get_gpu_ids()), key=lambda device: (len(device), device))
 
@@ -56,17 +57,18 @@ class NodeAgent:
 
     def start(self, orders: Orders, meeting: Rendezvous, node_rank: int) -> None:
         self.stop()
-        self._drop_rays_thread_limit()
+        if not self._has_thread_limit_of_user:
+            # Ray gives its workers OMP_NUM_THREADS=1, which would leave an offloaded optimizer a single thread.
+            os.environ.pop("OMP_NUM_THREADS", None)
         self._lease_ends_at = math.inf if orders.is_final else time.monotonic() + _LEASE_S
         self._run = NodeRun(orders, self._devices, meeting, node_rank, self._is_orphaned)
 
-    def _drop_rays_thread_limit(self) -> None:
-        """Ray gives its workers OMP_NUM_THREADS=1, which would leave an offloaded optimizer a single thread."""
-        chosen = {*(ray.get_runtime_context().runtime_env.get("env_vars") or ())}
+    def _users_variables(self) -> set[str]:
+        """The names of those that this node's Ray was started with, or that the job's runtime environment sets."""
+        names = {*(ray.get_runtime_context().runtime_env.get("env_vars") or ())}
         with contextlib.suppress(psutil.Error):
-            chosen |= {*self._raylet.environ()} if self._raylet else set()
-        if "OMP_NUM_THREADS" not in chosen:
-            os.environ.pop("OMP_NUM_THREADS", None)
+            names |= {*self._raylet.environ()} if self._raylet else set()
+        return names
 
     def _is_orphaned(self) -> bool:
         """Ray does not end this worker if its raylet is dead but not yet reaped, or if the driver is cut off."""
