@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-LOGGED_VARIABLES = r"^(HOME$|RAY_ENABLE|STUB_|CUDA_|MASTER_|PET_|PADDLE_|FLAGS_)|RANK$|WORLD_SIZE$"
+LOGGED_VARIABLES = r"OMP_NUM_THREADS|^(HOME$|RAY_ENABLE|STUB_|CUDA_|MASTER_|PET_|PADDLE_|FLAGS_)|RANK$|WORLD_SIZE$"
 LINES = {
     "oom": "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
     "host_oom": "RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 99 bytes.",

@@ -1,5 +1,6 @@
 """Attached to a running cluster of several Ray nodes."""
 
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -64,6 +65,12 @@ def test_the_cluster_is_detected_and_device_lists_are_respected(attached):
     launches = attached.launches(rank=None)
     assert places(launches) == {("1", "4,5"), ("2", "GPU-aa,GPU-bb")}
     assert sorted(launch["rank"] for launch in launches) == [0, 1, 2, 3]
+
+
+def test_rays_limit_of_one_thread_does_not_reach_the_trainer(attached):
+    attached.write(nodes=1, gpus_per_node=1, task_limit=1)
+    attached.run()
+    assert attached.launches()[0]["env"].get("OMP_NUM_THREADS") == os.environ.get("OMP_NUM_THREADS")
 
 
 def test_small_trials_run_side_by_side_up_to_the_cap(attached):
