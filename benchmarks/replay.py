@@ -114,6 +114,22 @@ def print_peers(rows: list[dict[str, str]]) -> None:
         print(summary(f"Paddle, {order} order", *figures))
 
 
+def print_errors_with_no_trial(folders: list[Path]) -> None:
+    errors: dict[tuple[str, str], list[float]] = {}
+    for folder in folders:
+        search, rows = open_sweep(folder)
+        source = folder.name.partition("-")[0]
+        errors.setdefault((source, "memory"), []).extend(memory_errors(search, rows, seen=[]))
+        errors.setdefault((source, "speed"), []).extend(
+            abs(search.estimate(c).metric / row["speed"] - 1) for c, row in rows.items() if row["speed"]
+        )
+    for (source, figure), found in errors.items():
+        if found:
+            print(
+                f"{figure} error with no trial, {source}: median {statistics.median(found):.1%} over {len(found)} rows"
+            )
+
+
 def leave_one_source_out(folders: list[Path], seed: int) -> None:
     """Picks the priors on the other sources alone, from a grid round the defaults, and scores them on this one."""
     default, results = SpeedPriors(), []
@@ -167,10 +183,9 @@ def main() -> None:
     print(f"\n{our_summary('raytuner', scores)}")
     if (arguments.folder / "baselines.csv").exists():
         print_peers(read_rows(arguments.folder / "baselines.csv"))
-    blind = [error for folder in small for error in memory_errors(*open_sweep(folder), seen=[])]
-    for label, errors in (("with no trial", blind), ("after 5 results", [e for s in scores for e in s.memory_errors])):
-        if errors:
-            print(f"memory error {label}: median {statistics.median(errors):.1%} over {len(errors)} unseen rows")
+    errors = [error for s in scores for error in s.memory_errors]
+    print(f"memory error after 5 results: median {statistics.median(errors):.1%} over {len(errors)} unseen rows")
+    print_errors_with_no_trial(folders + small)
     if arguments.plot:
         plot(scores, arguments.plot)
     if arguments.leave_one_source_out:

@@ -12,7 +12,7 @@ from raytuner.core.candidate import Candidate
 logger = logging.getLogger("raytuner")
 
 
-def _varied_axes(candidates: Sequence[Candidate]) -> list[str]:
+def _varied_axes(candidates: Sequence[Candidate], passed: set[str]) -> list[str]:
     def is_varied(name: str) -> bool:
         if (axis := built_in_axis(name, candidates[0])) is None:
             return any(candidate.as_dict()[name] != first[name] for candidate in candidates)
@@ -22,14 +22,14 @@ def _varied_axes(candidates: Sequence[Candidate]) -> list[str]:
         return any(value != one for value in values)
 
     first = candidates[0].as_dict()
-    return [*filter(is_varied, first)]
+    return [name for name in first if name not in passed and is_varied(name)]
 
 
 def unseen_axes(builder: CommandBuilder, candidates: Sequence[Candidate]) -> list[str]:
     passed = builder.passed_names | {"estimated_dp_degree", "num_gpus", "nodes", "sharding_overlap"}
     if "gradient_accumulation_steps" in passed:
         passed.add("global_batch_size")
-    unseen = [name for name in _varied_axes(candidates) if name not in passed]
+    unseen = _varied_axes(candidates, passed)
     # Trainers work out their data parallelism from the world size.
     implied = "dp_degree" if "dp_degree" in unseen or "sharding_stage" not in passed else "sharding_degree"
     return [name for name in unseen if name != implied]

@@ -36,6 +36,8 @@ class Sizes(NamedTuple):
 
     gpus: int
     layers: int
+    rounded_layers: int
+    """Where pipelines may be uneven and interleaved, the nearby count that divides best. Otherwise `layers`."""
     experts: int
     global_batch_size: int
 
@@ -93,6 +95,10 @@ class Axis:
     """What `plan` says of the combinations that it drops because the axis is inert in them."""
     inert_value: Callable[[tuple[Any, ...]], Any] | None = None
     """Picks, from the searched values, the one to write while the axis is inert. By default it is the neutral one."""
+    fitted_values: Callable[[tuple[Any, ...], bool, Any, int], tuple[Any, ...]] | None = None
+    """For an inner axis whose values depend on the pipeline: (values, is auto, layout, layers) to those that fit it."""
+    fitting_reason: str = ""
+    """What `plan` says of the combinations that this drops."""
     grid_order: GridOrder = GridOrder.LARGEST_FIRST
     memory: Memory = Memory.UNKNOWN
     blame: Blame = Blame.VALUE

@@ -8,9 +8,11 @@ from math import isqrt
 from typing import Any
 
 from raytuner.core.axis import SWITCH, Axis, Blame, GridOrder, Memory, one_of, whole_numbers
+from raytuner.core.values import MAX_WHOLE_NUMBER
 
 GRANULARITIES = ("full", "full_attn", "core_attn")
 _DOUBLINGS_PER_FEATURE_UNIT = 1.2
+_MOST_LAYERS_TO_COUNT = 1000
 
 
 def divisors(number: int) -> list[int]:
@@ -20,6 +22,19 @@ def divisors(number: int) -> list[int]:
 
 def _doublings(short_name: str) -> Callable[[Any], Any]:
     return lambda c: c.log2(short_name) / _DOUBLINGS_PER_FEATURE_UNIT
+
+
+def layers_per_chunk(layout: Any, layers: int) -> int:
+    """In the fullest of the pipeline's pp x vpp chunks."""
+    return int(-(-layers // (layout.pp_degree * layout.vpp_degree)))
+
+
+def _recomputed_layer_counts(values: tuple[int, ...], is_auto: bool, layout: Any, layers: int) -> tuple[int, ...]:
+    most = layers_per_chunk(layout, layers)
+    if layout.recompute_granularity not in ("full", None):
+        return (most,)
+    wanted = [-(-most * quarters // 4) for quarters in (4, 3, 2, 1)] if is_auto else values
+    return tuple(dict.fromkeys(min(count, most) for count in wanted if count))
 
 
 AXES = (
@@ -133,7 +148,7 @@ AXES = (
         name="vpp_degree",
         short_names=("vpp",),
         description="Virtual pipeline stages per rank (interleaving).",
-        automatic=lambda sizes: divisors(sizes.layers),
+        automatic=lambda sizes: {*divisors(sizes.layers), *divisors(sizes.rounded_layers)},
         is_optional=False,
         grid_order=GridOrder.SMALLEST_FIRST,
         # Interleaving keeps more activations than none does, but the excess falls again as vpp grows.
@@ -166,7 +181,7 @@ AXES = (
         needs="use_recompute",
         inert_reason="the granularity has no effect without recompute, so it is written full",
         memory=Memory.SHRINKS,
-        feature=lambda c: c.granularity / 3,
+        feature=lambda c: c.granularity / 3 * c.recomputed_share,
         label=lambda layout: "",
     ),
     Axis(
@@ -180,7 +195,26 @@ AXES = (
         memory=Memory.UNKNOWN,
         blame=Blame.VALUE | Blame.USE,
         feature=lambda c: c.offload_level,
+        label_place=13,
+    ),
+    Axis(
+        name="recompute_layers",
+        short_names=("recompute_layers",),
+        description="How many layers of each stage full recompute covers; of each virtual stage, with interleaving.",
+        # A layout without recompute is written with 0.
+        kind=whole_numbers(0, MAX_WHOLE_NUMBER),
+        automatic=lambda sizes: range(1, min(sizes.layers, _MOST_LAYERS_TO_COUNT) + 1),
+        neutral=0,
+        yields_its_name=True,
+        needs="use_recompute",
+        inert_reason="recompute_layers has no effect without recompute, so it is written 0",
+        fitted_values=_recomputed_layer_counts,
+        fitting_reason="recompute_layers is from 1 to a stage's layers, and auto takes each quarter of those",
+        # `Columns` holds it as a share of the stage's layers, which the granularity's feature includes.
+        memory=Memory.SHRINKS,
+        feature=None,
         label_place=12,
+        label=lambda layout: f"recompute_layers={layout.recompute_layers}" if layout.recompute_layers else "",
     ),
 )
 

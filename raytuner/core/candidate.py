@@ -51,6 +51,7 @@ class Candidate:
     estimated_dp_degree: int | None = None
     sharding_overlap: bool | None = None
     offload: str | None = None
+    recompute_layers: int | None = None
 
     @property
     def num_gpus(self) -> int:

@@ -19,6 +19,7 @@ class Cluster:
     gpu_memory_gb_s: float | None = None
     intra_node_gb_s: float | None = None
     inter_node_gb_s: float | None = None
+    nvlink_domain: int | None = None
 
     @property
     def gpus(self) -> int:

@@ -1,5 +1,6 @@
 """The global batch that a command trains with, and its layout today, by the rules of each framework."""
 
+import re
 from collections.abc import Callable, Mapping
 from math import ceil, prod
 from typing import Any, NamedTuple
@@ -141,7 +142,14 @@ def _megatron(call: Invocation, arguments: Arguments, ranks: Ranks) -> Today:
     replicas, micro_batch = max(ranks.total // (mp * pp * cp), 1), arguments.number("micro_batch_size")
     vpp = _value(arguments.number("num_virtual_stages_per_pipeline_rank"))
     if chunk := arguments.number("num_layers_per_virtual_pipeline_stage"):
-        vpp = max(_value(arguments.number("num_layers")) // (pp * chunk.value), 1)
+        ends = arguments.has("account_for_embedding_in_pipeline_split") + arguments.has(
+            "account_for_loss_in_pipeline_split"
+        )
+        vpp = max((_value(arguments.number("num_layers")) + ends) // (pp * chunk.value), 1)
+    if split := arguments.word("pipeline_model_parallel_layout", "hybrid_layer_pattern"):
+        # A part in brackets is repeated, with the bars in it.
+        repeated = sum(part.count("|") * (int(n) - 1) for part, n in re.findall(r"\(([^()]*)\)\*(\d+)", split))
+        vpp = max((split.count("|") + repeated + 1) // pp, 1)
     layout = {"mp_degree": mp, "pp_degree": pp, "vpp_degree": vpp, "cp_degree": cp, "ep_degree": ep}
     layout |= {
         "sequence_parallel": mp > 1 and arguments.has("sequence_parallel"),
@@ -157,6 +165,9 @@ def _megatron(call: Invocation, arguments: Arguments, ranks: Ranks) -> Today:
     granularity = "selective" if arguments.has("recompute_activations") else arguments.word("recompute_granularity")
     layout["use_recompute"] = bool(granularity)
     layout |= {"recompute_granularity": "full" if granularity == "full" else "core_attn"} if granularity else {}
+    if granularity == "full" and arguments.word("recompute_method") == "block":
+        layout["recompute_layers"] = _value(arguments.number("recompute_num_layers"))
+    layout["offload"] = "optimizer" if arguments.has("optimizer_cpu_offload") else "none"
     batch = arguments.number("global_batch_size")
     if not arguments.has("global_batch_size", "step_batch_size_schedule"):
         batch = _product(micro_batch, None, replicas)

@@ -3,6 +3,7 @@
 import re
 
 from raytuner.discovery.arguments import Arguments, Fact
+from raytuner.discovery.megatron_model import megatron_facts
 
 _MODEL_NAMES = (
     *("model_name_or_path", "pretrained_model_name_or_path", "model_config_name", "config_name", "model_id"),
@@ -43,17 +44,10 @@ def model_name(arguments: Arguments, framework: str | None) -> Fact | None:
 
 def shape_facts(arguments: Arguments, framework: str | None) -> dict[str, Fact]:
     facts = {key: arguments.number(*names) for key, names in _SHAPE_NAMES.items()}
-    if framework == "megatron" and facts["num_layers"]:
-        facts["num_key_value_heads"] = (
-            arguments.number("num_query_groups") if arguments.has("group_query_attention") else None
-        )
-        is_gated, is_untied = (
-            arguments.has("swiglu", "quick_geglu"),
-            arguments.has("untie_embeddings_and_output_weights"),
-        )
-        facts["gated_mlp"] = Fact(is_gated, "--swiglu" if is_gated else "Megatron's default")
-        untied = "--untie-embeddings-and-output-weights"
-        facts["tie_word_embeddings"] = Fact(not is_untied, untied if is_untied else "Megatron's default")
+    if framework == "megatron":
+        facts["mtp_layers"] = arguments.number("mtp_num_layers")
+        if facts["num_layers"] or arguments.has("hybrid_layer_pattern"):
+            facts |= megatron_facts(arguments)
     return {key: fact for key, fact in facts.items() if fact}
 
 
@@ -90,10 +84,14 @@ def _negated(fact: Fact | None) -> Fact | None:
 def precision_of(word: object) -> str | None:
     """For each trainer's spellings, such as `bfloat16`, `bf16-mixed`, `16-true` and `32`."""
     text = str(word).lower()
+    if "fp8" in text or "transformer-engine" in text:
+        return "fp8"
     return "bf16" if re.search(r"bf(loat)?16", text) else "fp16" if "16" in text else "fp32" if "32" in text else None
 
 
 def _precision(arguments: Arguments, framework: str | None, dialect: str) -> Fact | None:
+    if fact := arguments.get("fp8_format") or arguments.switched_on("fp8"):
+        return fact._replace(value="fp8")
     for precision, names in (("bf16", ("bf16", "pure_bf16")), ("fp16", ("fp16",))):
         if fact := arguments.switched_on(*names):
             return fact._replace(value=precision)

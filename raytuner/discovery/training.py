@@ -91,7 +91,7 @@ def _contradictions(job: Job, training: Training) -> Iterator[str]:
         is_only_left_out = key not in keys.model_fields_set and (
             key not in ("lora_rank", "weight_bits") or keys.trainable_share < 1
         )
-        if own != fact.value and not is_only_left_out:
+        if own != (tuple(fact.value) if isinstance(fact.value, list) else fact.value) and not is_only_left_out:
             yield (
                 f"model_cfg.{key} is {'left out' if own is None else own}, but the command has {fact.value}, "
                 f"from {fact.origin}; the estimates use the job's"

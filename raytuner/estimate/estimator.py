@@ -12,10 +12,16 @@ from raytuner.core.history import Objective
 from raytuner.core.measurement import Kind, Measurement, Trial
 from raytuner.estimate.hardware import hardware_of
 from raytuner.estimate.memory import MEMORY_PARTS
-from raytuner.estimate.memory_posterior import MemoryForecast, MemoryInputs, MemoryObservation, MemoryPosterior
+from raytuner.estimate.memory_posterior import (
+    MemoryForecast,
+    MemoryInputs,
+    MemoryObservation,
+    MemoryPosterior,
+    trainer_priors,
+)
 from raytuner.estimate.physics import Physics
 from raytuner.estimate.speed_posterior import SpeedForecast, SpeedPosterior, SpeedPriors, draw_multipliers
-from raytuner.estimate.step_time import TERMS, log_step_time, time_parts_s
+from raytuner.estimate.step_time import NOMINAL_MULTIPLIERS, log_step_time, peak_flop_s, time_parts_s
 from raytuner.job.settings import SpaceSettings
 from raytuner.space.columns import Columns
 
@@ -38,6 +44,12 @@ class Estimate:
     step_time_uncertainty: float
     metric: float | None
     """In the job's own unit, once that is known from the metric's name or from a result."""
+    parameters: int = 0
+    """Of the whole language model, without a vision tower or multi-token prediction."""
+    active_parameters: int = 0
+    """Those that one token passes through."""
+    mfu: float = 0.0
+    """The model's own work, without recompute, as a share of the GPUs' peak in the precision of the training."""
 
 
 class Estimator:
@@ -86,7 +98,7 @@ class Estimator:
             capacity_mib = None if self.model.missing else self.hardware.memory_mib
             observations = [observation for _, observation in self._sized]
             self._memory = MemoryPosterior(
-                seen, observations, capacity_mib, 2 * self._typical_mib, self.model.has_fused_loss
+                seen, observations, capacity_mib, 2 * self._typical_mib, trainer_priors(self.model)
             )
         return self._memory.forecast(physics.memory, self._objective.memory_limit_mib)
 
@@ -135,7 +147,14 @@ class Estimator:
             step_time_parts_s=_scaled(time_parts, step_time_s),
             step_time_uncertainty=float(np.hypot(spread, deviation)),
             metric=metric,
+            parameters=round(self.model.parameters),
+            active_parameters=round(self.model.active_parameters),
+            mfu=self.mfu(candidate, step_time_s),
         )
+
+    def mfu(self, candidate: Candidate, step_time_s: float) -> float:
+        work_flop = self.model.training_flop * self.model.tokens * candidate.global_batch_size
+        return work_flop / (step_time_s * candidate.num_gpus * peak_flop_s(self.model, self.hardware))
 
     def physics_of(self, trial: Trial) -> Physics:
         """In the trial's own context, which need not be this search's."""
@@ -170,7 +189,7 @@ class Estimator:
         return SpeedPosterior(self._multipliers, self.priors, is_trusted, centre)
 
     def _typical_multipliers(self) -> np.ndarray:
-        return self._speed.typical_multipliers() if self._timed else np.ones(len(TERMS))
+        return self._speed.typical_multipliers() if self._timed else NOMINAL_MULTIPLIERS
 
     def _common_offset(self) -> float:
         """With a metric of unknown unit only the ratios are learned, so the level stays that of the physics."""

@@ -1,11 +1,13 @@
-"""The model's average layer on one GPU. Every pipeline stage is taken to hold the same mix of layers."""
+"""Each kind of layer on one GPU, under each layout's recompute."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from raytuner.core.model import Block, Model
+from raytuner.core.blocks import Block
+from raytuner.core.model import Model
 from raytuner.estimate.block_costs import block_cost, stream_values
+from raytuner.estimate.stages import layer_kinds
 from raytuner.space.columns import Columns
 
 
@@ -26,18 +28,22 @@ class Layer(NamedTuple):
     """The share of `matmul_flop` that recompute repeats."""
     redone_attention: np.ndarray
     """The share of `attention_flop` that recompute repeats."""
+    attention_output_values: np.ndarray
     key_value_values: np.ndarray
+    routed_values: np.ndarray
     routed_copies: np.ndarray
 
 
-def average_layer(model: Model, c: Columns, refined_ops: tuple[str, ...]) -> Layer:
-    kinds = [_layer(layers.blocks, model, c, refined_ops) for layers in model.layers]
-    shares = [layers.count / model.layer_count for layers in model.layers]
+def layers_by_kind(model: Model, c: Columns, refined_ops: tuple[str, ...]) -> list[Layer]:
+    """In the order of `layer_kinds`."""
+    return [_layer(blocks, model, c, refined_ops) for blocks in layer_kinds(model)]
+
+
+def average_layer(model: Model, kinds: list[Layer]) -> Layer:
+    if len(kinds) == 1:
+        return kinds[0]
+    shares = [count / model.layer_count for count in layer_kinds(model).values()]
     return Layer(*(np.dot(shares, values) for values in zip(*kinds)))
-
-
-def stage_layers(model: Model, c: Columns) -> np.ndarray:
-    return np.asarray(np.ceil(model.layer_count / c.pp))
 
 
 def micro_batch_tokens(model: Model, c: Columns) -> np.ndarray:
@@ -72,7 +78,7 @@ def _layer(blocks: tuple[Block, ...], model: Model, c: Columns, refined_ops: tup
 
     # An op that refined recompute exempts keeps its output, and is not run again.
     for op, exempt_layers in zip(refined_ops, c.refined.T):
-        share, name = exempt_layers / stage_layers(model, c), op.removesuffix("_ln")
+        share, name = exempt_layers / np.ceil(model.layer_count / c.pp), op.removesuffix("_ln")
         if matmuls := [cost.matmuls[name] for cost in costs if name in cost.matmuls]:
             kept = kept + share * size * sum(each.output_values for each in matmuls)
             redone_flop = redone_flop - share * sum(each.flop for each in matmuls)
@@ -83,17 +89,20 @@ def _layer(blocks: tuple[Block, ...], model: Model, c: Columns, refined_ops: tup
             # Of an op that we do not know, we assume that it is a fifth of the layer at most.
             part = share / max(len(refined_ops), 1 if name == "global" else 5)
             kept, redone_flop = kept + part * (whole - input_bytes), redone_flop - part * matmul
+    scale, recomputed = model.weight_scale, c.recomputed_share
     return Layer(
         blocks=zero + len(blocks),
-        dense_parameters=total("dense_parameters"),
-        expert_parameters=total("expert_parameters"),
+        dense_parameters=total("dense_parameters") * scale,
+        expert_parameters=total("expert_parameters") * scale,
         largest_matrix_values=np.max([zero + cost.largest_matrix_values for cost in costs], axis=0),
         whole_bytes=whole,
-        kept_bytes=np.minimum(kept, whole),
-        matmul_flop=matmul,
+        kept_bytes=whole - recomputed * np.maximum(whole - kept, 0),
+        matmul_flop=matmul * scale,
         attention_flop=total("attention_flop"),
-        redone_matmul=np.maximum(redone_flop / matmul, 0),
-        redone_attention=np.maximum(redone_attention, 0),
+        redone_matmul=recomputed * np.maximum(redone_flop / matmul, 0),
+        redone_attention=recomputed * np.maximum(redone_attention, 0),
+        attention_output_values=total("attention_output_values"),
         key_value_values=total("key_value_values"),
+        routed_values=total("routed_values"),
         routed_copies=total("routed_copies"),
     )

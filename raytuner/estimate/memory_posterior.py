@@ -2,7 +2,8 @@
 
 A Gaussian process round the estimate learns from measured peaks, and from the bare fact that a trial fitted or did
 not. Each observation is folded in by matching moments, allowing that it may mislead. Two hypotheses are weighed
-against each other: a lean trainer with fused kernels, which the estimate describes, and a plain one.
+against each other: a trainer as the estimate describes it, and a wasteful one. A known framework, whose own ways are
+in the estimate already, starts out nearly sure to be the first.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, softmax
 
+from raytuner.core.model import Model
 from raytuner.estimate.features import Features
 
 # A width is a standard deviation in natural logarithms. The parts are those of memory.MEMORY_PARTS.
@@ -22,8 +24,8 @@ _TREND_WIDTH = 0.02
 _CUSTOM_ON_ACTIVATIONS, _CUSTOM_ON_STATE = 0.5, 0.15
 _USABLE_SHARE, _USABLE_WIDTH, _UNKNOWN_CAPACITY_WIDTH = 0.92, 0.06, 1.5
 MISLEADING_OOM_CHANCE, MISLEADING_PEAK_CHANCE = 0.03, 0.03
-_CHANCE_OF_PLAIN_DESPITE_FUSING = 0.1
-"""The libraries that fuse the loss, such as Liger, fuse the norms and the MLP too."""
+_CHANCE_OF_WASTE_IN_KNOWN_TRAINER = 0.1
+_KNOWN_TRAINER_WIDTH_SCALE, _UNMODELLED_WIDTH_SCALE = 0.6, 2.0
 _ROOT_TWO_PI = np.sqrt(2 * np.pi)
 
 
@@ -72,18 +74,19 @@ class TrainerPrior(NamedTuple):
     overhead_mib: float
     extra_layers: float
     """On the fullest stage of a pipeline."""
+    width_scale: float = 1.0
 
     def mean_and_loadings(self, layouts: MemoryInputs) -> tuple[np.ndarray, np.ndarray]:
         """The log estimate, and how far it moves with each standard normal unknown, as [candidate, unknown]."""
-        first, last = layouts.parts_mib * self.part_scales[:, None]
-        parts = np.where(first.sum(axis=0) >= last.sum(axis=0), first, last)
+        fullest = np.einsum("p,spc->sc", self.part_scales, layouts.parts_mib).argmax(axis=0)
+        parts = np.take_along_axis(layouts.parts_mib, fullest[None, None], axis=0)[0] * self.part_scales[:, None]
         parts[:4] *= 1 + self.extra_layers * layouts.layer_share
         total = parts.sum(axis=0) + self.overhead_mib
         shares = (parts / total).T
         state = shares[:, :3].sum(axis=1, keepdims=True)
         custom = layouts.features.custom
         loadings = (
-            shares * _PART_WIDTHS,
+            shares * _PART_WIDTHS * self.width_scale,
             np.full((len(total), 1), 0.05),
             (self.overhead_mib / total)[:, None],
             layouts.features.position * _TREND_WIDTH,
@@ -95,10 +98,22 @@ class TrainerPrior(NamedTuple):
         return np.log(total), np.hstack(loadings)
 
 
-LEAN_TRAINER = TrainerPrior(0.51, np.ones(6), 0, 0)
-PLAIN_TRAINER = TrainerPrior(0.49, np.array([1.0, 1.0, 1.0, 1.6, 2.0, 4.0]), 1024, 0.5)
+DESCRIBED_TRAINER = TrainerPrior(0.51, np.ones(6), 0, 0)
+WASTEFUL_TRAINER = TrainerPrior(0.49, np.array([1.0, 1.0, 1.0, 1.6, 2.0, 4.0]), 1024, 0.5)
 """Its unfused operators keep their intermediates, its caching allocator holds on to a few layers' freed blocks,
 the CUDA context takes its share, and its pipeline stages are balanced by time rather than by memory."""
+
+
+def trainer_priors(model: Model) -> list[TrainerPrior]:
+    # A fused loss shows that the trainer's kernels are the lean ones.
+    is_known = model.trainer.is_known or model.has_fused_loss
+    waste = _CHANCE_OF_WASTE_IN_KNOWN_TRAINER if is_known else WASTEFUL_TRAINER.chance
+    scale = _KNOWN_TRAINER_WIDTH_SCALE if model.trainer.is_known else 1.0
+    scale = _UNMODELLED_WIDTH_SCALE if model.unmodelled else scale
+    return [
+        DESCRIBED_TRAINER._replace(chance=1 - waste, width_scale=scale),
+        WASTEFUL_TRAINER._replace(chance=waste, width_scale=max(scale, 1)),
+    ]
 
 
 class TrainerPosterior:
@@ -183,7 +198,7 @@ class MemoryPosterior:
         observations: Sequence[MemoryObservation],
         capacity_mib: float | None,
         typical_mib: float,
-        has_fused_kernels: bool = False,
+        priors: Sequence[TrainerPrior] = (DESCRIBED_TRAINER, WASTEFUL_TRAINER),
     ) -> None:
         """Where the capacity is unknown it is learned, starting from `typical_mib`."""
         if capacity_mib:
@@ -192,9 +207,7 @@ class MemoryPosterior:
             capacity = Capacity(np.log(typical_mib), _UNKNOWN_CAPACITY_WIDTH)
         # The overhead is that of a large GPU. It is scaled down where it would outweigh a toy model.
         overhead_scale = min(1.0, (capacity_mib or typical_mib) / 16_384)
-        priors = [p._replace(overhead_mib=p.overhead_mib * overhead_scale) for p in (LEAN_TRAINER, PLAIN_TRAINER)]
-        if has_fused_kernels:
-            priors[1] = priors[1]._replace(chance=_CHANCE_OF_PLAIN_DESPITE_FUSING)
+        priors = [p._replace(overhead_mib=p.overhead_mib * overhead_scale) for p in priors]
         self._trainers = [TrainerPosterior(prior, capacity, seen, observations) for prior in priors]
         self._chances = softmax([np.log(p.chance) + each.log_evidence for p, each in zip(priors, self._trainers)])
 

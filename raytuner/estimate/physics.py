@@ -8,10 +8,11 @@ import numpy as np
 from raytuner.core.model import Model
 from raytuner.estimate.features import Features
 from raytuner.estimate.hardware import Hardware
-from raytuner.estimate.layer import average_layer, stage_layers
+from raytuner.estimate.layer import average_layer, layers_by_kind
 from raytuner.estimate.memory import memory_parts_mib
 from raytuner.estimate.memory_posterior import MemoryInputs
 from raytuner.estimate.speed_posterior import SpeedInputs
+from raytuner.estimate.stages import stages_of
 from raytuner.estimate.step_time import TERMS, time_terms_s
 from raytuner.job.settings import AxisSettings
 from raytuner.space.columns import Columns
@@ -25,10 +26,13 @@ class Physics:
 
     @classmethod
     def of(cls, model: Model, hardware: Hardware, axes: AxisSettings, c: Columns) -> Self:
-        layer, features = average_layer(model, c, axes.refined_ops), Features.of(axes, model, c)
-        terms_s = time_terms_s(model, layer, hardware, c)
+        kinds, stages = layers_by_kind(model, c, axes.refined_ops), stages_of(model, c)
+        terms_s, features = (
+            time_terms_s(model, average_layer(model, kinds), stages, hardware, c),
+            Features.of(axes, model, c),
+        )
         speed = SpeedInputs(np.stack([terms_s[name] for name in TERMS]), features)
-        memory = MemoryInputs(memory_parts_mib(model, layer, c), (c.pp > 1) / stage_layers(model, c), features)
+        memory = MemoryInputs(memory_parts_mib(model, kinds, stages, c), (c.pp > 1) / stages.most_layers, features)
         return cls(speed, memory, terms_s["bubble"])
 
     def take(self, indices: np.ndarray | list[int]) -> Self:

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from raytuner.estimate.features import Features
-from raytuner.estimate.step_time import REPEATED_TERMS, TERMS, log_step_time
+from raytuner.estimate.step_time import COMMON_TERMS, HIDDEN_TERMS, RARE_TERMS, log_step_time
 
 _SAMPLES = 2048
 _HYPOTHESES_KEPT = 48
@@ -27,7 +27,6 @@ UNKNOWN_SCALE_WIDTH = 6.0
 _KNOWN_SCALE_WIDTH = 0.15
 _MULTIPLIER_WIDTHS = {"matmul": 0.2, "memory_traffic": 0.5, "launch": 0.5, "imbalance": 0.8, "optimizer": 0.5}
 _LINK_MULTIPLIER_WIDTH = 0.8
-_EXPOSED_SHARE_OF_HIDDEN_TRAFFIC = 0.1
 
 
 class SpeedPriors(NamedTuple):
@@ -41,8 +40,8 @@ class SpeedPriors(NamedTuple):
     slow_network_chance: float = 0.3
     """That some of a cluster's links are far below their nominal speed."""
     slow_network_width: float = 3.0
-    hidden_sharding_chance: float = 0.3
-    """That the trainer hides most of the traffic that ZeRO 2 and 3 add behind computation, as prefetching does."""
+    failed_overlap_chance: float = 0.3
+    """That traffic which should run beside the computation does not."""
 
 
 @dataclass(frozen=True)
@@ -78,15 +77,19 @@ class _Hypothesis:
 
 def draw_multipliers(rng: np.random.Generator, priors: SpeedPriors, has_network: bool) -> np.ndarray:
     """[sample, term]. Mirrored pairs keep the sample's centre at the nominal figures."""
-    free = [term for term in TERMS if term not in REPEATED_TERMS]
-    half = rng.standard_normal((_SAMPLES // 2, len(free)))
-    logs = np.vstack([half, -half]) * [_MULTIPLIER_WIDTHS.get(term, _LINK_MULTIPLIER_WIDTH) for term in free]
-    is_link = np.array([term not in _MULTIPLIER_WIDTHS for term in free])
+    half = rng.standard_normal((_SAMPLES // 2, len(COMMON_TERMS)))
+    logs = np.vstack([half, -half]) * [_MULTIPLIER_WIDTHS.get(term, _LINK_MULTIPLIER_WIDTH) for term in COMMON_TERMS]
     has_slow_links = rng.random((_SAMPLES, 1)) < priors.slow_network_chance * (1 if has_network else 0.3)
-    is_slow = has_slow_links * is_link * (rng.random(logs.shape) < 0.5)
-    multipliers = np.exp(logs + is_slow * np.abs(rng.standard_normal(logs.shape)) * priors.slow_network_width)
-    exposed = np.where(rng.random((_SAMPLES, 1)) < priors.hidden_sharding_chance, _EXPOSED_SHARE_OF_HIDDEN_TRAFFIC, 1)
-    return np.hstack([multipliers, exposed * multipliers[:, [free.index(term) for term in REPEATED_TERMS.values()]]])
+
+    def slowness(terms: int) -> np.ndarray:
+        is_slow = has_slow_links * (rng.random((_SAMPLES, terms)) < 0.5)
+        return np.asarray(is_slow * np.abs(rng.standard_normal(is_slow.shape)) * priors.slow_network_width)
+
+    logs += slowness(len(COMMON_TERMS)) * [term not in _MULTIPLIER_WIDTHS for term in COMMON_TERMS]
+    half = rng.standard_normal((_SAMPLES // 2, len(RARE_TERMS) + len(HIDDEN_TERMS)))
+    others = np.exp(np.vstack([half, -half]) * _LINK_MULTIPLIER_WIDTH + slowness(half.shape[1]))
+    others[:, len(RARE_TERMS) :] *= rng.random((_SAMPLES, len(HIDDEN_TERMS))) < priors.failed_overlap_chance
+    return np.hstack([np.exp(logs), others])
 
 
 class SpeedPosterior:

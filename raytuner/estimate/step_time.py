@@ -3,116 +3,89 @@
 import numpy as np
 
 from raytuner.core.model import Model
+from raytuner.estimate.groups import expert_sharding_ranks, sharding_ranks, zero_stage
 from raytuner.estimate.hardware import Hardware
-from raytuner.estimate.layer import Layer, embedding_parameters, embeddings_per_stage, micro_batch_tokens, stage_layers
+from raytuner.estimate.layer import Layer, embedding_parameters, embeddings_per_stage, micro_batch_tokens
+from raytuner.estimate.links import INTRA_NODE_LATENCY_S, SHARE_OF_BANDWIDTH, Links
+from raytuner.estimate.stages import LAST, Stages
+from raytuner.estimate.traffic import data_parallel_traffic, layer_traffic, pipeline_traffic, tensor_collectives
 from raytuner.space.columns import Columns
 
 # Rules of thumb. Each scales one term, whose true size the trials then teach.
 _MATMUL_SHARE_OF_PEAK = 0.7
-_ATTENTION_SHARE_OF_PEAK = 0.45
-_SHARE_OF_BANDWIDTH = 0.7
+_FP8_SHARE_OF_PEAK = 0.6
+"""Lower, as the inputs have to be scaled and cast first."""
+_ATTENTION_SHARE_OF_PEAK = {True: 0.55, None: 0.45, False: 0.35}
+"""By `has_fastest_attention`. FlashAttention 2 cannot use what Hopper added, but is the fastest kernel before it."""
 _PASSES_OVER_ACTIVATIONS = 5
-_LAUNCH_S_PER_LAYER = 2.5e-3
-"""Some 125 operators for a layer's forward and backward pass, at 20 microseconds of host time each."""
+_LAUNCH_S_PER_BLOCK = 1.25e-3
+"""Some 60 operators for a block's forward and backward pass, at 20 microseconds of host time each."""
 _LAUNCH_S_PER_COLLECTIVE = 3e-5
-_INTRA_NODE_LATENCY_S = 5e-6
-_INTER_NODE_LATENCY_S = 2e-5
 _HOST_BYTES_S = 25e9
 """About what PCIe carries, and also one GPU's share of the host's memory bandwidth."""
-_BUCKET_BYTES = 1e8
 _STAGE_WAITS = 10
 """A handover between stages also stops the host, so it costs as much as many waits on the GPU."""
 
-REPEATED_TERMS = {"shard_repeat_traffic": "shard_traffic", "shard_repeat_latency": "shard_latency"}
-"""What ZeRO 2 and 3 add for the micro-batches, each with the term of the same links for once per step."""
-TERMS = (
+COMMON_TERMS = (
     *("matmul", "memory_traffic", "launch", "imbalance", "optimizer"),
     *("tensor_intra", "tensor_inter", "pipeline_intra", "pipeline_inter", "tensor_waits", "pipeline_waits"),
     *("pipeline_ramp", "replica_traffic", "replica_latency", "shard_traffic", "shard_latency"),
-    *REPEATED_TERMS,
 )
+RARE_TERMS = ("context", "expert_intra", "expert_inter")
+HIDDEN_TERMS = ("hidden_in_layers", "hidden_data_parallel")
+"""Traffic that should run beside the computation. It costs nothing, unless the trials show that it does."""
+TERMS = (*COMMON_TERMS, *RARE_TERMS, *HIDDEN_TERMS)
+NOMINAL_MULTIPLIERS = np.array([float(term not in HIDDEN_TERMS) for term in TERMS])
 
 
-class _Links:
-    """Ranks are numbered tensor-parallel first, then context, data and pipeline."""
-
-    def __init__(self, hardware: Hardware, c: Columns) -> None:
-        self._hardware = hardware
-        self._per_node = c.gpus / c.nodes
-
-    def ring(self, payload_bytes: np.ndarray, ranks: np.ndarray, stride: np.ndarray | int) -> tuple[np.ndarray, ...]:
-        """An all-gather or reduce-scatter among ranks `stride` apart: seconds within nodes, between, of latency."""
-        crosses = (ranks > 1) & (ranks * stride > self._per_node)
-        on_node = np.clip(self._per_node / stride, 1, ranks)
-        sent = payload_bytes * (ranks - 1) / ranks / _SHARE_OF_BANDWIDTH
-        within = (on_node > 1) * sent / self._hardware.intra_node_bytes_s
-        # The group's ranks on a node pool their network cards.
-        between = crosses * sent / (self._hardware.inter_node_bytes_s * on_node)
-        nodes = ranks / on_node
-        return within, between, (ranks - nodes) * _INTRA_NODE_LATENCY_S + (nodes - 1) * _INTER_NODE_LATENCY_S
-
-    def neighbours(self, payload_bytes: np.ndarray, ranks: np.ndarray, stride: np.ndarray) -> tuple[np.ndarray, ...]:
-        """A send to the next rank, at the pace of the slowest hop: seconds within nodes, and between them."""
-        crosses = ranks * stride > self._per_node
-        sent = (ranks > 1) * payload_bytes / _SHARE_OF_BANDWIDTH
-        return ~crosses * sent / self._hardware.intra_node_bytes_s, crosses * sent / self._hardware.inter_node_bytes_s
+def peak_flop_s(model: Model, hardware: Hardware) -> float:
+    """In the precision in which the layers multiply."""
+    return hardware.flop_s * (2 if model.multiplies_in_fp8 and hardware.has_fp8 else 2 / model.value_bytes)
 
 
-def time_terms_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> dict[str, np.ndarray]:
+def time_terms_s(model: Model, layer: Layer, stages: Stages, hardware: Hardware, c: Columns) -> dict[str, np.ndarray]:
     """Each of TERMS over a whole step. `bubble` is the share of the per-micro-batch terms that is idle time."""
-    layers, tokens, embedding = stage_layers(model, c), micro_batch_tokens(model, c), embedding_parameters(model, c)
-    links, size, redone = _Links(hardware, c), model.value_bytes, layer.redone_matmul
-    slots = c.micro_batches + (c.pp - 1) / c.vpp
-    flop_s = hardware.flop_s / (1 if size == 2 else 2)
-    bytes_s = hardware.memory_bytes_s * _SHARE_OF_BANDWIDTH
-    layer_parameters = layer.dense_parameters + layer.expert_parameters
-
-    matmul = layer.matmul_flop * (3 + redone) / _MATMUL_SHARE_OF_PEAK
-    attention = layer.attention_flop * (3.5 + layer.redone_attention) / _ATTENTION_SHARE_OF_PEAK
-    head = 6 * embedding * tokens / _MATMUL_SHARE_OF_PEAK / flop_s
-    head = head + 20 * tokens * model.vocabulary / c.mp / bytes_s
-    # Small shapes lose here: every micro-batch reads all weights and adds to all gradients, and every rank
-    # reads whole inputs however thin its slice of the matrix is.
-    traffic = layer_parameters * (size * (2 + redone) + 2 * model.gradient_bytes)
-    traffic = traffic + tokens * (_PASSES_OVER_ACTIVATIONS * layer.whole_bytes + 12 * size * model.hidden) * (
-        1 + redone / 3
+    layers, tokens, links = stages.most_layers, micro_batch_tokens(model, c), Links(hardware, c)
+    slots, bytes_s = c.micro_batches + (c.pp - 1) / c.vpp, hardware.memory_bytes_s * SHARE_OF_BANDWIDTH
+    matmul_s, attention_s, head_s = _compute_s(model, layer, hardware, c)
+    memory_s = _memory_traffic_bytes(model, layer, c) / bytes_s
+    layer_s = matmul_s + attention_s + memory_s
+    head_s = head_s + model.prediction_layers * (head_s + layer_s)
+    in_layers = layer_traffic(model, layer, links, c, matmul_s, attention_s)
+    collectives, has_experts = tensor_collectives(layer, c), np.minimum(layer.routed_copies, 1)
+    # Routing tokens takes about as many operators as a block does.
+    launch_s = _LAUNCH_S_PER_BLOCK * (layer.blocks + has_experts) * (1 + layer.redone_matmul / 3)
+    launch_s += _LAUNCH_S_PER_COLLECTIVE * (
+        collectives + 3 * (c.cp - 1) + 4 * (c.ep > 1) + 3 * (zero_stage(model, c) == 3)
     )
+    handovers = pipeline_traffic(model, links, c, layers * layer_s)
 
-    collectives = (c.mp > 1) * layer.blocks * (4 + 2 * redone)
-    stream_bytes = tokens * model.hidden * size
-    tensor_intra, tensor_inter, latency = (collectives * part for part in links.ring(stream_bytes, c.mp, 1))
-    is_wide = tensor_inter > 0
-    tensor = [tensor_intra + ~is_wide * latency, tensor_inter + is_wide * latency]
-    # Context parallelism passes keys and values round a ring; experts trade tokens there and back.
-    context = links.neighbours(
-        (3 + layer.redone_attention) * (c.cp - 1) * tokens * layer.key_value_values * size, c.cp, c.mp
-    )
-    routed_bytes = (4 + 2 * redone) * layer.routed_copies * stream_bytes / c.mp * (c.ep - 1) / c.ep
-    tensor = [sum(parts) for parts in zip(tensor, context, links.neighbours(routed_bytes, c.ep, c.mp))]
-    launch = _LAUNCH_S_PER_LAYER * (1 + redone / 3) + _LAUNCH_S_PER_COLLECTIVE * (
-        collectives + 3 * (c.cp - 1) + 4 * (c.ep > 1) + 3 * (c.stage == 3)
-    )
-    handover = links.neighbours(2 * c.vpp * stream_bytes / c.mp, c.pp, c.gpus // c.pp)
-
-    parameters = layers * layer_parameters + embedding * embeddings_per_stage(model, c)
-    updated = parameters / np.where(c.stage > 0, c.sharding * c.cp, 1)
+    dense = layers * layer.dense_parameters + embedding_parameters(model, c) * embeddings_per_stage(model, c)
+    experts = layers * layer.expert_parameters
+    data_parallel = data_parallel_traffic(model, links, c, (dense, experts), layers, layers * layer_s + head_s / c.pp)
+    updated = dense / sharding_ranks(model, c) + experts / expert_sharding_ranks(model, c)
     state_bytes = updated * (model.optimizer_bytes + model.gradient_bytes)
     # Offloaded weights come over to the GPU for each forward and each backward pass.
-    fetched_bytes = (c.offload_level == 2) * 2 * c.micro_batches * updated * (model.layer_weight_bytes or size)
-    jitter_s = _INTRA_NODE_LATENCY_S * (1 + np.log2(c.nodes))
+    fetched_bytes = (
+        (c.offload_level == 2) * 2 * c.micro_batches * updated * (model.layer_weight_bytes or model.value_bytes)
+    )
+    jitter_s = INTRA_NODE_LATENCY_S * (1 + np.log2(c.nodes))
+    spare_s = (layers - stages.layers[LAST].sum(axis=0)) * layer_s
     return {
-        "matmul": slots * (layers * tokens * (matmul + attention) / flop_s + head / c.pp),
-        "memory_traffic": slots * layers * traffic / bytes_s,
-        "launch": slots * layers * launch,
-        # The last stage also runs the head, unless the trainer gives it fewer layers.
-        "imbalance": c.micro_batches * head * (1 - 1 / c.pp),
+        "matmul": slots * (layers * (matmul_s + attention_s) + head_s / c.pp),
+        "memory_traffic": slots * layers * memory_s,
+        "launch": slots * layers * launch_s,
+        # The last stage also runs the head, in the time that it saves if it has fewer layers.
+        "imbalance": c.micro_batches * np.maximum(head_s * (1 - 1 / c.pp) - spare_s, 0),
         "optimizer": 3 * state_bytes / np.where(c.offload_level > 0, _HOST_BYTES_S, bytes_s)
         + fetched_bytes / _HOST_BYTES_S,
-        "tensor_intra": slots * layers * tensor[0],
-        "tensor_inter": slots * layers * tensor[1],
-        "pipeline_intra": slots * (handover[0] + (c.pp > 1) * c.vpp * 4 * _LAUNCH_S_PER_COLLECTIVE),
-        "pipeline_inter": slots * handover[1],
-        **_data_parallel_s(model, links, c, parameters),
+        **{name: slots * layers * seconds for name, seconds in in_layers.exposed_s.items()},
+        "hidden_in_layers": slots * (layers * in_layers.hidden_s + handovers.hidden_s),
+        "pipeline_intra": slots
+        * (handovers.exposed_s["pipeline_intra"] + (c.pp > 1) * c.vpp * 4 * _LAUNCH_S_PER_COLLECTIVE),
+        "pipeline_inter": slots * handovers.exposed_s["pipeline_inter"],
+        **data_parallel.exposed_s,
+        "hidden_data_parallel": data_parallel.hidden_s,
         # A collective waits for its slowest rank, and that wait grows with the number of nodes.
         "tensor_waits": slots * layers * collectives * jitter_s,
         "pipeline_waits": slots * (c.pp > 1) * c.vpp * 2 * _STAGE_WAITS * jitter_s,
@@ -121,24 +94,33 @@ def time_terms_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> 
     }
 
 
-def _data_parallel_s(model: Model, links: _Links, c: Columns, parameters: np.ndarray) -> dict[str, np.ndarray]:
-    gradients, weights = parameters * model.gradient_bytes, parameters * model.value_bytes
-    sharded = np.where(c.stage > 0, c.sharding * c.cp, 1)
-    replicas = c.dp * c.sharding * c.cp // sharded
-    # From stage 2 every micro-batch scatters its gradients; at stage 3 it also gathers the weights twice.
-    scatters = np.where(c.stage >= 2, c.micro_batches, 1)
-    gathers = np.where(c.stage >= 3, 2 * c.micro_batches, 1)
-    seconds = {}
-    # Trainers implement sharding and replication apart and overlap them differently, so each is a term of its own.
-    for name, payload, ranks, stride in (
-        ("shard", gradients + weights, sharded, c.mp),
-        ("shard_repeat", (scatters - 1) * gradients + (gathers - 1) * weights, sharded, c.mp),
-        ("replica", 2 * gradients / sharded, replicas, c.mp * sharded),
-    ):
-        within, between, latency = links.ring(payload, ranks, stride)
-        seconds[f"{name}_traffic"] = within + between
-        seconds[f"{name}_latency"] = latency * np.maximum(payload / _BUCKET_BYTES, payload > 0)
-    return seconds
+def _compute_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> tuple[np.ndarray, ...]:
+    """For one micro-batch: a layer's matrices, its attention, and the head with the loss."""
+    tokens, flop_s = micro_batch_tokens(model, c), hardware.flop_s * 2 / model.value_bytes
+    # The forward pass, the inputs' gradients, and the gradients of the weights that are trained.
+    passes = 2 + model.trained_share
+    matmul_flop_s = peak_flop_s(model, hardware)
+    matmul_flop_s *= _FP8_SHARE_OF_PEAK if matmul_flop_s > flop_s else _MATMUL_SHARE_OF_PEAK
+    attention_share = _ATTENTION_SHARE_OF_PEAK[model.trainer.has_fastest_attention if hardware.has_fp8 else True]
+    head_s = 2 * passes * embedding_parameters(model, c) / _MATMUL_SHARE_OF_PEAK / flop_s
+    loss_s = 20 * model.vocabulary / c.mp / (hardware.memory_bytes_s * SHARE_OF_BANDWIDTH)
+    return (
+        tokens * layer.matmul_flop * (passes + layer.redone_matmul) / matmul_flop_s,
+        tokens * layer.attention_flop * (3.5 + layer.redone_attention) / (attention_share * flop_s),
+        tokens * (head_s + loss_s),
+    )
+
+
+def _memory_traffic_bytes(model: Model, layer: Layer, c: Columns) -> np.ndarray:
+    """Small shapes lose here: every micro-batch reads all weights and adds to all gradients, and every rank reads
+    whole inputs however thin its slice of the matrix is.
+    """
+    size, redone = model.value_bytes, layer.redone_matmul
+    weights = (layer.dense_parameters + layer.expert_parameters) * (size * (2 + redone) + 2 * model.gradient_bytes)
+    per_token = _PASSES_OVER_ACTIVATIONS * layer.whole_bytes + 6 * layer.blocks * size * model.hidden
+    # At each further step of a ring, attention reads its inputs again and merges its result and gradients in fp32.
+    per_token = per_token + (c.cp - 1) * (layer.key_value_values + 2 * layer.attention_output_values) * (2 * size + 8)
+    return np.asarray(weights + micro_batch_tokens(model, c) * per_token * (1 + redone / 3))
 
 
 def _overlapped(gpu_s: np.ndarray, launch_s: np.ndarray) -> np.ndarray:
@@ -159,10 +141,16 @@ def time_parts_s(terms_s: np.ndarray, bubble_share: float) -> dict[str, float]:
         "compute": term["matmul"],
         "small_shapes": _overlapped(term["matmul"] + term["memory_traffic"], term["launch"]) - term["matmul"],
         "tensor_parallel": term["tensor_intra"] + term["tensor_inter"] + term["tensor_waits"],
+        "context_parallel": term["context"],
+        "expert_parallel": term["expert_intra"] + term["expert_inter"],
         "pipeline": term["pipeline_intra"] + term["pipeline_inter"] + term["pipeline_waits"],
     }
+    # Traffic that turned out not to be hidden goes to the kinds of parallelism that have any.
+    sending = ("tensor_parallel", "context_parallel", "expert_parallel", "pipeline")
+    growth = 1 + term["hidden_in_layers"] / (sum(per_micro_batch[name] for name in sending) or 1)
+    per_micro_batch |= {name: per_micro_batch[name] * growth for name in sending}
     return {name: seconds * (1 - bubble_share) for name, seconds in per_micro_batch.items()} | {
         "bubble": bubble_share * sum(per_micro_batch.values()) + term["imbalance"] + term["pipeline_ramp"],
-        "data_parallel": sum(seconds for name, seconds in term.items() if name.startswith(("replica", "shard"))),
+        "data_parallel": sum(term[name] for name in TERMS if name.startswith(("replica", "shard", "hidden_data"))),
         "optimizer": term["optimizer"],
     }

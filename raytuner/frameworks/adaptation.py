@@ -109,5 +109,6 @@ def _spelled_out(c: Candidate, always_splits_sequence: bool) -> Candidate:
         cp_degree=c.cp_degree or 1,
         ep_degree=c.ep_degree or 1,
         recompute_granularity=(c.recompute_granularity or "full") if c.use_recompute else None,
+        recompute_layers=c.recompute_layers or None,
         sequence_parallel=c.mp_degree > 1 and sequence_parallel,
     )

@@ -9,20 +9,14 @@ from raytuner.core.rule import Rule
 from raytuner.frameworks.base import TRIAL_LOSS_SCALE, Framework
 from raytuner.frameworks.invocation import Invocation, script_of
 from raytuner.frameworks.megatron_checkpoints import checkpoint_cautions, goes_on_from_checkpoint
+from raytuner.frameworks.megatron_layout import PIPELINE_SPLITS, set_experts, set_pipeline, set_recompute, set_sharding
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
 
 _STEP_TIME = "elapsed time per iteration (ms)"
 _BATCH_SCHEDULES = ("--rampup-batch-size", "--step-batch-size-schedule")
 _SCRIPT_OUTPUTS = ("--tensorboard-dir", "--non-persistent-global-ckpt-dir", "--non-persistent-local-ckpt-dir")
-_PIPELINE_SPLITS = (
-    *("--num-virtual-stages-per-pipeline-rank", "--num-layers-per-virtual-pipeline-stage"),
-    *("--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"),
-    *("--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split"),
-    *("--pipeline-model-parallel-layout", "--microbatch-group-size-per-virtual-pipeline-stage"),
-)
 _OF_THE_DEEPSPEED_FORK = ("--deepspeed", "--deepspeed_config", "--zero-stage", "--checkpoint-activations")
-_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 class Megatron(Framework):
@@ -34,24 +28,28 @@ class Megatron(Framework):
         "micro_batch_size": "auto",
         "use_recompute": "auto",
         "recompute_granularity": ["full", "core_attn"],
+        "recompute_layers": "auto",
+        "offload": ["none", "optimizer"],
     }
     example_command = (
         "python pretrain_gpt.py --num-layers 32 --hidden-size 4096 --num-attention-heads 32 --seq-length 4096 "
         "--max-position-embeddings 4096 --bf16 --lr 3e-4 --train-iters 1000 --eval-interval 1000 "
-        "--mock-data --tokenizer-type NullTokenizer --vocab-size 32000"
+        "--mock-data --tokenizer-type NullTokenizer --vocab-size 32000 "
+        "--overlap-grad-reduce --overlap-param-gather --tp-comm-overlap"
     )
     log_style = LogStyle(
         _STEP_TIME, maximize=False, memory_pattern=r"iterations\) memory \(MB\).*max reserved: *([\d.]+)"
     )
     defaults: ClassVar[dict[str, Any]] = {"use_sequence_parallel": True}
-    waived_rules = ("vocab_size", "kv_heads", "interleaving_depth")
+    waived_rules = ("vocab_size", "kv_heads", "interleaving_depth", "expert_ranks")
     has_uneven_pipeline = True
     prepares_data_once = True
     fixed_by_script: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("--use-distributed-optimizer", "--use-megatron-fsdp", "--use-torch-fsdp2"), "sharding_degree"),
         **dict.fromkeys(("--recompute-activations", "--recompute-granularity"), "use_recompute"),
-        **dict.fromkeys(_PIPELINE_SPLITS, "pp_degree"),
+        **dict.fromkeys(PIPELINE_SPLITS, "pp_degree"),
         "--sequence-parallel": "sequence_parallel",
+        "--optimizer-cpu-offload": "offload",
     }
 
     def oldest_releases(self, call: Invocation) -> dict[str, str]:
@@ -66,19 +64,24 @@ class Megatron(Framework):
         reason = f"vpp above 1 needs pp of {least} or more"
         yield Rule("interleaving_depth", reason, lambda c: c.vpp_degree == 1 or c.pp_degree >= least, "vpp_degree")
         yield Rule(
+            "expert_ranks",
+            "ep must divide dp x sharding x cp x mp, whose ranks it reuses",
+            lambda c: c.dp_degree * c.sharding_degree * (c.cp_degree or 1) * c.mp_degree % (c.ep_degree or 1) == 0,
+            "ep_degree",
+        )
+        yield Rule(
             "expert_shards",
-            "with sharding, ep must divide sharding x cp",
-            lambda c: not is_sharded(c) or c.sharding_degree * (c.cp_degree or 1) % (c.ep_degree or 1) == 0,
+            "with sharding, ep must divide sharding x cp x mp",
+            lambda c: (
+                not is_sharded(c) or c.sharding_degree * (c.cp_degree or 1) * c.mp_degree % (c.ep_degree or 1) == 0
+            ),
             "sharding_stage",
         )
-        if call.has("--optimizer-cpu-offload"):
-            reason = "--optimizer-cpu-offload needs the distributed optimizer, which is sharding at stage 1"
-            yield Rule(
-                "offload_sharding",
-                reason,
-                lambda c: c.sharding_stage == 1 if is_sharded(c) else c.dp_degree == 1,
-                "sharding_stage",
-            )
+        reason = "--optimizer-cpu-offload needs the distributed optimizer, which is sharding at stage 1"
+        if job.offload:
+            yield Rule("offload_sharding", reason, lambda c: c.offload in ("none", None) or _can_offload(c))
+        elif call.has("--optimizer-cpu-offload"):
+            yield Rule("offload_sharding", reason, _can_offload, "sharding_stage")
         if model.num_experts:
             always = job.use_sequence_parallel and not job.sequence_parallel
             yield Rule(
@@ -99,21 +102,16 @@ class Megatron(Framework):
             raise call.error("a step time cannot compare batch sizes; set metric_cfg.name to 'throughput per GPU'")
         call.set("--tensor-model-parallel-size", layout.mp_degree)
         call.set("--context-parallel-size", layout.cp_degree)
-        call.set("--expert-model-parallel-size", layout.ep_degree)
-        if call.job.model_cfg.num_experts:
-            call.set("--num-experts", call.job.model_cfg.num_experts)
-        # An expert tensor-parallel size of 1 fits every layout. Any other is dropped, so that it follows mp.
-        if call.get("--expert-tensor-parallel-size") != "1":
-            call.remove("--expert-tensor-parallel-size")
         call.switch("--sequence-parallel", bool(layout.sequence_parallel))
         if not layout.sequence_parallel:
             call.remove("--tp-comm-overlap")
         call.set("--micro-batch-size", layout.micro_batch_size)
         if not call.has(*_BATCH_SCHEDULES):
             call.set("--global-batch-size", layout.global_batch_size)
-        _set_pipeline(call, layout)
-        _set_sharding(call, layout)
-        _set_recompute(call, layout)
+        set_pipeline(call, layout)
+        set_experts(call, layout)
+        set_sharding(call, layout)
+        set_recompute(call, layout)
 
     def shorten(self, call: Invocation, layout: Candidate) -> None:
         if call.job.model_cfg.num_experts and goes_on_from_checkpoint(call):
@@ -149,6 +147,10 @@ class Megatron(Framework):
         return checkpoint_cautions(call, layout)
 
 
+def _can_offload(c: Candidate) -> bool:
+    return c.sharding_stage == 1 if is_sharded(c) else c.dp_degree == 1
+
+
 def _override_outputs(call: Invocation, script: LaunchScript) -> None:
     """The script may take its flags from a file that it sources, so these are given whether or not it shows them."""
     # Megatron saves when --exit-interval ends it. Without the optimizer's state, that is a seventh of the size.
@@ -160,62 +162,3 @@ def _override_outputs(call: Invocation, script: LaunchScript) -> None:
         call.set(flag, f"{call.trial_dir}/{flag.removeprefix('--')}")
     if script.has("--wandb-project"):
         call.set("--wandb-project", "")
-
-
-def _set_pipeline(call: Invocation, layout: Candidate) -> None:
-    call.remove(*_PIPELINE_SPLITS)
-    stages = layout.pp_degree
-    call.set("--pipeline-model-parallel-size", stages)
-    if layout.vpp_degree > 1:
-        call.set("--num-virtual-stages-per-pipeline-rank", layout.vpp_degree)
-    else:
-        call.remove("--overlap-param-gather-with-optimizer-step")
-    fewest, extra = divmod(call.job.model_cfg.num_layers, stages)
-    if extra:
-        # The last stage has the loss and the first has the embedding, so the extra layers go to the others first.
-        first_long = 1 if extra < stages - 1 else 0
-        parts = [f"t*{fewest + (first_long <= stage < first_long + extra)}" for stage in range(stages)]
-        heads = "m" * int(call.get("--mtp-num-layers") or 0)
-        call.set("--pipeline-model-parallel-layout", f"E{'|'.join(parts)}{heads}L")
-
-
-def _set_sharding(call: Invocation, layout: Candidate) -> None:
-    stage = layout.sharding_stage
-    call.remove("--use-torch-fsdp2", "--use-custom-fsdp", "--data-parallel-sharding-strategy")
-    call.remove("--num-distributed-optimizer-instances", "--outer-dp-sharding-strategy")
-    # Offload needs the distributed optimizer even where there is nothing to shard.
-    is_distributed = stage == 1 or call.has("--optimizer-cpu-offload")
-    call.switch("--use-distributed-optimizer", is_distributed)
-    call.switch("--use-megatron-fsdp", stage > 1)
-    if stage and layout.dp_degree > 1:
-        call.set("--num-distributed-optimizer-instances", layout.dp_degree)
-    if not stage and not is_distributed:
-        call.remove("--overlap-param-gather", "--overlap-param-gather-with-optimizer-step")
-        call.remove("--fp8-param-gather", "--fp4-param-gather", "--use-precision-aware-optimizer")
-    connections = call.job.env.get(_CONNECTIONS)
-    if stage > 1:
-        call.set("--data-parallel-sharding-strategy", "optim_grads" if stage == 2 else "optim_grads_params")
-        call.set("--ckpt-format", "fsdp_dtensor")
-        # FSDP rejects 1, which many shells export. 8 is CUDA's default.
-        call.env[_CONNECTIONS] = "8" if connections in (None, "1") else str(connections)
-        return
-    if call.get("--ckpt-format") in ("fsdp_dtensor", "torch_dcp"):
-        call.remove("--ckpt-format")
-    if layout.mp_degree > 1 or layout.cp_degree != 1:
-        call.env[_CONNECTIONS] = connections or "1"
-
-
-def _set_recompute(call: Invocation, layout: Candidate) -> None:
-    granularity = layout.recompute_granularity
-    if layout.mp_degree == 1 or (layout.use_recompute is not None and granularity != "full"):
-        call.remove("--distribute-saved-activations")
-    if layout.use_recompute is None:
-        return
-    call.remove("--recompute-activations", "--recompute-granularity", "--recompute-modules", "--moe-layer-recompute")
-    call.remove("--recompute-method", "--recompute-num-layers")
-    if granularity == "full":
-        call.set("--recompute-granularity", "full")
-        call.set("--recompute-method", "uniform")
-        call.set("--recompute-num-layers", 1)
-    elif granularity:
-        call.set("--recompute-granularity", "selective")

@@ -5,19 +5,20 @@ from collections.abc import Iterator
 from raytuner.command.draft import Draft, sources_of
 from raytuner.command.flags import Flags
 from raytuner.core.candidate import Candidate
-from raytuner.frameworks.invocation import script_of
+from raytuner.frameworks.invocation import Invocation, script_of
+from raytuner.frameworks.megatron_layout import has_distributed_optimizer
 
 
 def goes_on_from_checkpoint(call: Draft) -> bool:
     """A new training loads from the folder that it saves to, and finds nothing there."""
-    flags = _with_scripts_flags(call)
+    flags = with_scripts_flags(call)
     if not (folder := flags.get("--load", "--pretrained-checkpoint")):
         return False
     return folder != flags.get("--save") or sources_of(call).exists(f"{folder}/latest_checkpointed_iteration.txt")
 
 
-def checkpoint_cautions(call: Draft, layout: Candidate) -> Iterator[str]:
-    flags = _with_scripts_flags(call)
+def checkpoint_cautions(call: Invocation, layout: Candidate) -> Iterator[str]:
+    flags = with_scripts_flags(call)
     own_format = flags.get("--ckpt-format") or "torch_dist"
     is_fsdp_format = own_format in ("fsdp_dtensor", "torch_dcp")
     new_format = "fsdp_dtensor" if layout.sharding_stage > 1 else "torch_dist" if is_fsdp_format else own_format
@@ -37,6 +38,7 @@ def checkpoint_cautions(call: Draft, layout: Candidate) -> Iterator[str]:
     was_distributed = flags.has("--use-distributed-optimizer")
     loads_optimizer = not flags.has("--no-load-optim", "--finetune")
     is_tied_to_degrees = was_distributed and not flags.has("--dist-ckpt-optim-fully-reshardable")
+    is_offloaded_by_script = flags.has("--optimizer-cpu-offload") and not call.has("--optimizer-cpu-offload")
     folder = f"a checkpoint in {flags.get('--load')}"
     if changes and own_format == "torch":
         yield (
@@ -48,14 +50,14 @@ def checkpoint_cautions(call: Draft, layout: Candidate) -> Iterator[str]:
             f"the winner changes {' and '.join(changes)}, so it cannot load the optimizer's state from {folder}. Save "
             "once with your own layout and --dist-ckpt-optim-fully-reshardable, or add --no-load-optim"
         )
-    elif loads_optimizer and was_distributed != (layout.sharding_stage == 1 or flags.has("--optimizer-cpu-offload")):
+    elif loads_optimizer and was_distributed != (has_distributed_optimizer(call, layout) or is_offloaded_by_script):
         yield (
             f"the winner {'drops' if was_distributed else 'adds'} the distributed optimizer, so it cannot load the "
             f"optimizer's state from {folder}. Add --no-load-optim, or fix sharding_degree and run again"
         )
 
 
-def _with_scripts_flags(call: Draft) -> Flags:
+def with_scripts_flags(call: Draft) -> Flags:
     script = script_of(call)
     hidden = [word for pair in (script.flags.items() if script else ()) for word in pair if word]
     return Flags([*hidden, *call.words])

@@ -25,6 +25,7 @@ PARALLELISM = {parallelism}
 MICRO_BATCH_SIZE = {layout.micro_batch_size}
 GLOBAL_BATCH_SIZE = {layout.global_batch_size}
 RECOMPUTE = {layout.use_recompute}
+OFFLOAD = {layout.offload!r}
 
 
 def tuned():
@@ -38,6 +39,8 @@ def tuned():
         loader.max_num_documents = ceil(loader.max_num_documents * share)
     training.num_tokens_per_microbatch_per_dp_rank = tokens
     training.num_tokens_per_train_step = GLOBAL_BATCH_SIZE * training.max_context_length
+    if OFFLOAD is not None:
+        training.enable_cpu_offload = OFFLOAD == "all"
     if RECOMPUTE is not None:
         config.activation_remat = FullActivationRematConfig() if RECOMPUTE else None
     if config.parallelism.context_parallel_degree > 1:
@@ -89,6 +92,7 @@ class TorchTitan(Framework):
         "sequence_parallel": "auto",
         "micro_batch_size": "auto",
         "use_recompute": "auto",
+        "offload": ["none", "all"],
     }
     example_command = "python -m torchtitan.train --module torchtitan_recipes.models.llama3 --config llama3_8b"
     log_style = LogStyle(
@@ -113,6 +117,14 @@ class TorchTitan(Framework):
             ),
             "sharding_stage",
         )
+        yield Rule(
+            "interleaving_chunks",
+            "torchtitan takes a number of layers per chunk, and none gives exactly pp x vpp chunks",
+            lambda c: c.vpp_degree == 1 or _interleaved_split(model.num_layers, c.pp_degree * c.vpp_degree) is not None,
+            "vpp_degree",
+        )
+        if call.job.offload:
+            yield Rule("offload_sharding", "offload needs sharding", lambda c: c.offload != "all" or is_sharded(c))
         if model.num_experts:
             reason = "a mixture of experts needs ep of at least mp"
             yield Rule("expert_width", reason, lambda c: (c.ep_degree or 1) >= c.mp_degree, "ep_degree")
@@ -143,8 +155,16 @@ class TorchTitan(Framework):
         call.remove("--resume-step")
 
 
+def _interleaved_split(layers: int, chunks: int) -> tuple[int, int] | None:
+    """The layers per chunk, and as how many layers the embedding and the loss count together."""
+    per_chunk = -(-layers // chunks)
+    ends = min(per_chunk * chunks - layers, 2)
+    return (per_chunk, ends) if -(-(layers + ends) // per_chunk) == chunks else None
+
+
 def _parallelism(c: Candidate, layers: int) -> dict[str, Any]:
     has_pipeline, interleaves = c.pp_degree > 1, c.vpp_degree > 1
+    per_chunk, ends = (interleaves and _interleaved_split(layers, c.pp_degree * c.vpp_degree)) or (None, 0)
     # By default torchtitan reshards after the forward pass, except in a pipeline.
     reshard = "never" if c.sharding_stage == 2 else "always" if c.sharding_stage == 3 and has_pipeline else "default"
     return {
@@ -158,9 +178,8 @@ def _parallelism(c: Candidate, layers: int) -> dict[str, Any]:
         "pipeline_parallel_degree": c.pp_degree,
         "num_pp_microbatches": c.gradient_accumulation_steps if has_pipeline else 1,
         "pipeline_parallel_schedule": "Interleaved1F1B" if interleaves else "1F1B",
-        "pipeline_parallel_layers_per_stage": layers // (c.pp_degree * c.vpp_degree) if interleaves else None,
+        "pipeline_parallel_layers_per_stage": per_chunk,
         "pipeline_parallel_module_fqns_per_model_part": None,
-        # Only then do the layers per stage give exactly pp x vpp stages.
-        "pipeline_parallel_first_stage_less_layers": 0,
-        "pipeline_parallel_last_stage_less_layers": 0,
+        "pipeline_parallel_first_stage_less_layers": int(ends == 2),
+        "pipeline_parallel_last_stage_less_layers": int(ends > 0),
     }

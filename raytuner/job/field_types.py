@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, PlainValidator, WithJsonSchema
 
 from raytuner.core import values
 from raytuner.core.axis import WHOLE_NUMBER, Axis
@@ -15,6 +15,10 @@ from raytuner.job.settings import Range, Selector
 SAMPLERS = ("physics", "tpe", "gp", "random")
 _ARITHMETIC = re.compile(r"\{[\w +*/%(),.<>=!-]+\}")
 _SHELL_OPERATORS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
 
 
 def selector_type(axis: Axis) -> Any:

@@ -12,9 +12,10 @@ from raytuner.core.axis_table import AXES, AXIS_BY_NAME
 from raytuner.core.errors import InputError
 from raytuner.core.wording import did_you_mean
 from raytuner.job.documents import read_document
+from raytuner.job.field_types import Section
 from raytuner.job.paths import JobFile
 from raytuner.job.ready_made import ready_made_jobs
-from raytuner.job.schema import CustomAxisKeys, Job, Section
+from raytuner.job.schema import CustomAxisKeys, Job
 from raytuner.job.splitting import max_memory_mib, strategy_settings
 
 logger = logging.getLogger("raytuner")

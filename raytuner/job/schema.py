@@ -4,17 +4,18 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
+from pydantic import BeforeValidator, Field, create_model, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
 from raytuner.core.wording import brief
 from raytuner.job import field_types as f
+from raytuner.job.field_types import Section
 from raytuner.job.metric_units import is_rate_name
+from raytuner.job.model_keys import ModelKeys
 from raytuner.job.settings import Selector
 
 STRATEGIES = ("optuna", "grid", "random", "rule_based", "gbs", "dp_estimation", "customize")
-OPTIMIZERS = ("adam", "adam_bf16", "adam_8bit", "muon", "adafactor", "sgd")
 
 # Placeholders and result columns, which a custom axis would shadow.
 _RESERVED_NAMES = {
@@ -24,55 +25,6 @@ _RESERVED_NAMES = {
     *("job_id", "status", "exec_time", "max_mem_usage", "error_info", "estimated_dp_degree"),
     *("sharding_overlap", "refined_recompute", "search_stage", "run_best_stage"),
 }
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
-
-
-class ModelKeys(Section):
-    num_layers: f.Whole
-    global_batch_size: f.Batch = None
-    """Sequences per optimizer step. "auto" probes for one first."""
-    hidden_size: f.Whole | None = None
-    num_attention_heads: f.Whole | None = None
-    num_key_value_heads: f.Whole | None = None
-    """Default: as many as attention heads."""
-    intermediate_size: f.Whole | None = None
-    """Width of the MLP, or of one expert."""
-    gated_mlp: f.Bool | None = None
-    """Three MLP matrices (SwiGLU). Default: true unless the MLP is four times the hidden size."""
-    vocab_size: f.Whole | None = None
-    seq_length: f.Whole | None = None
-    max_sequence_length: f.Whole | None = None
-    """Stands in for seq_length in estimates."""
-    max_seq_length: f.Whole | None = None
-    """Tokens per sample in the unified columns of dp_estimation (default 2048)."""
-    num_experts: f.Whole | None = None
-    """Experts per layer of a mixture-of-experts model."""
-    num_experts_per_tok: f.Whole = 2
-    head_dim: f.Whole | None = None
-    """Default: the hidden size over the heads."""
-    tie_word_embeddings: f.Bool = False
-    precision: Annotated[Literal["bf16", "fp16", "fp32"], f.choice("bf16", "fp16", "fp32")] = "bf16"
-    """Of weights and activations."""
-    optimizer: Annotated[str, f.choice(*OPTIMIZERS), Field(json_schema_extra={"enum": [*OPTIMIZERS]})] = "adam"
-    """adam has fp32 master weights and moments; adam_bf16 has neither."""
-    fp32_gradients: f.Bool = True
-    flash_attention: f.Bool = True
-    """False if attention keeps its score matrices."""
-    trainable_share: Annotated[f.Positive, Field(le=1)] = 1
-    """The share of the parameters that is trained; with lora_rank, it is worked out."""
-    lora_rank: f.Whole | None = None
-    """The model's own weights are frozen, and adapters of this rank are trained."""
-    weight_bits: Annotated[f.Whole, Field(le=16)] | None = None
-    """Of the frozen weights, if they are quantised: usually 4 or 8."""
-    fused_loss: f.Bool = False
-    """The loss never holds all logits at once, as with Liger's kernel."""
-
-    @property
-    def tokens_per_sample(self) -> int | None:
-        return self.seq_length or self.max_sequence_length or self.max_seq_length
 
 
 def _direction(value: Any) -> str:
@@ -206,6 +158,8 @@ class Job(_AxisKeys):
     """Between two GPUs of a node, in one direction."""
     inter_node_gb_s: f.Positive | None = None
     """Between nodes, for each GPU, in one direction."""
+    nvlink_domain: f.Whole | None = None
+    """The GPUs that share NVLink, where that is more than a node: 72 in an NVL72 rack."""
 
     refined_recompute: f.Words = ()
     """Ops that are exempted from full recompute, layer by layer, in this order."""
@@ -225,9 +179,12 @@ class Job(_AxisKeys):
     use_sequence_parallel: f.Bool = False
     """The trainer always uses sequence parallelism with mp."""
     enable_mp_prune: f.Bool = True
-    """Keep an automatic mp inside one node."""
+    """Keep an automatic mp inside one node, or inside the nvlink_domain."""
     enable_pp_prune: f.Bool = True
     """On several nodes, keep an automatic pp at or below nodes + 1."""
+
+    narrow_auto: f.Bool = False
+    """Leave out of `auto` the kinds of layout that seldom win. A space that passes the limit is narrowed anyway."""
 
     search_algo: SearchKeys = Field(default_factory=SearchKeys)
     schedule_mode: f.Word | None = None

@@ -56,6 +56,8 @@ class AxisSettings:
     is_fastest_first: bool
     """The grid starts with the layouts that should be fastest, instead of those that should be smallest."""
     has_pins: bool
+    layer_count: int
+    """Of the model. The axis recompute_layers counts in these."""
 
     @property
     def names(self) -> list[str]:
@@ -85,8 +87,14 @@ class SpaceSettings:
     caps_mp: bool
     caps_pp: bool
     allows_uneven_pipeline: bool
+    is_narrowed: bool
+    """The job's narrow_auto."""
     layouts_csv: str | None
     current_layout: Mapping[str, Any]
+
+    @property
+    def interleaves_unevenly(self) -> bool:
+        return self.allows_uneven_pipeline and self.model.trainer.lightens_end_stages
 
 
 @dataclass(frozen=True)

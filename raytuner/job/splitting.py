@@ -1,13 +1,14 @@
 """Splits a Job into the settings of settings.py. The packages that use those never see the Job."""
 
 import math
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError
 from raytuner.core.metric import Metric
+from raytuner.core.trainer_traits import TrainerTraits
 from raytuner.job.metric_units import may_count_micro_batches, unit_from_name
 from raytuner.job.model_blocks import model_of
 from raytuner.job.paths import JobFile
@@ -57,7 +58,7 @@ def cluster_of(job: Job) -> Cluster:
     return cluster
 
 
-def space_settings(job: Job) -> SpaceSettings:
+def space_settings(job: Job, trainer: TrainerTraits | None = None) -> SpaceSettings:
     axes = AxisSettings(
         selectors={name: getattr(job, name) for name in AXIS_BY_NAME},
         custom={name: CustomAxis(axis.value, axis.prune) for name, axis in job.custom_search_dim.items()},
@@ -65,10 +66,11 @@ def space_settings(job: Job) -> SpaceSettings:
         always_on=("sequence_parallel",) if job.use_sequence_parallel else (),
         is_fastest_first=(job.schedule_mode or "").lower() == "performance",
         has_pins=bool(job.pin),
+        layer_count=job.model_cfg.num_layers,
     )
     return SpaceSettings(
         file=JobFile(job.source),
-        model=model_of(job.model_cfg),
+        model=replace(model_of(job.model_cfg), trainer=trainer or TrainerTraits()),
         cluster=cluster_of(job),
         axes=axes,
         global_batch_size=job.model_cfg.global_batch_size,
@@ -76,6 +78,7 @@ def space_settings(job: Job) -> SpaceSettings:
         caps_mp=job.enable_mp_prune,
         caps_pp=job.enable_pp_prune,
         allows_uneven_pipeline=job.uneven_pipeline,
+        is_narrowed=job.narrow_auto,
         layouts_csv=job.configs_csv,
         current_layout=job.current_layout,
     )

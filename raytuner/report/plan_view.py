@@ -4,7 +4,7 @@ from rich.console import Console
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.labels import layout_label
-from raytuner.core.wording import counted
+from raytuner.core.wording import counted, model_size
 from raytuner.estimate.estimator import Estimate
 from raytuner.report import formatting
 from raytuner.report.terminal import print_table
@@ -18,7 +18,7 @@ _MEMORY_HEADERS = {
     "logits": "logits",
     "workspace": "work",
 }
-_NUMBERS_WIDTH = 90
+_NUMBERS_WIDTH = 96
 
 
 def show_space(console: Console, engine: SearchEngine) -> None:
@@ -41,26 +41,30 @@ def show_estimates(console: Console, engine: SearchEngine, ranked: list[Candidat
     hardware, name = estimator.hardware, engine.space.settings.cluster.gpu_name
     gpu = name if hardware.is_known else f"{name or 'an unnamed GPU'} (taken to be as fast as an A100; set gpu_name)"
     size = formatting.memory(hardware.memory_mib) or "unknown memory (set gpu_memory_gib)"
-    console.print(f"\nEstimates for {gpu}, with {size}. They are unmeasured.")
+    console.print(f"\nThe model has {model_size(estimator.model)}.")
+    if unmodelled := estimator.model.unmodelled:
+        console.print(f"The estimates do not account for its {', '.join(unmodelled)}.", style="yellow")
+    console.print(f"Estimates for {gpu}, with {size}. They are unmeasured.")
     unit, unit_mib = ("GiB", 1024) if estimates[0].memory_mib >= 2048 else ("MiB", 1)
     rows = [
         [
             layout_label(candidate),
             f"{estimate.step_time_s:.3g}",
             f"{candidate.global_batch_size * estimator.model.tokens / estimate.step_time_s / candidate.num_gpus:,.0f}",
+            f"{estimate.mfu:.0%}",
             f"{estimate.chance_to_fit:.0%}" if hardware.memory_mib else "?",
             f"{estimate.memory_mib / unit_mib:.1f}",
             *(f"{estimate.memory_parts_mib[part] / unit_mib:.1f}" for part in _MEMORY_HEADERS),
         ]
         for candidate, estimate in zip(ranked, estimates)
     ]
-    headers = ["layout", "s/step", "tok/s/GPU", "fits", unit, *_MEMORY_HEADERS.values()]
+    headers = ["layout", "s/step", "tok/s/GPU", "MFU", "fits", unit, *_MEMORY_HEADERS.values()]
     if console.width >= max(len(row[0]) for row in rows) + _NUMBERS_WIDTH:
         print_table(console, headers, rows, set(range(1, len(headers))))
     else:
-        for label, seconds, tokens, fits, total, *parts in rows:
+        for label, seconds, tokens, mfu, fits, total, *parts in rows:
             console.print(label, style="bold")
-            console.print(f"  {seconds} s/step, {tokens} tok/s/GPU, {total} {unit}, fits: {fits}")
+            console.print(f"  {seconds} s/step, {tokens} tok/s/GPU, MFU {mfu}, {total} {unit}, fits: {fits}")
             console.print(
                 "  " + ", ".join(f"{name} {size}" for name, size in zip(_MEMORY_HEADERS.values(), parts)), style="dim"
             )

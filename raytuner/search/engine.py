@@ -183,11 +183,21 @@ class SearchEngine:
         return self.estimator().estimate(trial_of(self.space, layout).layout)
 
     def ranked_by_estimate(self) -> list[Candidate]:
+        return [self.space.candidates[index] for index in self._ranking()]
+
+    def different_leaders(self, count: int) -> list[Candidate]:
+        """The first is the best by estimate."""
+        from raytuner.search.different_layouts import different_leaders
+
+        leaders = different_leaders(self.estimator(), self.availability.columns, self._ranking(), count)
+        return [self.space.candidates[index] for index in leaders]
+
+    def _ranking(self) -> list[int]:
         from raytuner.search.prospects import rank_by_estimate
 
         # The twins of dp_estimation only serve to measure, and cannot win.
         eligible = self.availability.is_distinct & (self.availability.columns.overlap < 0)
-        return [self.space.candidates[index] for index in rank_by_estimate(self.estimator(), eligible)]
+        return rank_by_estimate(self.estimator(), eligible)
 
     def _hand_out(self, index: int) -> Candidate:
         self.availability.hand_out(index)

@@ -11,6 +11,7 @@ from raytuner.estimate.physics import Physics
 WORTHWHILE_GAIN = 0.02
 _POOL_PART, _SIZE_BANDS = 3000, 30
 _SHORTLIST = 1500
+_COST_OF_DOUBT = 0.1
 _FIRST_TRIAL_SLACK = 0.3
 """With no result to beat, a layout is compared with one that is this much slower than the likely best."""
 
@@ -42,19 +43,32 @@ def expected_improvement(z: np.ndarray) -> np.ndarray:
 
 
 def can_hold_weights(estimator: Estimator) -> np.ndarray:
-    """An estimate rules a layout out only if its weights alone exceed the GPU's memory."""
-    weights_mib = estimator.physics.memory.parts_mib[:, 0].max(axis=0)
-    capacity_mib = estimator.hardware.memory_mib
-    return np.asarray(weights_mib <= (np.inf if capacity_mib is None or estimator.model.missing else capacity_mib))
+    """An estimate rules a layout out only if its weights alone exceed the GPU's memory, and there is no doubt of it."""
+    model, memory, capacity_mib = estimator.model, estimator.physics.memory, estimator.hardware.memory_mib
+    # A custom axis may switch on quantisation or offload.
+    is_understood = model.trainer.follows_the_job and not (
+        model.missing or model.unmodelled or memory.features.custom.size
+    )
+    return np.asarray(
+        memory.parts_mib[:, 0].max(axis=0) <= (capacity_mib if capacity_mib and is_understood else np.inf)
+    )
 
 
 def rank_by_estimate(estimator: Estimator, eligible: np.ndarray) -> list[int]:
-    """By speed times the chance of fitting, best first."""
-    memory = estimator.forecast_memory(estimator.physics)
-    is_sized = estimator.hardware.memory_mib is not None
-    penalty = -np.log(memory.chance_to_fit + 1e-12) + 1e-6 * np.log(memory.memory_mib) if is_sized else 0
-    cost, indices = estimator.typical_log_time(estimator.physics) + penalty, np.flatnonzero(eligible)
+    """Best first."""
+    cost, indices = estimated_cost(estimator), np.flatnonzero(eligible)
     return indices[np.argsort(cost[indices], kind="stable")].tolist()
+
+
+def estimated_cost(estimator: Estimator) -> np.ndarray:
+    """Each layout's log step time, with a penalty that is mild until it is more likely to overflow than to fit."""
+    log_time = estimator.typical_log_time(estimator.physics)
+    if estimator.hardware.memory_mib is None:
+        return log_time
+    memory = estimator.forecast_memory(estimator.physics)
+    chance = memory.chance_to_fit + 1e-12
+    penalty = -_COST_OF_DOUBT * np.log(chance) - np.log(np.minimum(2 * chance, 1))
+    return np.asarray(log_time + penalty + 1e-6 * np.log(memory.memory_mib))
 
 
 def weigh(estimator: Estimator, situation: Situation) -> Prospects:

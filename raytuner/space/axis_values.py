@@ -4,6 +4,7 @@ from typing import Any
 
 from raytuner.core.axis import Axis, GridOrder, Sizes
 from raytuner.core.axis_table import AXES
+from raytuner.core.pipeline import rounded_layers
 from raytuner.job.settings import Range, Selector, SpaceSettings
 
 AxisValues = dict[str, tuple[Any, ...]]
@@ -13,7 +14,11 @@ def axis_values(settings: SpaceSettings) -> AxisValues:
     """An axis that the job leaves out has one value: 1, or None."""
     model, axes = settings.model, settings.axes
     sizes = Sizes(
-        settings.cluster.gpus, model.layer_count, model.stated.get("num_experts", 1), settings.global_batch_size or 1
+        gpus=settings.cluster.gpus,
+        layers=model.layer_count,
+        rounded_layers=rounded_layers(model.layer_count) if settings.interleaves_unevenly else model.layer_count,
+        experts=model.stated.get("num_experts", 1),
+        global_batch_size=settings.global_batch_size or 1,
     )
     values = {axis.name: _selected(axis, axes.selectors[axis.name], sizes, axes.is_fastest_first) for axis in AXES}
     if not any(values["use_recompute"]):

@@ -11,13 +11,15 @@ from raytuner.core.axis_table import AXES, AXIS_BY_NAME, AXIS_BY_SHORT_NAME
 from raytuner.core.candidate import Candidate
 from raytuner.job.settings import AxisSettings
 
+_WHOLE_STAGE = 10_000
+
 
 @dataclass(frozen=True)
 class Columns:
     """An axis's array is also an attribute under its short name, as in `columns.mp`."""
 
     by_axis: dict[str, np.ndarray]
-    """`Axis.number` of each value, or 0 where the axis is inert."""
+    """`Axis.number` of each value, or 0 where the axis is inert. recompute_layers is in parts of a whole stage."""
     batch: np.ndarray
     nodes: np.ndarray
     overlap: np.ndarray
@@ -40,6 +42,9 @@ class Columns:
             if axis.name in axes.always_on:
                 column |= [value is None for value in values]
             by_axis[axis.name] = column
+        chunk = -(-axes.layer_count // (by_axis["pp_degree"] * by_axis["vpp_degree"]))
+        counts = np.where(by_axis["recompute_layers"] > 0, np.minimum(by_axis["recompute_layers"], chunk), chunk)
+        by_axis["recompute_layers"] = by_axis["use_recompute"] * counts * _WHOLE_STAGE // chunk
         positions = [{value: i for i, value in enumerate(axis.values)} for axis in axes.custom.values()]
         others = (
             [c.global_batch_size for c in candidates],
@@ -70,6 +75,11 @@ class Columns:
     def recompute_level(self) -> np.ndarray:
         """0 without recompute, 1 for the attention's core, 2 for the attention block, and 3 for the whole layer."""
         return self.granularity
+
+    @property
+    def recomputed_share(self) -> np.ndarray:
+        """Of the layers."""
+        return self.recompute_layers / _WHOLE_STAGE
 
     @property
     def offload_level(self) -> np.ndarray:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from raytuner.core.axis_table import AXES, is_inert
+from raytuner.core.axis_table import AXES, is_inert, layers_per_chunk
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.core.rule import broken_rules
@@ -38,6 +38,8 @@ def current_candidate(settings: SpaceSettings, rules: RuleBook, example: Candida
                 raise InputError(f"{where}: it uses {axis.name}, so list that among the job's axes too")
             spelled[axis.name] = None
     candidate = replace(candidate, **spelled)
+    if candidate.use_recompute and candidate.recompute_layers == 0:
+        candidate = replace(candidate, recompute_layers=layers_per_chunk(candidate, settings.model.layer_count))
     if wrong := [rule for rule in broken_rules(rules.all, candidate) if rule.name in MUST_ADD_UP]:
         raise InputError(f"{where} breaks the rule {wrong[0].name}: {wrong[0].reason}")
     return candidate

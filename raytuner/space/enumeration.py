@@ -10,7 +10,7 @@ from dataclasses import fields, replace
 from math import prod
 from operator import attrgetter, itemgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from raytuner.core.axis import Axis
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
@@ -27,9 +27,8 @@ _MAX_STEPS = 2_000_000
 _FIRST_INNER = AXES.index(AXIS_BY_NAME["use_recompute"])
 OUTER_AXES, _INNER_AXES = AXES[:_FIRST_INNER], AXES[_FIRST_INNER:]
 _outer_values = attrgetter(*(axis.name for axis in OUTER_AXES))
-# The inner combinations depend on the layers per stage, and on any outer axis that an inner one needs.
-_inner_key = attrgetter(
-    "pp_degree", *(axis.needs for axis in _INNER_AXES if axis.needs in [a.name for a in OUTER_AXES])
+_pipeline_and_needs = attrgetter(
+    "pp_degree", "vpp_degree", *(axis.needs for axis in _INNER_AXES if axis.needs in [a.name for a in OUTER_AXES])
 )
 _FIELDS = [field.name for field in fields(Candidate)]
 _WALKED = [*AXIS_BY_NAME, "custom", "refined"]
@@ -37,11 +36,22 @@ _UNWALKED = [name for name in _FIELDS if name not in _WALKED]
 _in_field_order = itemgetter(*map([*_WALKED, *_UNWALKED].index, _FIELDS))
 
 
+def _inner_key(draft: Any) -> tuple[Any, ...]:
+    """All that the inner combinations may depend on. A rule at an inner level reads no more of the outer axes."""
+    return _pipeline_and_needs(draft), draft.dp_degree == 1
+
+
+class SpaceTooLargeError(InputError):
+    pass
+
+
 class Grid:
-    def __init__(self, settings: SpaceSettings, values: AxisValues, rules: list[Rule]) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: SpaceSettings, values: AxisValues, rules: list[Rule], most_candidates: int = MAX_CANDIDATES
+    ) -> None:
+        self._settings, self._most_candidates = settings, most_candidates
         self._values = values
-        self._rules: dict[str, list[tuple[int, Rule]]] = {axis.name: [] for axis in OUTER_AXES} | {WHOLE_CANDIDATE: []}
+        self._rules: dict[str, list[tuple[int, Rule]]] = {axis.name: [] for axis in AXES} | {WHOLE_CANDIDATE: []}
         ranks = itertools.count()
         for level, ranked in self._rules.items():
             ranked += [(next(ranks), rule) for rule in rules if rule.level == level]
@@ -73,7 +83,7 @@ class Grid:
         if axis.needs:
             options = self._distinct_options(axis, draft, count)
         self._steps += len(options)
-        if self._steps > _MAX_STEPS:
+        if self._steps > _MAX_STEPS or len(self._heads) > self._most_candidates:
             raise self._too_large()
         drafted, name, is_last = vars(draft), axis.name, depth + 1 == len(OUTER_AXES)
         rules = self._rules[name]
@@ -93,11 +103,21 @@ class Grid:
     def _distinct_options(self, axis: Axis, draft: Any, count: int) -> tuple[Any, ...]:
         """While an axis is inert, all its values give the same layout, so only one is kept."""
         options = self._values[axis.name]
-        if options == (None,) or not is_inert(axis, draft):
+        if options == (None,):
             return options
+        if not is_inert(axis, draft):
+            return self._fitted_options(axis, draft, count) if axis.fitted_values else options
         name = f"inert_{axis.name if axis.is_optional else axis.short_name}"
         self.tally.remove(name, axis.inert_reason or f"{axis.name} needs {axis.needs}", count * (len(options) - 1))
         return (axis.inert_value(options) if axis.inert_value else axis.neutral,)
+
+    def _fitted_options(self, axis: Axis, draft: Any, count: int) -> tuple[Any, ...]:
+        assert axis.fitted_values
+        options, is_auto = self._values[axis.name], self._settings.axes.selectors[axis.name] == "auto"
+        # `plan --why` and the warnings try single values, which then stand for themselves.
+        fitted = axis.fitted_values(options, is_auto and len(options) > 1, draft, self._settings.model.layer_count)
+        self.tally.remove(f"{axis.name}_range", axis.fitting_reason, count * (len(options) - len(fitted)))
+        return fitted
 
     def _tails(self) -> dict[Any, list[tuple[Any, ...]]]:
         """For each key, the values of all the remaining fields of the candidates."""
@@ -108,7 +128,7 @@ class Grid:
         ops = len(self._settings.axes.refined_ops)
         weighted = [(heads_per_key[key], draft) for key in drafts for draft in drafts[key]]
         kept = self._custom_count * sum(heads * (ops * self._ladder_height(draft) + 1) for heads, draft in weighted)
-        if kept > MAX_CANDIDATES:
+        if kept > self._most_candidates:
             raise self._too_large()
         reason = "refined ops are exempted in order, and only under full recompute in a pipeline"
         self.tally.remove("refined_order", reason, self._own_count * sum(heads for heads, _ in weighted) - kept)
@@ -124,6 +144,9 @@ class Grid:
                 for draft in drafts
                 for value in self._distinct_options(axis, draft, count)
             ]
+            for rank, rule in self._rules[axis.name]:
+                before, drafts = len(drafts), [draft for draft in drafts if rule.holds(cast(Candidate, draft))]
+                self.tally.remove(rule.name, rule.reason, count * (before - len(drafts)), rank)
         return drafts
 
     def _ladder_height(self, draft: SimpleNamespace) -> int:
@@ -156,7 +179,7 @@ class Grid:
         return None
 
     def _too_large(self) -> InputError:
-        return InputError(
+        return SpaceTooLargeError(
             f"{self._settings.file}: the space passes the limit of {MAX_CANDIDATES:,} candidates; "
             "list fewer values on some axes"
         )

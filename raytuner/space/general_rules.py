@@ -1,13 +1,14 @@
 """The rules that a valid layout satisfies under any trainer, unless its framework waives them."""
 
 from raytuner.core.candidate import Candidate
+from raytuner.core.pipeline import rounded_layers
 from raytuner.core.rule import Rule
 from raytuner.job.settings import SpaceSettings
 
 MUST_ADD_UP = {"gpu_count", "batch", "layers"}
 """A layout that breaks one of these is a mistake, even where the user lists it."""
 CANNOT_RUN = {"attention_heads", "hidden_size", "experts", "expert_ranks"}
-CAPS = {"mp_cap", "pp_cap"}
+CAPS = {"mp_cap", "pp_cap", "vpp_cap"}
 """These only narrow what `auto` stands for."""
 
 _DIVIDED_BY_MP = {
@@ -36,9 +37,25 @@ def _cluster_rules(settings: SpaceSettings) -> list[Rule]:
             "cp_degree" if selectors["cp_degree"] or settings.layouts_csv else "dp_degree",
         ),
     ]
+    if selectors["cp_degree"]:
+        rules.append(
+            Rule(
+                "gpu_count",
+                count,
+                lambda c: gpus % (c.dp_degree * c.sharding_degree * c.mp_degree * c.pp_degree) == 0,
+                "dp_degree",
+            )
+        )
     if selectors["mp_degree"] == "auto" and settings.caps_mp:
+        domain = max(settings.cluster.nvlink_domain or 0, gpus_per_node)
         reason = f"an automatic mp must divide a node's {gpus_per_node} GPUs (enable_mp_prune)"
-        rules.append(Rule("mp_cap", reason, lambda c: gpus_per_node % c.mp_degree == 0, "mp_degree"))
+        if domain > gpus_per_node:
+            reason = f"an automatic mp stays within a node, or whole nodes of {domain} GPUs on NVLink (enable_mp_prune)"
+
+        def is_on_nvlink(c: Candidate) -> bool:
+            return gpus_per_node % c.mp_degree == 0 or (c.mp_degree % gpus_per_node == 0 and c.mp_degree <= domain)
+
+        rules.append(Rule("mp_cap", reason, is_on_nvlink, "mp_degree"))
     if selectors["pp_degree"] == "auto" and settings.caps_pp and nodes > 1:
         reason = f"an automatic pp is at most nodes + 1 = {nodes + 1} (enable_pp_prune)"
         rules.append(Rule("pp_cap", reason, lambda c: c.pp_degree <= nodes + 1, "pp_degree"))
@@ -49,10 +66,14 @@ def _mp_divides(name: str, key: str, size: int) -> Rule:
     return Rule(name, f"mp must divide {key} = {size}", lambda c: size % c.mp_degree == 0, "mp_degree")
 
 
-def _layer_rules(layers: int, may_be_uneven: bool) -> list[Rule]:
+def _layer_rules(settings: SpaceSettings) -> list[Rule]:
+    layers, may_be_uneven = settings.model.layer_count, settings.allows_uneven_pipeline
+
     def chunks_are_even(c: Candidate) -> bool:
         return (may_be_uneven and c.vpp_degree == 1) or layers % (c.pp_degree * c.vpp_degree) == 0
 
+    if settings.interleaves_unevenly:
+        return _uneven_interleaving_rules(layers, settings.axes.selectors["vpp_degree"] == "auto")
     if may_be_uneven:
         reason = f"pp is at most num_layers = {layers}, and with vpp above 1, pp x vpp must divide it"
         stages = Rule("layers", reason, lambda c: c.pp_degree <= layers, "pp_degree")
@@ -62,11 +83,27 @@ def _layer_rules(layers: int, may_be_uneven: bool) -> list[Rule]:
     return [stages, Rule("layers", reason, chunks_are_even, "vpp_degree")]
 
 
+def _uneven_interleaving_rules(layers: int, is_auto: bool) -> list[Rule]:
+    reason = f"pp is at most num_layers = {layers}, and pp x vpp at most 2 more, for the embedding and the loss"
+    rules = [
+        Rule("layers", reason, lambda c: c.pp_degree <= layers, "pp_degree"),
+        Rule("layers", reason, lambda c: c.pp_degree * c.vpp_degree <= layers + 2, "vpp_degree"),
+    ]
+    totals = sorted({layers, rounded_layers(layers)})
+    cap = Rule(
+        "vpp_cap",
+        f"with an automatic vpp above 1, pp x vpp divides {' or '.join(map(str, totals))}, so that chunks are alike",
+        lambda c: c.vpp_degree == 1 or any(total % (c.pp_degree * c.vpp_degree) == 0 for total in totals),
+        "vpp_degree",
+    )
+    return [*rules, cap] if is_auto else rules
+
+
 def _model_rules(settings: SpaceSettings) -> list[Rule]:
     stated = settings.model.stated
     rules = [_mp_divides(name, key, stated[key]) for name, key in _DIVIDED_BY_MP.items() if key in stated]
     rules += [
-        *_layer_rules(settings.model.layer_count, settings.allows_uneven_pipeline),
+        *_layer_rules(settings),
         Rule(
             "expert_ranks",
             "ep must divide dp x sharding x cp, whose ranks it reuses",

@@ -1,20 +1,26 @@
 """A job's valid candidates, in grid order."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
+from raytuner.core.axis_table import layers_per_chunk
 from raytuner.core.candidate import Candidate, identity
 from raytuner.core.errors import InputError
+from raytuner.core.rule import Rule
 from raytuner.job.settings import SpaceSettings
 from raytuner.space.axis_values import axis_values
 from raytuner.space.dropped_values import warn_of_dropped_values
-from raytuner.space.enumeration import Grid
+from raytuner.space.enumeration import MAX_CANDIDATES, Grid, SpaceTooLargeError
 from raytuner.space.layouts_csv import read_candidates
+from raytuner.space.narrowing import MILD, STRICT, narrowing_rules
 from raytuner.space.rule_book import RuleBook
 from raytuner.space.tally import Tally
+
+_MOST_MILDLY_NARROWED = 20_000
 
 
 @dataclass(frozen=True)
@@ -24,8 +30,14 @@ class Space:
     tally: Tally
     tool_memory_mib: Mapping[Candidate, int] = field(default_factory=dict)
     """What the job's memory_estimation_tool said."""
+    narrowing: Sequence[Rule] = ()
+    """The rules by which `auto` was narrowed, if it was."""
 
     def index_of(self, candidate: Candidate) -> int | None:
+        if candidate.use_recompute and self.settings.axes.selectors["recompute_layers"]:
+            # A layout that gives no number recomputes all its layers.
+            most = layers_per_chunk(candidate, self.settings.model.layer_count)
+            candidate = replace(candidate, recompute_layers=min(candidate.recompute_layers or most, most))
         return self._indices.get(identity(candidate))
 
     @cached_property
@@ -52,10 +64,19 @@ def build_space(settings: SpaceSettings, rules: RuleBook) -> Space:
     """The rows of the job's CSV, or else all combinations of its axes. The result may be empty."""
     if settings.layouts_csv:
         return Space(settings, *read_candidates(settings, rules.all))
-    grid = Grid(settings, axis_values(settings), rules.all)
+    if not settings.is_narrowed:
+        with suppress(SpaceTooLargeError):
+            return _enumerated(settings, rules, [], MAX_CANDIDATES)
+    with suppress(SpaceTooLargeError):
+        return _enumerated(settings, rules, narrowing_rules(settings, MILD), _MOST_MILDLY_NARROWED)
+    return _enumerated(settings, rules, narrowing_rules(settings, STRICT), MAX_CANDIDATES)
+
+
+def _enumerated(settings: SpaceSettings, rules: RuleBook, narrowing: list[Rule], most_candidates: int) -> Space:
+    grid = Grid(settings, axis_values(settings), [*rules.all, *narrowing], most_candidates)
     if candidates := grid.candidates():
         warn_of_dropped_values(settings, rules, candidates)
-    return Space(settings, candidates, grid.tally)
+    return Space(settings, candidates, grid.tally, narrowing=narrowing)
 
 
 def require_candidates(space: Space) -> None:

@@ -6,13 +6,20 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.discovery.arguments import Fact
 from raytuner.job.documents import parse_yaml
 from raytuner.job.json_schema import SHIPPED_SCHEMA
 from raytuner.logs.follower import printable
 from raytuner.wiring.first_job import FirstJob
 
-_AXIS_REMARKS = {"offload": "as in your command; auto also tries the others"}
+_REMARKS = {
+    "enable_pp_prune": "pipelines of any depth",
+    "uneven_pipeline": "also pipelines that do not divide the layers",
+    "narrow_auto": "leaves out kinds of layout that seldom win; `raytuner plan` lists them",
+}
+_OFFLOADS = AXIS_BY_NAME["offload"].kind.choices
+_KEPT_OFFLOAD = "as in your command; auto also tries the others"
 
 
 def job_text(job: FirstJob) -> str:
@@ -35,10 +42,10 @@ def job_text(job: FirstJob) -> str:
         "",
         "# An axis is auto, a value, a [list] or {min: a, max: b}.",
         *(
-            f"{key}: {_flow(value)}" + (f"  # {_AXIS_REMARKS[key]}" if key in _AXIS_REMARKS else "")
+            f"{key}: {_flow(value)}" + f"  # {_KEPT_OFFLOAD}" * (key == "offload" and value in _OFFLOADS)
             for key, value in job.axes.items()
         ),
-        *(["enable_pp_prune: false  # pipelines of any depth"] if "pp_degree" in job.axes else []),
+        *(f"{key}: {_flow(value)}  # {_REMARKS[key]}" for key, value in job.space_keys.items()),
         "",
         f"{'' if job.current_layout else '# '}{current}  # tried first, to show what the winner gains",
         "max_time_per_task: 900  # seconds",
@@ -59,7 +66,7 @@ def findings_text(job: FirstJob) -> str:
         f"  {found:{width}}  {origin}" if len(found) <= width else f"  {found}\n  {'':{width}}  {origin}"
         for found, origin in rows
     )
-    return "\n".join(["Found:", *lines])
+    return "\n".join(["Found:", *lines, *([f"\nThe model has {job.model_size}."] if job.model_size else [])])
 
 
 def _origin(fact: Fact) -> str:

@@ -36,13 +36,13 @@ def main(arguments: argparse.Namespace) -> int:
         write_csv(Path(arguments.csv), [candidate.as_dict() for candidate in engine.space.candidates])
     console = make_console()
     if arguments.why:
-        _explain(console, engine, rule_book(job, settings).all, arguments.why)
+        _explain(console, engine, [*rule_book(job, settings).all, *engine.space.narrowing], arguments.why)
         return 0
     show_space(console, engine)
     if engine.is_probing:
         console.print("\nThese only probe for the batch size. The search over the axes follows, with the batch found.")
     elif not engine.estimator().model.missing:
-        samples = engine.ranked_by_estimate()[: arguments.top]
+        samples = engine.different_leaders(arguments.top)
         show_estimates(console, engine, samples)
     if lines := [shlex.join(argv) for c in samples[:2] if (argv := builder.render(c).resolve().argv)]:
         console.print("\nSample commands:")

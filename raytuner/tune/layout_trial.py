@@ -20,7 +20,7 @@ from raytuner.core.measurement import Outcome
 from raytuner.core.rule import broken_rules
 from raytuner.job.schema import Job
 from raytuner.job.settings import Limits, SpaceSettings
-from raytuner.job.splitting import limits_of, space_settings, without_sampler
+from raytuner.job.splitting import limits_of, without_sampler
 from raytuner.node.orders import OrderWriter
 from raytuner.search.early_stop import has_run_long_enough
 from raytuner.space.layout_parsing import candidate_from_values
@@ -30,7 +30,7 @@ from raytuner.tune.connection import user_environment
 from raytuner.tune.gang import Gang, outcome_of_error
 from raytuner.tune.site import Placement
 from raytuner.wiring.command_setup import check_launchable, command_builder, log_format
-from raytuner.wiring.search_setup import rule_book, with_gpus_detected
+from raytuner.wiring.search_setup import job_space, rule_book, with_gpus_detected
 
 _REPORT_INTERVAL_S = 0.25
 _WRITE_LIMIT_S = 120
@@ -166,7 +166,7 @@ def trainable(job: Job, trials_dir: str | os.PathLike[str], cpu: bool = False) -
     job = without_sampler(with_gpus_detected(job))
     check_launchable(job)
     writer = OrderWriter(command_builder(job, for_launch=True), log_format(job), cpu, user_environment())
-    space = space_settings(job)
+    space = job_space(job)
     setup = TrialSetup(writer, space, limits_of(job), Path(trials_dir).absolute(), partial(rule_book, job, space))
     return placed_trainable(setup, Placement())
 

@@ -9,31 +9,37 @@ from typing import Any
 from raytuner.command.placeholders import passed_names
 from raytuner.command.wrappers import run_script_advice, runnable
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
-from raytuner.core.cluster import ClusterRequest
+from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError
 from raytuner.core.labels import layout_label
 from raytuner.core.rule import broken_rules
+from raytuner.core.wording import model_size
 from raytuner.discovery.arguments import Fact
+from raytuner.discovery.parameter_count import checked_shape
 from raytuner.discovery.recognition import recognised_framework
 from raytuner.discovery.resources import stated_resources
 from raytuner.discovery.script_run import learn_command
 from raytuner.discovery.torchtitan_recipe import with_recipe
 from raytuner.discovery.training import Training, as_written, read_training, warn_of_contradictions
+from raytuner.estimate.hardware import hardware_of
 from raytuner.frameworks import BUILT_IN, find_framework
 from raytuner.frameworks.invocation import script_of
-from raytuner.job.model_config import model_shape
 from raytuner.job.schema import Job
 from raytuner.job.splitting import command_settings
 from raytuner.node.gpus import with_local_gpus
+from raytuner.space.axis_values import axis_values
 from raytuner.space.current_layout import current_candidate
+from raytuner.space.enumeration import Grid, SpaceTooLargeError
 from raytuner.wiring.command_setup import command_builder
 from raytuner.wiring.loading import load_job
-from raytuner.wiring.search_setup import rule_book, search_engine
+from raytuner.wiring.search_setup import job_space, rule_book, search_engine
+from raytuner.wiring.worthwhile_axes import MEMORY_SAVING_AXES, worthwhile_axes
 
 logger = logging.getLogger("raytuner")
 
 _USUAL_TOKENS = 4096
 _SEQUENCES_PER_GPU = 8
+_MOST_LAYOUTS_UNNARROWED = 5000
 _PLAIN_COMMAND = (
     "python train.py --dp {dp_degree} --tp {mp_degree} --pp {pp_degree} --vpp {vpp_degree} "
     "--sharding {sharding_degree} --zero-stage {sharding_stage} --micro-batch {micro_batch_size} "
@@ -62,9 +68,12 @@ class FirstJob:
     cluster: dict[str, Fact] = field(default_factory=dict)
     model_cfg: dict[str, Fact] = field(default_factory=dict)
     axes: dict[str, Any] = field(default_factory=dict)
+    space_keys: dict[str, bool] = field(default_factory=dict)
+    """The switches that shape the space."""
     current_layout: dict[str, Any] = field(default_factory=dict)
     current_label: str = ""
     layouts: int = 0
+    model_size: str = ""
     advice: list[str] = field(default_factory=list)
 
     def loaded(self) -> Job:
@@ -78,7 +87,7 @@ class FirstJob:
                 **cluster,
                 "model_cfg": model_cfg or {"num_layers": 1},
                 **self.axes,
-                "enable_pp_prune": False,
+                **self.space_keys,
             }
         )
 
@@ -96,6 +105,10 @@ def first_job(wishes: Wishes) -> FirstJob:
     training = _training(wishes, first.loaded())
     first.model_cfg = _model_cfg(wishes, first.loaded(), training)
     first.axes = _axes(first, training)
+    if "pp_degree" in first.axes:
+        first.space_keys["enable_pp_prune"] = False
+    if framework and framework.has_uneven_pipeline:
+        first.space_keys["uneven_pipeline"] = True
     if not framework:
         first.trainer["metric_cfg"] = {"name": "tokens_per_second", "OptimizationDirection": "Maximize"}
         if not passed_names(command_settings(first.loaded())):
@@ -147,11 +160,14 @@ def _cluster(wishes: Wishes, job: Job, from_slurm: dict[str, Fact]) -> dict[str,
         )
     detected = replace(detected, nodes=detected.nodes or 1)
     origins = {"nodes": "the command, which names no other"}
-    return {
+    found = {
         key: facts.get(key) or Fact(value, origins.get(key, "this machine"))
         for key, value in asdict(detected).items()
         if value
     }
+    if detected.nodes != 1 and (domain := hardware_of(Cluster(1, 1, detected.gpu_name)).nvlink_domain):
+        found["nvlink_domain"] = Fact(domain, "an NVL72 rack; set it to the GPUs that share NVLink", is_guess=True)
+    return found
 
 
 def _training(wishes: Wishes, job: Job) -> Training:
@@ -192,12 +208,12 @@ def _model_cfg(wishes: Wishes, job: Job, training: Training) -> dict[str, Fact]:
 
 def _shape_of_named_model(wishes: Wishes, job: Job, training: Training) -> dict[str, Fact]:
     if wishes.model:
-        return {key: Fact(value, f"--model {wishes.model}") for key, value in model_shape(wishes.model).items()}
+        return {key: Fact(value, f"--model {wishes.model}") for key, value in checked_shape(wishes.model).items()}
     if training.model is None or "num_layers" in training.model_cfg:
         return {}
     name, local = training.model.value, command_settings(job).working_directory / training.model.value
     try:
-        shape = model_shape(str(local) if local.exists() else name)
+        shape = checked_shape(str(local) if local.exists() else name)
     except InputError as error:
         logger.warning("the model of %s is not known: %s", training.model.origin, error)
         return {}
@@ -213,12 +229,38 @@ def _axes(first: FirstJob, training: Training) -> dict[str, Any]:
         axes = {a.name: "auto" for a in AXES if (a.name in {*passed, "dp_degree"} if passed else not a.is_optional)}
     if "num_experts" not in first.model_cfg:
         axes.pop("ep_degree", None)
-    if first.framework and "offload" in axes:
-        axes["offload"] = training.layout.get("offload", "none")
     if first.framework and first.cluster["nodes"].value * first.cluster["gpus_per_node"].value == 1:
         # With nothing to shard there is no stage to search, and the command's own one stays.
         axes["sharding_stage"] = training.layout.get("sharding_stage", axes.get("sharding_stage"))
     return axes
+
+
+def _fit_axes_to_the_job(first: FirstJob, training: Training) -> None:
+    """Narrows a large space, and searches the axes that only save memory where they can matter."""
+    offered = {name: first.axes.pop(name) for name in MEMORY_SAVING_AXES if first.framework and name in first.axes}
+    if "offload" in offered:
+        first.axes["offload"] = training.layout.get("offload", "none")
+    if _is_large(first):
+        first.space_keys["narrow_auto"] = True
+        if (
+            first.axes.get("recompute_granularity") == ["full", "core_attn"]
+            and first.loaded().model_cfg.flash_attention
+        ):
+            first.axes["recompute_granularity"] = "full"
+    if not offered:
+        return
+    engine = search_engine(replace(first, axes=first.axes | offered).loaded())
+    searched = worthwhile_axes(engine, training.layout) | ({"recompute_layers"} & training.layout.keys())
+    first.axes |= {name: selector for name, selector in offered.items() if name in searched}
+
+
+def _is_large(first: FirstJob) -> bool:
+    settings = job_space(job := first.loaded())
+    try:
+        Grid(settings, axis_values(settings), rule_book(job, settings).all, _MOST_LAYOUTS_UNNARROWED).candidates()
+    except SpaceTooLargeError:
+        return True
+    return False
 
 
 def _check(first: FirstJob, training: Training, wishes: Wishes) -> None:
@@ -240,8 +282,10 @@ def _check(first: FirstJob, training: Training, wishes: Wishes) -> None:
             "global_batch_size" in guesses and bool(job.framework)
         )
         first.advice.insert(0, f"Check what had to be guessed: {', '.join(guesses)}.{consequence}")
-    space = search_engine(job).space
+    _fit_axes_to_the_job(first, training)
+    space = search_engine(job := first.loaded()).space
     first.layouts = len(space.candidates)
+    first.model_size = "" if "hidden_size" in space.settings.model.missing else model_size(space.settings.model)
     layout = {name: value for name, value in training.layout.items() if name in first.axes}
     if layout.get("micro_batch_size") is None:
         return

@@ -9,6 +9,7 @@ from raytuner.core.errors import InputError
 from raytuner.core.history import History, Objective
 from raytuner.frameworks.registry import job_framework
 from raytuner.frameworks.trainer_rules import trainer_rules
+from raytuner.frameworks.traits import trainer_traits
 from raytuner.job.schema import Job
 from raytuner.job.settings import SpaceSettings
 from raytuner.job.splitting import (
@@ -52,6 +53,11 @@ def search_engine(job: Job) -> SearchEngine:
     return SearchEngine(phase, history, strategy_settings(job))
 
 
+def job_space(job: Job) -> SpaceSettings:
+    """The settings of the job's space, with what is known of its trainer."""
+    return space_settings(job, trainer_traits(job))
+
+
 def rule_book(job: Job, settings: SpaceSettings) -> RuleBook:
     framework = job_framework(job)
     trainer = trainer_rules(job, framework) if framework else TrainerRules()
@@ -63,7 +69,7 @@ def _probing_phase(job: Job) -> Phase:
     def rules_for_batch(batch: int) -> RuleBook:
         return rule_book(with_batch(job, batch), replace(settings, global_batch_size=batch))
 
-    settings = space_settings(job)
+    settings = job_space(job)
     space = probe_space(settings, rules_for_batch, has_framework=bool(job.framework))
     all_distinct = partial(range, len(space.candidates))
     return Phase(space, all_distinct, strategy=ProbeStrategy, next_phase=partial(_phase_after_probes, job))
@@ -79,11 +85,11 @@ def _phase_after_probes(job: Job, history: History) -> Phase | None:
 
 
 def _searching_phase(job: Job, paddle: PaddleSettings) -> Phase:
-    settings, current = space_settings(job), None
+    settings, current = job_space(job), None
     if paddle.mode == "dp_estimation":
         # On the large cluster, sharding stands in for all data parallelism.
         large = job.model_copy(update={"nodes": target_nodes(settings, paddle), "dp_degree": None})
-        layouts = _valid_layouts(space_settings(large), rule_book(large, space_settings(large)), paddle)
+        layouts = _valid_layouts(job_space(large), rule_book(large, job_space(large)), paddle)
         require_candidates(space := replica_space(layouts, settings, has_twins=bool(paddle.sharding_overlap)))
     else:
         rules = rule_book(job, settings)

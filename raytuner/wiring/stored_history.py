@@ -5,7 +5,7 @@ from raytuner.core.history import History, Objective
 from raytuner.core.measurement import measure
 from raytuner.core.metric import Metric
 from raytuner.job.model_blocks import model_of
-from raytuner.job.schema import ModelKeys
+from raytuner.job.model_keys import ModelKeys
 from raytuner.paddle.conversion import projection
 from raytuner.search.counted_unit import metric_by_evidence
 from raytuner.store.entries import RunEntry

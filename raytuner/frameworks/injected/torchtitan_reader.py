@@ -49,5 +49,6 @@ layout = {
     "sequence_parallel": mp > 1 and degrees.enable_sequence_parallel,
     "micro_batch_size": micro_batch or None,
     "use_recompute": "Full" in type(config.activation_remat).__qualname__,
+    "offload": "all" if training.enable_cpu_offload else "none",
 }
 print(json.dumps([model_cfg, layout]))

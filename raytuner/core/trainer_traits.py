@@ -1,0 +1,38 @@
+"""How a trainer holds memory and overlaps traffic. The defaults describe one of which nothing is known."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class TrainerTraits:
+    is_known: bool = False
+    """The model's code is the framework's own, so the traits below describe it."""
+    follows_the_job: bool = True
+    """False for a program that may train in a way that the job does not show, as with frozen or quantised weights."""
+    has_fused_kernels: bool = True
+    """Otherwise each norm keeps an fp32 copy of its input, a gated MLP its gate, and the loss several of the logits."""
+    has_fastest_attention: bool | None = None
+    """It uses cuDNN or FlashAttention 3 where the GPU can, and not FlashAttention 2. None if that is not known."""
+    frees_gradients: bool = False
+    """Gradients exist only from the backward pass to the optimizer's step, as is PyTorch's default."""
+    has_gradient_buckets: bool = False
+    """Without sharding, it keeps a second copy of the gradients to send, as DDP does."""
+    accumulates_whole_gradients: bool = False
+    """Under FSDP, it reduces only after the last micro-batch, and holds unsharded gradients until then."""
+    optimizer_copies_state: bool = False
+    """The optimizer's step makes a passing copy of one moment, as PyTorch's does unless it is fused."""
+    context_stage: int = 1
+    """The ZeRO stage over the context-parallel ranks, in a layout that has no other data parallelism."""
+    experts_ignore_tensor_ranks: bool = False
+    """Experts are never split by tensor parallelism. Otherwise that holds only where ep spans those ranks."""
+    weighs_experts_early: bool = False
+    """The router's weights are applied before an expert's last matrix, so that its output need not be kept."""
+    lightens_end_stages: bool = False
+    """It can give the first and last pipeline stages fewer layers, with interleaving too."""
+    overlaps_gradients: bool = False
+    """At stages 0 and 1, data-parallel traffic runs beside the computation. At stages 2 and 3 it always does."""
+    overlaps_tensor_traffic: bool = False
+    overlaps_handovers: bool = False
+    """With interleaving, a stage computes one chunk while it sends the last one's output."""
+    overlaps_context_traffic: bool = False
+    overlaps_expert_traffic: bool = False

@@ -1,0 +1,31 @@
+"""Which of the axes that only save memory are worth searching in a job, going by the estimates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from raytuner.core.axis_table import AXIS_BY_NAME
+from raytuner.search.engine import SearchEngine
+
+MEMORY_SAVING_AXES = ("offload", "recompute_layers")
+_WITHIN_REACH = 0.1
+"""The estimates may be off by this much between two layouts."""
+
+
+def worthwhile_axes(engine: SearchEngine, own_layout: Mapping[str, Any]) -> set[str]:
+    """Those on which a layout that departs from the user's own setting could be the best."""
+    from raytuner.search.prospects import estimated_cost
+
+    estimator, c = engine.estimator(), engine.availability.columns
+    if estimator.hardware.memory_mib is None or estimator.model.missing:
+        return set()
+    cost, own_offload = estimated_cost(estimator), AXIS_BY_NAME["offload"].number(own_layout.get("offload"))
+    # Saving memory cannot pay where the fastest layout of all is sure to fit.
+    fastest = np.argmin(np.where(c.offload == own_offload, estimator.typical_log_time(estimator.physics), np.inf))
+    is_tight = estimator.forecast_memory(estimator.physics.take([int(fastest)])).chance_to_fit[0] < 0.9
+    departures = {
+        "offload": (c.offload < own_offload) | is_tight & (c.offload > own_offload),
+        "recompute_layers": is_tight & (c.recomputed_share > 0) & (c.recomputed_share < 1),
+    }
+    return {name for name, departs in departures.items() if (cost[departs] <= cost.min() + _WITHIN_REACH).any()}
