@@ -33,6 +33,8 @@ class BlockCost:
     dense_parameters: Amount = 0.0
     expert_parameters: Amount = 0.0
     """Those that expert parallelism has already spread over its ranks."""
+    expert_flop: Amount = 0.0
+    """The part of `matmuls` that is the routed experts'."""
     largest_matrix_values: Amount = 0.0
     score_bytes: Amount = 0.0
     """The part of the activations that recomputing only the attention's core frees."""
@@ -143,7 +145,8 @@ def _mlp_cost(block: Mlp, model: Model, c: Columns) -> BlockCost:
     width_in, split = block.latent or model.hidden, expert_tensor_ranks(model, c) if has_experts else c.mp
     own = (inputs + 1) * width_in * block.width / split
     beside = sum(matrix.rows * matrix.columns for matrix in block.matrices_beside_experts(model.hidden)) / c.mp
-    flop = 2 * (own * split / c.mp * block.active_experts + beside)
+    own_flop = 2 * own * split / c.mp * block.active_experts
+    flop = own_flop + 2 * beside
     inner = (block.active_experts * block.width + block.shared_width) / c.mp
     inner_bytes = size * (inputs + (block.is_gated and not is_fused(model))) + _input_bytes(model)
     routed = block.active_experts * width_in / c.mp * has_experts
@@ -158,6 +161,7 @@ def _mlp_cost(block: Mlp, model: Model, c: Columns) -> BlockCost:
         recomputed_from_level=3,
         dense_parameters=beside if has_experts else own,
         expert_parameters=own * block.experts / c.ep if has_experts else 0.0,
+        expert_flop=own_flop * has_experts,
         largest_matrix_values=2 * width_in * block.width / split,
         routed_values=routed,
         routed_copies=block.active_experts * has_experts,

@@ -63,6 +63,9 @@ _GPUS = {
     # A trainer sees each of its two dies as a GPU.
     r"mi250x": _DataSheet(191.5, 64, 1638, 100, 12.5),
 }
+# Long runs of large matrix products reach this share of the data sheet's speed, mostly for want of power.
+# The figures are rounded from the measurements in Stas Bekman's Machine Learning Engineering book.
+_SUSTAINED_SHARES = {r"b[23]00": 0.65, r"h[128]00": 0.8, r"mi300x": 0.48, r"mi3[25]5x": 0.56, r"": 0.85}
 _UNKNOWN = _DataSheet(312, None, 2039, 150, 25, True)
 _LOGICAL = _DataSheet(0.1, None, 10, 1, 1)
 
@@ -78,6 +81,8 @@ class Hardware:
     has_fp8: bool = False
     """It multiplies in fp8 at twice the speed of bf16."""
     nvlink_domain: int | None = None
+    sustained_share: float = 0.85
+    """Of `flop_s`, in matrix products of the best shape."""
 
 
 def hardware_of(cluster: Cluster) -> Hardware:
@@ -96,4 +101,5 @@ def hardware_of(cluster: Cluster) -> Hardware:
         is_known=listed is not None or cluster.gpu_tflops is not None,
         has_fp8=sheet.has_fp8,
         nvlink_domain=cluster.nvlink_domain or sheet.nvlink_domain,
+        sustained_share=next(share for pattern, share in _SUSTAINED_SHARES.items() if re.search(pattern, name)),
     )

@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     kept_bytes: np.ndarray
     """Those that are kept under the layout's recompute."""
     matmul_flop: np.ndarray
+    expert_flop: np.ndarray
     attention_flop: np.ndarray
     redone_matmul: np.ndarray
     """The share of `matmul_flop` that recompute repeats."""
@@ -98,6 +99,7 @@ def _layer(blocks: tuple[Block, ...], model: Model, c: Columns, refined_ops: tup
         whole_bytes=whole,
         kept_bytes=whole - recomputed * np.maximum(whole - kept, 0),
         matmul_flop=matmul * scale,
+        expert_flop=total("expert_flop") * scale,
         attention_flop=total("attention_flop"),
         redone_matmul=recomputed * np.maximum(redone_flop / matmul, 0),
         redone_attention=recomputed * np.maximum(redone_attention, 0),

@@ -5,7 +5,7 @@ import numpy as np
 from raytuner.core.model import Model
 from raytuner.estimate.block_costs import is_fused
 from raytuner.estimate.groups import expert_sharding_ranks, sharding_ranks, zero_stage
-from raytuner.estimate.layer import Layer, embedding_parameters, micro_batch_tokens
+from raytuner.estimate.layer import Layer, embedding_parameters, embeddings_per_stage, micro_batch_tokens
 from raytuner.estimate.stages import FIRST, LAST, MIDDLE, Stages, layer_kinds
 from raytuner.space.columns import Columns
 
@@ -54,15 +54,13 @@ class _Memory:
         early_gradients = buckets + gradients * ((c.micro_batches > 1) | (not trainer.frees_gradients))
         moment = (model.optimizer_bytes - model.master_bytes) / (model.optimizer_bytes or 1) / 2
         copied = optimizer * moment * trainer.optimizer_copies_state
-        if trainer.has_fused_kernels:
-            # A trainer's allocator seldom reuses the blocks of the logits for a layer, so both count.
-            moments = [(early_gradients, activations, logits, self._backward + self._gathered)]
-        else:
-            moments = [
-                (early_gradients, activations, logits, self._gathered),
-                (early_gradients, activations, zero, self._backward + self._gathered),
-            ]
-        moments.append((buckets + gradients, zero, zero, np.maximum(copied, self._backward + self._gathered)))
+        in_backward = self._backward + self._gathered
+        # At the loss, at the start of the backward pass, and from its end to the optimizer's step.
+        moments = [
+            (early_gradients, activations, logits, self._gathered),
+            (early_gradients, activations, zero, in_backward),
+            (buckets + gradients, zero, zero, np.maximum(copied, in_backward)),
+        ]
         parts = np.array(moments)
         fullest = np.take_along_axis(parts, parts.sum(axis=1).argmax(axis=0)[None, None], axis=0)[0]
         return np.stack([weights, fullest[0], optimizer, *fullest[1:]])
@@ -111,6 +109,12 @@ class _Memory:
         fetches_weights = (stage >= 3) | (self._c.offload_level == 2)
         per_parameter = (stage >= 2) * model.gradient_bytes + fetches_weights * model.value_bytes
         gathered = np.maximum((self._dense + self._experts).max(axis=0), self._embedding) * per_parameter
+        if model.trainer.frees_gradients:
+            # PyTorch's FSDP also holds the next layer, the buffer that it arrives in, and the embeddings throughout.
+            kept = 2 * (self._dense + self._experts).max(axis=0) + self._embedding * embeddings_per_stage(
+                model, self._c
+            )
+            gathered = gathered + (stage >= 3) * kept * model.value_bytes
         # The largest matrix's fresh gradient exists for a moment before it is added to the accumulated one.
         fresh = np.maximum(self._embedding, largest_matrix_values) * min(model.value_bytes, model.gradient_bytes)
         return np.asarray(np.maximum(gathered, fresh))

@@ -12,10 +12,11 @@ from raytuner.estimate.traffic import data_parallel_traffic, layer_traffic, pipe
 from raytuner.space.columns import Columns
 
 # Rules of thumb. Each scales one term, whose true size the trials then teach.
-_MATMUL_SHARE_OF_PEAK = 0.7
-_FP8_SHARE_OF_PEAK = 0.6
-"""Lower, as the inputs have to be scaled and cast first."""
-_ATTENTION_SHARE_OF_PEAK = {True: 0.55, None: 0.45, False: 0.35}
+_MATMUL_EFFICIENCY = 0.875
+"""A model's matrices against those of the best shape. This and the next two are shares of the sustained speed."""
+_GROUPED_MATMUL_EFFICIENCY = 0.7
+"""The experts' matrices are small, and their numbers of rows do not fill whole tiles."""
+_ATTENTION_EFFICIENCY = {True: 0.68, None: 0.5625, False: 0.44}
 """By `has_fastest_attention`. FlashAttention 2 cannot use what Hopper added, but is the fastest kernel before it."""
 _PASSES_OVER_ACTIVATIONS = 5
 _LAUNCH_S_PER_BLOCK = 1.25e-3
@@ -96,16 +97,15 @@ def time_terms_s(model: Model, layer: Layer, stages: Stages, hardware: Hardware,
 
 def _compute_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> tuple[np.ndarray, ...]:
     """For one micro-batch: a layer's matrices, its attention, and the head with the loss."""
-    tokens, flop_s = micro_batch_tokens(model, c), hardware.flop_s * 2 / model.value_bytes
+    tokens, flop_s = micro_batch_tokens(model, c), hardware.sustained_share * hardware.flop_s * 2 / model.value_bytes
     # The forward pass, the inputs' gradients, and the gradients of the weights that are trained.
     passes = 2 + model.trained_share
-    matmul_flop_s = peak_flop_s(model, hardware)
-    matmul_flop_s *= _FP8_SHARE_OF_PEAK if matmul_flop_s > flop_s else _MATMUL_SHARE_OF_PEAK
-    attention_share = _ATTENTION_SHARE_OF_PEAK[model.trainer.has_fastest_attention if hardware.has_fp8 else True]
-    head_s = 2 * passes * embedding_parameters(model, c) / _MATMUL_SHARE_OF_PEAK / flop_s
+    work = (layer.matmul_flop - layer.expert_flop) / _MATMUL_EFFICIENCY + layer.expert_flop / _GROUPED_MATMUL_EFFICIENCY
+    attention_share = _ATTENTION_EFFICIENCY[model.trainer.has_fastest_attention if hardware.has_fp8 else True]
+    head_s = 2 * passes * embedding_parameters(model, c) / _MATMUL_EFFICIENCY / flop_s
     loss_s = 20 * model.vocabulary / c.mp / (hardware.memory_bytes_s * SHARE_OF_BANDWIDTH)
     return (
-        tokens * layer.matmul_flop * (passes + layer.redone_matmul) / matmul_flop_s,
+        tokens * work * (passes + layer.redone_matmul) / (hardware.sustained_share * peak_flop_s(model, hardware)),
         tokens * layer.attention_flop * (3.5 + layer.redone_attention) / (attention_share * flop_s),
         tokens * (head_s + loss_s),
     )
@@ -118,6 +118,8 @@ def _memory_traffic_bytes(model: Model, layer: Layer, c: Columns) -> np.ndarray:
     size, redone = model.value_bytes, layer.redone_matmul
     weights = (layer.dense_parameters + layer.expert_parameters) * (size * (2 + redone) + 2 * model.gradient_bytes)
     per_token = _PASSES_OVER_ACTIVATIONS * layer.whole_bytes + 6 * layer.blocks * size * model.hidden
+    # Tokens are sorted by expert and sorted back, and so are their gradients. Each time they are read and written.
+    per_token = per_token + 8 * size * layer.routed_values
     # At each further step of a ring, attention reads its inputs again and merges its result and gradients in fp32.
     per_token = per_token + (c.cp - 1) * (layer.key_value_values + 2 * layer.attention_output_values) * (2 * size + 8)
     return np.asarray(weights + micro_batch_tokens(model, c) * per_token * (1 + redone / 3))

@@ -11,7 +11,7 @@ from raytuner.estimate.links import Links
 from raytuner.space.columns import Columns
 
 _BUCKET_BYTES = 1e8
-_EXPOSED_DESPITE_OVERLAP = 0.1
+_EXPOSED_DESPITE_OVERLAP = 0.2
 """The first and the last transfer have nothing to hide behind, and all of them take cores from the computation."""
 _EXPOSED_DESPITE_SLICING = 0.3
 """A collective that its own matrix waits for is overlapped slice by slice, which hides less."""

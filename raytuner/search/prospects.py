@@ -11,7 +11,8 @@ from raytuner.estimate.physics import Physics
 WORTHWHILE_GAIN = 0.02
 _POOL_PART, _SIZE_BANDS = 3000, 30
 _SHORTLIST = 1500
-_COST_OF_DOUBT = 0.1
+_COST_OF_DOUBT = 0.2
+"""A layout that is as likely to overflow as to fit then has to be 15% faster than a safe one."""
 _FIRST_TRIAL_SLACK = 0.3
 """With no result to beat, a layout is compared with one that is this much slower than the likely best."""
 
