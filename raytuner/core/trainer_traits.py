@@ -13,6 +13,8 @@ class TrainerTraits:
     """Otherwise each norm keeps an fp32 copy of its input, a gated MLP its gate, and the loss several of the logits."""
     has_fastest_attention: bool | None = None
     """It uses cuDNN or FlashAttention 3 where the GPU can, and not FlashAttention 2. None if that is not known."""
+    keeps_gathered_inputs: bool = False
+    """Under sequence parallelism it keeps a block's gathered input, where Megatron gathers that again."""
     frees_gradients: bool = False
     """Gradients exist only from the backward pass to the optimizer's step, as is PyTorch's default."""
     has_gradient_buckets: bool = False
@@ -21,6 +23,8 @@ class TrainerTraits:
     """Under FSDP, it reduces only after the last micro-batch, and holds unsharded gradients until then."""
     optimizer_copies_state: bool = False
     """The optimizer's step makes a passing copy of one moment, as PyTorch's does unless it is fused."""
+    offloads_gradients: bool = True
+    """Offload takes the gradients to the host too, except at ZeRO stage 1."""
     context_stage: int = 1
     """The ZeRO stage over the context-parallel ranks, in a layout that has no other data parallelism."""
     experts_ignore_tensor_ranks: bool = False

@@ -1,6 +1,7 @@
 """What a torchtitan recipe trains. A recipe is Python, so it has to be loaded, and by the trainer's own interpreter."""
 
 import json
+import logging
 import subprocess
 from dataclasses import replace
 from importlib.resources import files
@@ -11,6 +12,8 @@ from raytuner.discovery.arguments import Fact
 from raytuner.discovery.training import Training, as_written
 from raytuner.job.schema import Job
 from raytuner.job.splitting import command_settings
+
+logger = logging.getLogger("raytuner")
 
 _LIMIT_S = 180
 
@@ -40,4 +43,8 @@ def with_recipe(job: Job, training: Training) -> Training:
         raise InputError(f"the recipe {'.'.join(name)} cannot be loaded here ({reason})") from None
     model_cfg, layout = json.loads(done.stdout.splitlines()[-1])
     facts = {key: Fact(value, f"the recipe {name[1]}") for key, value in model_cfg.items() if value is not None}
+    if unread := model_cfg.get("unmodelled"):
+        logger.warning(
+            "the estimates leave out the recipe's %s; pass --model with its Hugging Face config", ", ".join(unread)
+        )
     return replace(training, model_cfg=facts, layout=layout)

@@ -66,7 +66,9 @@ def _input_bytes(model: Model) -> int:
 def _bytes_around_block(model: Model, c: Columns) -> np.ndarray:
     """The input and the output of the block's norm, and a dropout mask if there is one."""
     fp32_copy = 0 if is_fused(model) else 4
-    return stream_values(model, c) * (model.value_bytes + _input_bytes(model) + fp32_copy + model.has_dropout)
+    stream = stream_values(model, c)
+    output = model.hidden if model.trainer.keeps_gathered_inputs else stream
+    return stream * (model.value_bytes + fp32_copy + model.has_dropout) + output * _input_bytes(model)
 
 
 def _score_bytes(block: Attention | LatentAttention, model: Model, c: Columns) -> Amount:

@@ -16,9 +16,12 @@ _FUSED_LOSS_TOKENS = 2048
 
 
 def memory_parts_mib(model: Model, kinds: list[Layer], stages: Stages, c: Columns) -> np.ndarray:
-    """Indexed [stage, part, candidate], for the three `Stages`, each at the fullest moment of a step."""
+    """Two arrays, indexed [stage, part, candidate], for the three `Stages`.
+
+    The first has the parts at the fullest moment of a step. The second has each part at its own largest.
+    """
     memory = _Memory(model, kinds, c)
-    return np.stack([memory.peak(stages.layers[s], stages.place[s]) for s in (FIRST, MIDDLE, LAST)]) / _MIB
+    return np.stack([memory.peak(stages.layers[s], stages.place[s]) for s in (FIRST, MIDDLE, LAST)], axis=1) / _MIB
 
 
 class _Memory:
@@ -38,7 +41,7 @@ class _Memory:
         self._backward = self._tokens * np.max([2 * kind.whole_bytes - kind.kept_bytes for kind in kinds], axis=0)
 
     def peak(self, layers: np.ndarray, place: np.ndarray) -> np.ndarray:
-        """[part, candidate], for the stage at this place with these layers of each kind."""
+        """[2, part, candidate], for the stage at this place with these layers of each kind."""
         model, c, trainer = self._model, self._c, self._model.trainer
         is_first, is_last, zero = place == 0, place == c.pp - 1, np.zeros(len(c))
         layers = layers + self._last_kind * is_last * model.prediction_layers
@@ -63,7 +66,7 @@ class _Memory:
         ]
         parts = np.array(moments)
         fullest = np.take_along_axis(parts, parts.sum(axis=1).argmax(axis=0)[None, None], axis=0)[0]
-        return np.stack([weights, fullest[0], optimizer, *fullest[1:]])
+        return np.array([[weights, each[0], optimizer, *each[1:]] for each in (fullest, parts.max(axis=0))])
 
     def _state(self, dense: np.ndarray, experts: np.ndarray, in_layers: np.ndarray) -> tuple[np.ndarray, ...]:
         """The weights, the gradients, the buckets in which those are sent, and the optimizer's state."""
@@ -79,7 +82,7 @@ class _Memory:
             trainer.accumulates_whole_gradients & (c.micro_batches > 1) | (c.pp > 1) & trainer.frees_gradients
         )
         # From stage 2, gradients go to the host as soon as they are reduced.
-        reduced = held(2) * ((c.offload_level == 0) | (stage == 1))
+        reduced = held(2) * ((c.offload_level == 0) | (stage == 1) | (not trainer.offloads_gradients))
         # FSDP shards fp32 weights, and makes the half-precision ones only as it gathers them.
         has_fp32_gradients = model.gradient_bytes >= model.master_bytes
         counted_as_weights = (stage == 3) * has_fp32_gradients * model.master_bytes / 2

@@ -32,7 +32,9 @@ _ROOT_TWO_PI = np.sqrt(2 * np.pi)
 @dataclass(frozen=True)
 class MemoryInputs:
     parts_mib: np.ndarray
-    """[stage, part, candidate]"""
+    """[stage, part, candidate], at the fullest moment of a step."""
+    largest_parts_mib: np.ndarray
+    """The same with each part at its own largest, as an allocator holds them if it cannot reuse their blocks."""
     layer_share: np.ndarray
     """One layer over a pipeline stage's layers; 0 without a pipeline."""
     features: Features
@@ -41,12 +43,18 @@ class MemoryInputs:
     def joined(cls, all_inputs: Sequence["MemoryInputs"]) -> "MemoryInputs":
         return cls(
             np.concatenate([each.parts_mib for each in all_inputs], axis=2),
+            np.concatenate([each.largest_parts_mib for each in all_inputs], axis=2),
             np.concatenate([each.layer_share for each in all_inputs]),
             Features.joined([each.features for each in all_inputs]),
         )
 
     def take(self, indices: np.ndarray | list[int]) -> "MemoryInputs":
-        return MemoryInputs(self.parts_mib[:, :, indices], self.layer_share[indices], self.features.take(indices))
+        return MemoryInputs(
+            self.parts_mib[:, :, indices],
+            self.largest_parts_mib[:, :, indices],
+            self.layer_share[indices],
+            self.features.take(indices),
+        )
 
 
 class MemoryObservation(NamedTuple):
@@ -74,12 +82,14 @@ class TrainerPrior(NamedTuple):
     overhead_mib: float
     extra_layers: float
     """On the fullest stage of a pipeline."""
+    reuses_blocks: bool = True
     width_scale: float = 1.0
 
     def mean_and_loadings(self, layouts: MemoryInputs) -> tuple[np.ndarray, np.ndarray]:
         """The log estimate, and how far it moves with each standard normal unknown, as [candidate, unknown]."""
-        fullest = np.einsum("p,spc->sc", self.part_scales, layouts.parts_mib).argmax(axis=0)
-        parts = np.take_along_axis(layouts.parts_mib, fullest[None, None], axis=0)[0] * self.part_scales[:, None]
+        stages = layouts.parts_mib if self.reuses_blocks else layouts.largest_parts_mib
+        fullest = np.einsum("p,spc->sc", self.part_scales, stages).argmax(axis=0)
+        parts = np.take_along_axis(stages, fullest[None, None], axis=0)[0] * self.part_scales[:, None]
         parts[:4] *= 1 + self.extra_layers * layouts.layer_share
         total = parts.sum(axis=0) + self.overhead_mib
         shares = (parts / total).T
@@ -98,8 +108,8 @@ class TrainerPrior(NamedTuple):
         return np.log(total), np.hstack(loadings)
 
 
-DESCRIBED_TRAINER = TrainerPrior(0.51, np.ones(6), 0, 0)
-WASTEFUL_TRAINER = TrainerPrior(0.49, np.array([1.0, 1.0, 1.0, 1.6, 2.0, 4.0]), 1024, 0.5)
+DESCRIBED_TRAINER = TrainerPrior(0.55, np.ones(6), 0, 0)
+WASTEFUL_TRAINER = TrainerPrior(0.45, np.array([1.0, 1.0, 1.0, 1.6, 2.0, 4.0]), 1024, 0.5, reuses_blocks=False)
 """Its unfused operators keep their intermediates, its caching allocator holds on to a few layers' freed blocks,
 the CUDA context takes its share, and its pipeline stages are balanced by time rather than by memory."""
 

@@ -32,7 +32,8 @@ class Physics:
             Features.of(axes, model, c),
         )
         speed = SpeedInputs(np.stack([terms_s[name] for name in TERMS]), features)
-        memory = MemoryInputs(memory_parts_mib(model, kinds, stages, c), (c.pp > 1) / stages.most_layers, features)
+        at_peak, at_most = memory_parts_mib(model, kinds, stages, c)
+        memory = MemoryInputs(at_peak, at_most, (c.pp > 1) / stages.most_layers, features)
         return cls(speed, memory, terms_s["bubble"])
 
     def take(self, indices: np.ndarray | list[int]) -> Self:

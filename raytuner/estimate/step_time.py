@@ -46,7 +46,7 @@ def peak_flop_s(model: Model, hardware: Hardware) -> float:
 
 def time_terms_s(model: Model, layer: Layer, stages: Stages, hardware: Hardware, c: Columns) -> dict[str, np.ndarray]:
     """Each of TERMS over a whole step. `bubble` is the share of the per-micro-batch terms that is idle time."""
-    layers, tokens, links = stages.most_layers, micro_batch_tokens(model, c), Links(hardware, c)
+    layers, links = stages.most_layers, Links(hardware, c)
     slots, bytes_s = c.micro_batches + (c.pp - 1) / c.vpp, hardware.memory_bytes_s * SHARE_OF_BANDWIDTH
     matmul_s, attention_s, head_s = _compute_s(model, layer, hardware, c)
     memory_s = _memory_traffic_bytes(model, layer, c) / bytes_s
@@ -101,7 +101,8 @@ def _compute_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> tu
     # The forward pass, the inputs' gradients, and the gradients of the weights that are trained.
     passes = 2 + model.trained_share
     work = (layer.matmul_flop - layer.expert_flop) / _MATMUL_EFFICIENCY + layer.expert_flop / _GROUPED_MATMUL_EFFICIENCY
-    attention_share = _ATTENTION_EFFICIENCY[model.trainer.has_fastest_attention if hardware.has_fp8 else True]
+    is_fastest = model.trainer.has_fastest_attention
+    attention_share = _ATTENTION_EFFICIENCY[is_fastest if hardware.has_fp8 or is_fastest is None else True]
     head_s = 2 * passes * embedding_parameters(model, c) / _MATMUL_EFFICIENCY / flop_s
     loss_s = 20 * model.vocabulary / c.mp / (hardware.memory_bytes_s * SHARE_OF_BANDWIDTH)
     return (

@@ -102,6 +102,7 @@ class Megatron(Framework):
             raise call.error("a step time cannot compare batch sizes; set metric_cfg.name to 'throughput per GPU'")
         call.set("--tensor-model-parallel-size", layout.mp_degree)
         call.set("--context-parallel-size", layout.cp_degree)
+        set_experts(call, layout)
         call.switch("--sequence-parallel", bool(layout.sequence_parallel))
         if not layout.sequence_parallel:
             call.remove("--tp-comm-overlap")
@@ -109,7 +110,6 @@ class Megatron(Framework):
         if not call.has(*_BATCH_SCHEDULES):
             call.set("--global-batch-size", layout.global_batch_size)
         set_pipeline(call, layout)
-        set_experts(call, layout)
         set_sharding(call, layout)
         set_recompute(call, layout)
 

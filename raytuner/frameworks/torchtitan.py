@@ -41,6 +41,9 @@ def tuned():
     training.num_tokens_per_train_step = GLOBAL_BATCH_SIZE * training.max_context_length
     if OFFLOAD is not None:
         training.enable_cpu_offload = OFFLOAD == "all"
+    if training.enable_cpu_offload and "dp_shard" not in config.debug.distinct_seed_mesh_axes:
+        # On the host, the shards would otherwise all be initialised with the same random numbers.
+        config.debug.distinct_seed_mesh_axes.append("dp_shard")
     if RECOMPUTE is not None:
         config.activation_remat = FullActivationRematConfig() if RECOMPUTE else None
     if config.parallelism.context_parallel_degree > 1:

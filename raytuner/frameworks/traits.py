@@ -34,6 +34,7 @@ def _megatron(call: Invocation, general: TrainerTraits) -> TrainerTraits:
     return TrainerTraits(
         is_known=True,
         has_fastest_attention=True,
+        offloads_gradients=False,
         context_stage=int(splits_optimizer_over_context(call)),
         experts_ignore_tensor_ranks=flags.get("--expert-tensor-parallel-size") == "1",
         weighs_experts_early=True,
@@ -49,6 +50,7 @@ def _megatron(call: Invocation, general: TrainerTraits) -> TrainerTraits:
 def _torchtitan(call: Invocation, general: TrainerTraits) -> TrainerTraits:
     return replace(
         _PLAIN_PYTORCH,
+        keeps_gathered_inputs=True,
         context_stage=3,
         experts_ignore_tensor_ranks=True,
         lightens_end_stages=True,

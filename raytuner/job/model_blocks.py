@@ -32,8 +32,7 @@ def model_of(keys: ModelKeys) -> Model:
         vocabulary=float(keys.vocab_size or _USUAL_VOCABULARY),
         tokens=float(keys.tokens_per_sample or _USUAL_TOKENS),
         has_tied_embeddings=keys.tie_word_embeddings,
-        # GPT-style models have dropout. Those with a gated MLP, such as Llama, have none.
-        has_dropout=not is_gated,
+        has_dropout=not is_gated if keys.has_dropout is None else keys.has_dropout,
         value_bytes=2 if is_half else 4,
         gradient_bytes=4 if has_wide_gradients or not is_half else 2,
         optimizer_bytes=_MOMENT_BYTES[keys.optimizer] + master_bytes,

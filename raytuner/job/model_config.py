@@ -60,6 +60,8 @@ def shape_of(config: PublishedConfig) -> dict[str, Any]:
     # A config leaves the key out where it is true, which is Transformers' default; Llama and its kin default to false.
     is_usually_tied = not shape["gated_mlp"] or _is_of_type(config, _TIED_TYPES) or "cross_attention" in used
     shape["tie_word_embeddings"] = config.is_on("tie_word_embeddings", default=is_usually_tied)
+    has_dropout = bool(config.get("resid_pdrop", "hidden_dropout", "hidden_dropout_prob", "dropout", "dropout_rate"))
+    shape["has_dropout"] = has_dropout if has_dropout == shape["gated_mlp"] else None
     shape["vision_parameters"] = sum(_tower_parameters(config.get(f"{n}_config")) for n in ("vision", "audio")) or None
     shape["unmodelled"] = config.unread_sizes() or None
     return {key: value for key, value in shape.items() if value is not None}

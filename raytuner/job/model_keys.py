@@ -39,6 +39,8 @@ class ModelKeys(f.Section):
     head_dim: f.Whole | None = None
     """Default: the hidden size over the heads."""
     tie_word_embeddings: f.Bool = False
+    has_dropout: f.Bool | None = None
+    """After each block. Default: true unless the MLP is gated, as GPT has it and Llama does not."""
 
     layer_pattern: _LayerPattern = ()
     """Runs of layers, such as "3 x attention + mlp", which repeat to fill num_layers. Default: all alike."""

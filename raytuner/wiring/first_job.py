@@ -192,7 +192,8 @@ def _model_cfg(wishes: Wishes, job: Job, training: Training) -> dict[str, Fact]:
         "seq_length": Fact(min(longest, _USUAL_TOKENS), "a usual length; set it to your training's", True),
         "precision": Fact("bf16", "the usual one", True),
     }
-    facts = guesses | shape | training.model_cfg | (shape if wishes.model else {})
+    own = {key: fact for key, fact in training.model_cfg.items() if not (wishes.model and key == "unmodelled")}
+    facts = guesses | shape | own | (shape if wishes.model else {})
     if training.are_ranks_assumed and "data-parallel" in (batch := facts["global_batch_size"]).origin:
         facts["global_batch_size"] = Fact(batch.value, f"{batch.origin}, if it runs on that many today", is_guess=True)
     facts |= {key: Fact(value, f"--{key.replace('_', '-')}") for key, value in wishes.model_cfg.items()}

@@ -70,8 +70,9 @@ def test_experts_and_context_are_spread_over_their_ranks():
     context = estimate(model, dp_degree=16, cp_degree=4)
     assert experts.memory_parts_mib["weights"] < plain.memory_parts_mib["weights"] / 3
     assert context.memory_parts_mib["activations"] == pytest.approx(plain.memory_parts_mib["activations"] / 4)
-    assert plain.step_time_parts_s["tensor_parallel"] == 0
-    assert experts.step_time_parts_s["tensor_parallel"] > 0 < context.step_time_parts_s["tensor_parallel"]
+    kinds = ("tensor_parallel", "expert_parallel", "context_parallel")
+    sending = [[kind for kind in kinds if each.step_time_parts_s[kind]] for each in (plain, experts, context)]
+    assert sending == [[], ["expert_parallel"], ["context_parallel"]]
 
 
 def test_each_rung_of_the_refined_ladder_trades_memory_for_time():
@@ -108,6 +109,14 @@ def test_traffic_across_nodes_costs_more_and_the_job_can_say_how_much():
         ("NVIDIA H100 PCIe", 756, 80),
         ("NVIDIA H200", 989, 141),
         ("NVIDIA L40S", 362, 48),
+        ("NVIDIA GH200 480GB", 989, 96),
+        ("NVIDIA GB200", 2500, 185),
+        ("NVIDIA A10G", 70, 24),
+        ("NVIDIA H20-3e", 148, 141),
+        ("NVIDIA L20", 119.5, 48),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 500, 96),
+        ("NVIDIA RTX 6000 Ada Generation", 364, 48),
+        ("AMD Instinct MI325X", 1307, 256),
     ],
 )
 def test_gpus_are_known_by_their_drivers_names(name, tflops, gib):
@@ -141,3 +150,35 @@ def test_a_model_of_unlike_layers_is_the_sum_of_its_blocks():
     weights_mib = Physics.of(model, hardware_of(settings.cluster), settings.axes, columns).memory.parts_mib[0, 0, 0]
     # Attention has 4 h² and an MLP 8 h². Expert parallelism leaves each GPU two experts, but all of the dense MLP.
     assert weights_mib * MIB / 2 == pytest.approx((4 * 4 + 8 + 3 * 2 * 8) * 1024**2, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["NVIDIA A800 80GB PCIe", "Tesla V100-PCIE-16GB", "NVIDIA H200 NVL", "A100-PCIE-40GB"])
+def test_cards_in_pcie_slots_do_not_get_nvlinks_speed(name):
+    assert hardware_of(cluster_of(make_job(gpu_name=name))).intra_node_bytes_s <= 64e9
+
+
+def test_an_nvlink_domain_makes_traffic_between_its_nodes_as_fast_as_within_one():
+    def expert_s(**job):
+        layout = {"dp_degree": 64, "ep_degree": 64}
+        return estimate({"num_experts": 64, "global_batch_size": 64}, job, **layout).step_time_parts_s[
+            "expert_parallel"
+        ]
+
+    assert expert_s(nvlink_domain=72) == pytest.approx(expert_s(nodes=1, gpus_per_node=64))
+    assert expert_s(nvlink_domain=72) < expert_s(nvlink_domain=36) < expert_s() > 5 * expert_s(nvlink_domain=72)
+
+
+@pytest.mark.parametrize(("gpu", "lowest", "highest"), [("H100", 1.5, 2), ("A100", 1, 1)])
+def test_fp8_speeds_up_the_matrices_of_a_gpu_that_has_it(gpu, lowest, highest):
+    half, eight = (
+        estimate(GPT3 | {"precision": precision}, {"gpu_name": gpu}, mp_degree=8, dp_degree=8)
+        for precision in ("bf16", "fp8")
+    )
+    assert lowest <= round(half.step_time_parts_s["compute"] / eight.step_time_parts_s["compute"], 6) <= highest
+    assert eight.memory_parts_mib["activations"] < half.memory_parts_mib["activations"]
+
+
+def test_mfu_follows_narayanans_count_of_the_work():
+    found = estimate(mp_degree=8, pp_degree=8)
+    work_flop = 72 * 64 * S * L * H**2 * (1 + S / (6 * H) + V / (12 * L * H))
+    assert found.mfu == pytest.approx(work_flop / (found.step_time_s * 64 * 312e12), rel=1e-3)

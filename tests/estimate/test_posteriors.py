@@ -17,7 +17,8 @@ RANDOM = np.random.default_rng(0)
 LAYOUTS = 9
 FEATURES = Features(RANDOM.uniform(0, 2, (LAYOUTS, 3)), np.eye(2)[RANDOM.integers(0, 2, LAYOUTS)])
 SPEED_INPUTS = speed.SpeedInputs(RANDOM.uniform(0.01, 0.2, (len(TERMS), LAYOUTS)), FEATURES)
-MEMORY_INPUTS = memory.MemoryInputs(RANDOM.uniform(3000, 12_000, (2, 6, LAYOUTS)), np.zeros(LAYOUTS), FEATURES)
+PARTS_MIB = RANDOM.uniform(3000, 12_000, (2, 6, LAYOUTS))
+MEMORY_INPUTS = memory.MemoryInputs(PARTS_MIB, PARTS_MIB, np.zeros(LAYOUTS), FEATURES)
 MULTIPLIERS = RANDOM.lognormal(0, 0.5, (4, len(TERMS)))
 CENTRE = np.ones(3)
 
@@ -84,13 +85,13 @@ def test_speed_over_noise_levels_multipliers_and_outliers_is_the_exact_mixture()
 
 
 def memory_prior():
-    mean, loadings = memory.LEAN_TRAINER.mean_and_loadings(MEMORY_INPUTS)
+    mean, loadings = memory.DESCRIBED_TRAINER.mean_and_loadings(MEMORY_INPUTS)
     return mean, loadings @ loadings.T + memory.RESIDUAL_WIDTH**2 * nearness()
 
 
 def memory_forecast(capacity, observations):
     seen = MEMORY_INPUTS.take([*range(len(observations))])
-    return memory.TrainerPosterior(memory.LEAN_TRAINER, capacity, seen, observations).forecast(MEMORY_INPUTS)
+    return memory.TrainerPosterior(memory.DESCRIBED_TRAINER, capacity, seen, observations).forecast(MEMORY_INPUTS)
 
 
 def test_memory_from_measured_peaks_is_the_exact_gaussian_process(monkeypatch):

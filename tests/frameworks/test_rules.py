@@ -89,10 +89,13 @@ def test_a_placeholder_gives_the_script_an_axis_that_its_framework_lacks():
     assert values_of(job, "pp_degree") == {1, 2, 4, 8}
 
 
-def test_uneven_stages_are_an_opt_in_without_interleaving():
+@pytest.mark.parametrize(
+    ("framework", "added"), [("paddlenlp", {(4, 1)}), ("megatron", {(4, 1), (2, 2), (2, 4), (4, 2)})]
+)
+def test_uneven_stages_are_an_opt_in(framework, added):
     keys = {"model": {"num_layers": 6}, "dp_degree": "auto", "pp_degree": "auto", "vpp_degree": "auto"}
-    even = values_of(job_for("megatron", **keys), "pp_degree", "vpp_degree")
-    assert values_of(job_for("megatron", uneven_pipeline=True, **keys), "pp_degree", "vpp_degree") - even == {(4, 1)}
+    even = values_of(job_for(framework, **keys), "pp_degree", "vpp_degree")
+    assert values_of(job_for(framework, uneven_pipeline=True, **keys), "pp_degree", "vpp_degree") - even == added
 
 
 @pytest.mark.parametrize("framework", [None, "huggingface", "deepspeed"])

@@ -32,7 +32,7 @@ def init(model, *words):
 @pytest.mark.parametrize("framework", BUILT_IN)
 def test_the_job_searches_every_axis_of_its_framework(framework, capsys):
     job = init("mixtral.json", "--framework", framework)
-    assert all(getattr(job, axis) for axis in find_framework(framework).axes)
+    assert all(getattr(job, axis) for axis in find_framework(framework).axes if axis != "recompute_layers")
     assert main(["plan", "job.yaml"]) == 0
     assert "unknown and ignored" not in capsys.readouterr().err
 

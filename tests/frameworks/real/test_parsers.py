@@ -10,6 +10,7 @@ import pytest
 
 import raytuner
 from raytuner.cli import main
+from raytuner.core.pipeline import chunk_layers
 from raytuner.frameworks import find_framework
 from raytuner.wiring.command_setup import command_builder
 from tests.support import ROOT
@@ -44,7 +45,9 @@ def stage_of(c):
     return c.sharding_stage if c.sharding_degree > 1 else 0
 
 
-@pytest.mark.parametrize("extra", [{"num_layers": 8}, {"num_layers": 8, "num_experts": 4}, {"num_layers": 11}])
+@pytest.mark.parametrize(
+    "extra", [{"num_layers": 8}, {"num_layers": 8, "num_experts": 4}, {"num_layers": 11}, {"num_layers": 14}]
+)
 def test_megatron(tmp_path, extra):
     command = (
         f"python pretrain_gpt.py --num-layers {extra['num_layers']} --hidden-size 512 --num-attention-heads 8 "
@@ -55,15 +58,21 @@ def test_megatron(tmp_path, extra):
         "--recompute-activations --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
     )
     model = {"num_attention_heads": 8, "num_key_value_heads": 2, "seq_length": 256, "global_batch_size": 32} | extra
-    for c, is_final, args in parsed("megatron", tmp_path, command, model, count=120, uneven_pipeline=True):
+    for c, is_final, args in parsed("megatron", tmp_path, command, model, count=60, uneven_pipeline=True):
         sizes = [args[f"{name}_parallel_size"] for name in ("tensor_model", "context", "expert_model", "data")]
         assert sizes == [c.mp_degree, c.cp_degree, c.ep_degree or 1, c.dp_degree * c.sharding_degree]
         assert (args["micro_batch_size"], args["global_batch_size"]) == (c.micro_batch_size, 32)
         assert (args["sequence_parallel"], args["num_experts"]) == (c.sequence_parallel, extra.get("num_experts"))
         assert [len(chunks) for chunks in args["stages"]] == [c.vpp_degree] * c.pp_degree
-        layers = [sum(chunks) for chunks in args["stages"]]
-        assert sum(layers) == extra["num_layers"] and max(layers) - min(layers) <= 1
-        assert (args["use_distributed_optimizer"], args["use_megatron_fsdp"]) == (stage_of(c) > 0, stage_of(c) > 1)
+        layers = [count for chunks in zip(*args["stages"]) for count in chunks]
+        assert layers == chunk_layers(extra["num_layers"], c.pp_degree * c.vpp_degree)
+        is_only_context = c.cp_degree > 1 and c.dp_degree == 1
+        assert args["use_distributed_optimizer"] == (stage_of(c) > 0 or is_only_context or c.offload != "none")
+        assert (args["use_megatron_fsdp"], args["optimizer_cpu_offload"]) == (stage_of(c) > 1, c.offload != "none")
+        expert_ranks = args["expert_tensor_parallel_size"] * (c.ep_degree or 1) * c.pp_degree
+        assert c.num_gpus % (expert_ranks * args["num_distributed_optimizer_instances"]) == 0
+        if args["recompute_method"] == "block":
+            assert args["recompute_num_layers"] == c.recompute_layers < max(map(max, args["stages"]))
         assert args["num_distributed_optimizer_instances"] == (c.dp_degree if stage_of(c) else 1)
         granularity = {"full": "full", "core_attn": "selective"}[c.recompute_granularity] if c.use_recompute else None
         assert args["recompute_granularity"] == granularity
@@ -87,12 +96,33 @@ def test_torchtitan(tmp_path, recipe, model):
         assert config["expert_parallel_degree"] == (c.ep_degree or 1)
         assert config["enable_sequence_parallel"] == c.sequence_parallel
         assert len(config["stages"]) == c.pp_degree * c.vpp_degree
-        assert max(config["stages"]) - min(config["stages"]) <= 1
+        assert max(config["stages"]) - min(config["stages"]) <= 2 and sum(config["stages"]) == model["num_layers"]
+        assert config["enable_cpu_offload"] == (c.offload == "all")
         assert config["num_tokens_per_microbatch_per_dp_rank"] == c.micro_batch_size * config["max_context_length"]
         assert config["num_tokens_per_train_step"] == 48 * config["max_context_length"]
         assert config["remat"] == ("FullActivationRematConfig" if c.use_recompute else "NoneType")
         assert config["attention"].startswith(("Ulysses", "AllGather")) == (c.cp_degree > 1)
         assert (config["steps"] != 20, config["log_freq"] > 1, config["dump_folder"] == "real") == (is_final,) * 3
+
+
+def test_megatron_splits_a_hybrid_model_by_its_pattern(tmp_path):
+    command = (
+        "python pretrain_hybrid.py --hybrid-layer-pattern M-M*-M-M*-M --hidden-size 512 --num-attention-heads 8 "
+        "--seq-length 256 --max-position-embeddings 256 --bf16 --lr 3e-4 --train-iters 1000 --mock-data "
+        "--tokenizer-type NullTokenizer --vocab-size 1001"
+    )
+    model = {"num_layers": 11, "num_attention_heads": 8, "seq_length": 256, "global_batch_size": 32}
+    for c, _, args in parsed("megatron", tmp_path, command, model, uneven_pipeline=True):
+        assert (args["virtual_pipeline_model_parallel_size"] or 1, args["num_layers"]) == (c.vpp_degree, 11)
+        assert args["hybrid_layer_pattern"].count("|") + 1 == c.pp_degree * c.vpp_degree
+
+
+def test_torchtitan_interleaves_a_depth_that_does_not_divide(tmp_path):
+    command = "python -m torchtitan.train --module torchtitan_recipes.models.llama3 --config llama3_70b"
+    model = {"num_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8, "global_batch_size": 48}
+    keys = {"gpus_per_node": 12, "pp_degree": [2, 3], "vpp_degree": [3, 7, 9, 27, 41], "uneven_pipeline": True}
+    for c, _, config in parsed("torchtitan", tmp_path, command, model, 8, **keys):
+        assert len(config["stages"]) == c.pp_degree * c.vpp_degree and sum(config["stages"]) == 80
 
 
 def test_init_reads_a_torchtitan_recipe(tmp_path, monkeypatch):

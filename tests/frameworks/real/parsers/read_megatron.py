@@ -22,7 +22,10 @@ def read(case):
     with patch.dict(os.environ, case["env"] | {"WORLD_SIZE": str(case["gpus"])}), patch.object(sys, "argv", argv):
         args = arguments.validate_args(arguments.parse_args())
     config = core_transformer_config_from_args(args)
+    if args.hybrid_layer_pattern:
+        return vars(args)
     chunks = range(args.virtual_pipeline_model_parallel_size) if args.virtual_pipeline_model_parallel_size else [None]
+    parallel_state.set_virtual_pipeline_model_parallel_world_size(args.virtual_pipeline_model_parallel_size)
     stages = []
     for rank in range(args.pipeline_model_parallel_size):
         parallel_state.set_pipeline_model_parallel_rank(rank)
