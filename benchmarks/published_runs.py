@@ -102,7 +102,7 @@ def main() -> None:
         middle = statistics.median if name in ERRORS else statistics.fmean
         each = {source: middle(found) for source, found in sources.items()}
         details = ", ".join(f"{source} {value:.0%}" for source, value in each.items())
-        print(f"{name:10}{statistics.fmean(each.values()):5.0%}  {details}")
+        print(f"{name:10}{statistics.fmean(each.values()):6.1%}  {details}")
 
 
 if __name__ == "__main__":

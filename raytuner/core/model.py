@@ -40,6 +40,7 @@ class Model:
     layer_weight_bytes: float | None = None
     """Of one stored weight of a layer, if those are quantised. The embeddings never are."""
     has_fused_loss: bool = False
+    has_adapters: bool = False
     multiplies_in_fp8: bool = False
     prediction_layers: int = 0
     """For multi-token prediction. Each repeats the last layer and the loss."""

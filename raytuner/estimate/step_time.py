@@ -118,7 +118,9 @@ def _memory_traffic_bytes(model: Model, layer: Layer, c: Columns) -> np.ndarray:
     """
     size, redone = model.value_bytes, layer.redone_matmul
     weights = (layer.dense_parameters + layer.expert_parameters) * (size * (2 + redone) + 2 * model.gradient_bytes)
-    per_token = _PASSES_OVER_ACTIVATIONS * layer.whole_bytes + 6 * layer.blocks * size * model.hidden
+    # A LoRA adapter reads its matrix's input again, and adds to its output.
+    passes = _PASSES_OVER_ACTIVATIONS * (1 + model.has_adapters)
+    per_token = passes * layer.whole_bytes + 6 * layer.blocks * size * model.hidden
     # Tokens are sorted by expert and sorted back, and so are their gradients. Each time they are read and written.
     per_token = per_token + 8 * size * layer.routed_values
     # At each further step of a ring, attention reads its inputs again and merges its result and gradients in fp32.

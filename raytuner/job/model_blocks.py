@@ -39,6 +39,7 @@ def model_of(keys: ModelKeys) -> Model:
         master_bytes=master_bytes,
         layer_weight_bytes=(keys.weight_bits + _SCALE_BITS_PER_WEIGHT) / 8 if keys.weight_bits else None,
         has_fused_loss=keys.fused_loss,
+        has_adapters=bool(keys.lora_rank),
         multiplies_in_fp8=keys.precision == "fp8",
         prediction_layers=keys.mtp_layers or 0,
         vision_parameters=keys.vision_parameters or 0,

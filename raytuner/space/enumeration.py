@@ -58,11 +58,12 @@ class Grid:
         axes = settings.axes
         self._custom_count = prod(len(axis.values) for axis in axes.custom.values())
         self._own_count = self._custom_count * (settings.model.layer_count + 1) ** len(axes.refined_ops)
-        self._steps = 0
+        self._steps = self._kept = 0
         self._heads: list[tuple[tuple[Any, ...], Any]] = []
         """Each outer combination that is left, with the key of its inner combinations."""
         self._examples: dict[Any, dict[str, Any]] = {}
         """One outer combination for each such key."""
+        self._tail_counts: dict[Any, int] = {}
         self.tally = Tally(total=prod(map(len, values.values())) * self._own_count)
 
     def candidates(self) -> list[Candidate]:
@@ -83,7 +84,7 @@ class Grid:
         if axis.needs:
             options = self._distinct_options(axis, draft, count)
         self._steps += len(options)
-        if self._steps > _MAX_STEPS or len(self._heads) > self._most_candidates:
+        if self._steps > _MAX_STEPS:
             raise self._too_large()
         drafted, name, is_last = vars(draft), axis.name, depth + 1 == len(OUTER_AXES)
         rules = self._rules[name]
@@ -96,9 +97,17 @@ class Grid:
                 if not is_last:
                     self._walk_outer(depth + 1, draft, count)
                     continue
-                self._heads.append((_outer_values(draft), key := _inner_key(draft)))
-                if key not in self._examples:
-                    self._examples[key] = dict(drafted)
+                self._add_head(draft)
+
+    def _add_head(self, draft: Any) -> None:
+        self._heads.append((_outer_values(draft), key := _inner_key(draft)))
+        if key not in self._examples:
+            self._examples[key] = dict(vars(draft))
+            ops, inner = len(self._settings.axes.refined_ops), self._inner_drafts(self._examples[key], heads=0)
+            self._tail_counts[key] = self._custom_count * sum(ops * self._ladder_height(each) + 1 for each in inner)
+        self._kept += self._tail_counts[key]
+        if self._kept > self._most_candidates:
+            raise self._too_large()
 
     def _distinct_options(self, axis: Axis, draft: Any, count: int) -> tuple[Any, ...]:
         """While an axis is inert, all its values give the same layout, so only one is kept."""
@@ -125,13 +134,9 @@ class Grid:
         for _, key in self._heads:
             heads_per_key[key] += 1
         drafts = {key: self._inner_drafts(self._examples[key], heads) for key, heads in heads_per_key.items()}
-        ops = len(self._settings.axes.refined_ops)
-        weighted = [(heads_per_key[key], draft) for key in drafts for draft in drafts[key]]
-        kept = self._custom_count * sum(heads * (ops * self._ladder_height(draft) + 1) for heads, draft in weighted)
-        if kept > self._most_candidates:
-            raise self._too_large()
+        with_all_ops = self._own_count * sum(heads * len(drafts[key]) for key, heads in heads_per_key.items())
         reason = "refined ops are exempted in order, and only under full recompute in a pipeline"
-        self.tally.remove("refined_order", reason, self._own_count * sum(heads for heads, _ in weighted) - kept)
+        self.tally.remove("refined_order", reason, with_all_ops - self._kept)
         return {key: [tail for draft in drafts[key] for tail in self._tails_of(draft)] for key in drafts}
 
     def _inner_drafts(self, head: dict[str, Any], heads: int) -> list[SimpleNamespace]:
