@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
+from raytuner.core.axis import Axis
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import COLUMNS_OF_ROLE, Candidate
 from raytuner.core.cluster import Cluster
@@ -94,12 +95,18 @@ class TrialEntry:
         custom = []
         for name, value in self.candidate.items():
             axis = AXIS_BY_NAME.get(name)
-            if axis and not (axis.yields_its_name and value not in axis.kind.choices):
+            if axis and not (axis.yields_its_name and not self._is_own_value(axis, value)):
                 values |= {} if value is None else {name: axis.kind.parse(value)}
             elif name not in role_columns:
                 custom.append((name, parse_custom_value(value)))
         values |= {"global_batch_size": self.global_batch_size, "role": self.role}
         return Candidate(**values, custom=tuple(custom))
+
+    def _is_own_value(self, axis: Axis, value: Any) -> bool:
+        """Whether the built-in axis could have written this, and not only a custom axis of the same name."""
+        if not axis.is_number:
+            return value in axis.kind.choices
+        return type(value) is int and value >= 0 and bool(value) == bool(self.candidate.get(axis.needs or ""))
 
     def trial(self, model: Model | None, cluster: Cluster, layout: Candidate | None = None) -> Trial:
         """`layout` is the job's own spelling of the stored one, where the job is at hand."""
