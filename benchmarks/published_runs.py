@@ -22,6 +22,7 @@ from pathlib import Path
 import raytuner
 from raytuner import cli
 from raytuner.core.labels import layout_label
+from raytuner.wiring.public_search import engine_of
 
 ERRORS = ("speed", "memory")
 
@@ -58,14 +59,20 @@ def judge(folder: Path, run: dict) -> tuple[dict[str, float], str]:
     ran, is_exact = run["status"] == "ok", not run["selective_recompute"]
     search = search_for(folder, run)
     listed = candidates_that_are(search, run["layout"])
-    own = min(map(search.estimate, listed or [run["layout"]]), key=lambda e: (e.chance_to_fit < 0.5, e.step_time_s))
+    published = raytuner.Candidate(
+        **run["layout"], global_batch_size=run["model_cfg"]["global_batch_size"], nodes=run["nodes"]
+    )
+    estimates = {layout: search.estimate(layout) for layout in listed or [published]}
+    layout, own = min(estimates.items(), key=lambda item: (item[1].chance_to_fit < 0.5, item[1].step_time_s))
     tokens = (
         run["model_cfg"]["seq_length"] * run["model_cfg"]["global_batch_size"] / run["nodes"] / run["gpus_per_node"]
     )
     slower = own.step_time_s / search.estimate(search.best).step_time_s
     speed = tokens / own.step_time_s / (run["tokens_per_s_per_gpu"] or math.nan)
     memory = own.memory_mib / (run["peak_memory_mib"] or math.nan)
+    shortest, longest = engine_of(search).estimator().step_time_factors(layout)
     scores = {
+        "in range": (ran, shortest <= speed <= longest),
         "listed": (run["framework"] and ran, bool(listed)),
         "fits": (ran and is_exact, own.chance_to_fit >= 0.5),
         "overflows": (not ran, own.chance_to_fit < 0.5),
@@ -75,9 +82,7 @@ def judge(folder: Path, run: dict) -> tuple[dict[str, float], str]:
     }
     counted = {name: float(value) for name, (counts, value) in scores.items() if counts}
     failed = " ".join(name.upper() for name, value in counted.items() if name not in ERRORS and not value)
-    row = (
-        f"{run['model']} {run['gpu_name']} [{layout_label(raytuner.Candidate(**run['layout']))}]: speed x{speed:.2f}, "
-    )
+    row = f"{run['model']} {run['gpu_name']} [{layout_label(published)}]: speed x{speed:.2f}, "
     row += f"{own.memory_mib / 1024:.0f} GiB x{memory:.2f}, fits {own.chance_to_fit:.0%}"
     row += f", x{slower:.2f} of [{layout_label(search.best)}]" * ("pick" in counted)
     return counted, f"{row} {failed}"

@@ -16,6 +16,7 @@ from raytuner.core.errors import InputError, RunError
 from raytuner.paddle.launch_flags import add_paddle_flags
 
 _EXIT_CODES = "exit codes: 0 a best layout was found, 1 none ran, 2 bad input, 130 interrupted"
+_NODES_HELP = "nodes per trial (default: the job's, or detected)"
 
 
 def _positive(text: str) -> int:
@@ -24,13 +25,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nodes", metavar="N", help="nodes per trial (default: the job's, or detected)")
+def _add_cluster_flags(parser: argparse.ArgumentParser, nodes_help: str = _NODES_HELP) -> None:
+    parser.add_argument("--nodes", metavar="N", help=nodes_help)
     parser.add_argument("--gpus-per-node", metavar="G", help="GPUs per node (default: the job's, or detected)")
 
 
-def _add_job_flags(parser: argparse.ArgumentParser) -> None:
-    _add_cluster_flags(parser)
+def _add_job_flags(parser: argparse.ArgumentParser, nodes_help: str = _NODES_HELP) -> None:
+    _add_cluster_flags(parser, nodes_help)
+    _add_earlier_results_flag(parser)
     parser.add_argument(
         "--search", metavar="NAME", help="optuna, grid, random, rule_based, gbs, dp_estimation or customize"
     )
@@ -41,6 +43,22 @@ def _add_job_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="replace a key of the job, as in --set mp_degree=[1,2] or --set model_cfg.num_layers=8",
     )
+
+
+def _add_earlier_results_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--from",
+        dest="earlier",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="the output folder of an earlier run or rehearsal, or a CSV of results; may be given several times",
+    )
+
+
+def _add_cost_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokens", metavar="N", help="the length of the real training, such as 300B or 15T")
+    parser.add_argument("--price", metavar="P", help="of one GPU for one hour, in any currency")
 
 
 def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
@@ -66,6 +84,7 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     else:
         run.add_argument("job", metavar="JOB", help="a JSON or YAML job file; -- COMMAND replaces its command")
     _add_job_flags(run)
+    _add_cost_flags(run)
     run.add_argument("--out", metavar="DIR", help="output folder (default: raytuner-results/<job>); reuse it to resume")
     run.add_argument("--cpu", action="store_true", help="use logical GPUs, to try things out without any")
     run.add_argument("--address", metavar="A", help="a running Ray cluster (default: RAY_ADDRESS, or a private Ray)")
@@ -78,10 +97,31 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
         "JOB [options] [-- COMMAND...]",
     )
     plan.add_argument("job", metavar="JOB", help="a JSON or YAML job file, or the name of a ready-made one")
-    _add_job_flags(plan)
+    _add_job_flags(plan, "nodes (default: the job's); a list such as 1,2,4,8 gives a row for each size")
+    _add_cost_flags(plan)
     plan.add_argument("--top", metavar="N", type=_positive, default=8, help="how many layouts to show (default: 8)")
     plan.add_argument("--why", metavar="LAYOUT", help='explain one layout, such as "mp4 pp2 mbs1" or mp_degree=16')
     plan.add_argument("--csv", metavar="FILE", help="write every valid candidate, in grid order")
+
+    rehearse = command(
+        "rehearse",
+        "Run single ranks alone on one GPU, with their peers faked, to see whether layouts fit.",
+        "JOB [options] [-- COMMAND...]",
+        "exit codes: 0 a layout was found to fit or to overflow, 1 all are unknown, 2 bad input, 130 interrupted",
+    )
+    rehearse.add_argument("job", metavar="JOB", help="a JSON or YAML job file; -- COMMAND replaces its command")
+    _add_job_flags(rehearse, "nodes of the real training (default: the job's)")
+    rehearse.add_argument(
+        "--layout", metavar="LAYOUT", action="append", default=[], help='such as "mp2 pp4"; may be given several times'
+    )
+    rehearse.add_argument(
+        "--top", metavar="N", type=_positive, default=3, help="without --layout, how many of plan's (default: 3)"
+    )
+    rehearse.add_argument("--out", metavar="DIR", help="output folder (default: raytuner-results/<job>-rehearsal)")
+    rehearse.add_argument("--cpu", action="store_true", help="rehearse on the CPU, and count the bytes of its tensors")
+    rehearse.add_argument(
+        "--address", metavar="A", help="a running Ray cluster (default: RAY_ADDRESS, or a private Ray)"
+    )
 
     check = command("check-log", "Show how a trainer's log would be read.", "FILE --metric NAME [options]")
     check.add_argument("file", metavar="FILE", help="the log")

@@ -34,6 +34,10 @@ class CommandEditor(ABC):
     def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
         """`is_final` marks the real training, as opposed to a trial."""
 
+    def edit_for_one_rank(self, command: Command, candidate: Candidate) -> Command:
+        """For a rehearsal: a trial of the layout, whose launcher starts only one of its ranks."""
+        return self.edit(command, candidate, is_final=False)
+
     def cautions(self, winner: Candidate) -> list[str]:
         """What the user should know before training with this layout."""
         return []
@@ -63,11 +67,17 @@ class CommandBuilder:
         self.passed_names = passed_names(settings).union(*(editor.passed_names for editor in editors))
         """The values of a layout that reach the trainer."""
 
-    def render(self, candidate: Candidate, is_final: bool = False, steps: int | None = None) -> Command:
+    def render(
+        self, candidate: Candidate, is_final: bool = False, steps: int | None = None, is_rehearsal: bool = False
+    ) -> Command:
         """`steps` is the length of a trial that is to be longer than usual."""
         steps = 0 if is_final else steps or self.settings.trial_steps
         command = filled_command(self.settings, candidate, steps)
         for editor in self.editors:
-            command = editor.edit(command, candidate, is_final)
+            command = (
+                editor.edit_for_one_rank(command, candidate)
+                if is_rehearsal
+                else editor.edit(command, candidate, is_final)
+            )
         argv = command.argv + ([] if is_final else filled_trial_args(self.settings, candidate, steps))
         return replace(command, argv=argv, files={name: unescape_late(text) for name, text in command.files.items()})

@@ -42,6 +42,9 @@ class LauncherEditor(CommandEditor):
         edited = rendered(draft, keep_launcher=True)
         return replace(edited, env=command.env | edited.env, steps=command.steps)
 
+    def edit_for_one_rank(self, command: Command, candidate: Candidate) -> Command:
+        return self.edit(command, Candidate(), is_final=False)
+
 
 def _suits(options: Flags, layout: Candidate) -> bool:
     """torchrun takes from the environment what its flags leave open, so only a flag that is wrong needs an edit."""

@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.measurement import DISAGREEMENT, LONG_KINDS, Kind, Measurement, measure
+from raytuner.core.measurement import DISAGREEMENT, KINDS_FROM_ELSEWHERE, LONG_KINDS, Kind, Measurement, measure
 from raytuner.core.metric import Metric
 
-_FREE_OF_CHARGE = (Kind.PROBE, Kind.EARLIER)
 _LISTED = (Kind.SEARCH, Kind.REPEAT, *LONG_KINDS, Kind.REPLICA, Kind.TWIN)
 
 
@@ -99,14 +98,19 @@ class History:
         """The budget. Batch-size probes and results from other clusters use none of it."""
         self.measurements: list[Measurement] = []
         """In the order in which they ended."""
+        self.from_elsewhere: list[Measurement] = []
+        """Earlier results and rehearsals. They inform the estimates, and are in no table of this search."""
         self.set_aside: list[Measurement] = []
         """Stored results that no longer count, such as those of layouts that the job has stopped allowing."""
         for measurement in measurements:
             self.add(measurement)
 
     def add(self, measurement: Measurement) -> None:
-        self.measurements.append(measurement)
-        self.trials_left -= measurement.trial.kind not in _FREE_OF_CHARGE
+        if measurement.trial.kind in KINDS_FROM_ELSEWHERE:
+            self.from_elsewhere.append(measurement)
+        else:
+            self.measurements.append(measurement)
+            self.trials_left -= measurement.trial.kind != Kind.PROBE
 
     def use_metric(self, metric: Metric) -> None:
         """Reads all the measurements again, as when it turns out that the printed figure counts micro-batches."""
@@ -114,7 +118,7 @@ class History:
         self.measurements = [measure(each.trial, each.outcome, metric) for each in self.measurements]
 
     def of_kind(self, *kinds: Kind) -> list[Measurement]:
-        return [each for each in self.measurements if each.trial.kind in kinds]
+        return [each for each in (*self.from_elsewhere, *self.measurements) if each.trial.kind in kinds]
 
     def standings(self) -> list[Standing]:
         """Every layout of the search, as tables list them: by metric, and then the failures as they happened."""

@@ -35,6 +35,8 @@ class Kind(StrEnum):
     """Measured on this cluster with this batch size, but not in the job's space. It is charged, but cannot win."""
     EARLIER = "earlier"
     """Measured on another cluster or with another batch size. It only informs the estimates."""
+    REHEARSAL = "rehearsal"
+    """One rank that ran alone. It only informs the estimate of memory."""
 
     @classmethod
     def of_role(cls, role: str) -> "Kind":
@@ -42,6 +44,7 @@ class Kind(StrEnum):
 
 
 LONG_KINDS = (Kind.RECHECK, Kind.CONFIRM)
+KINDS_FROM_ELSEWHERE = (Kind.EARLIER, Kind.REHEARSAL)
 DISAGREEMENT = 0.08
 """Two runs of one layout that differ by more than this share did not measure the same thing."""
 

@@ -25,13 +25,13 @@ def counted(number: int, noun: str) -> str:
 
 def model_size(model: Model) -> str:
     """Such as `671B parameters, 37.6B of them active`."""
-    total, active = _rounded_count(model.parameters), _rounded_count(model.active_parameters)
-    tower = f", and about {_rounded_count(model.vision_parameters)} in its vision tower" * bool(model.vision_parameters)
+    total, active = rounded_count(model.parameters), rounded_count(model.active_parameters)
+    tower = f", and about {rounded_count(model.vision_parameters)} in its vision tower" * bool(model.vision_parameters)
     return f"{total} parameters, {'all' if active == total else active} of them active{tower}"
 
 
-def _rounded_count(count: float) -> str:
-    unit, suffix = next(each for each in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if count >= each[0])
+def rounded_count(count: float) -> str:
+    unit, suffix = next(each for each in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if count >= each[0])
     scaled = count / (unit or 1)
     return f"{scaled:,.0f}{suffix}" if scaled >= 100 else f"{scaled:.3g}{suffix}"
 

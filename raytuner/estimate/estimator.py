@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.history import Objective
-from raytuner.core.measurement import Kind, Measurement, Trial
+from raytuner.core.measurement import KINDS_FROM_ELSEWHERE, Kind, Measurement, Trial
 from raytuner.estimate.hardware import hardware_of
+from raytuner.estimate.inheritance import inherit
 from raytuner.estimate.memory import MEMORY_PARTS
 from raytuner.estimate.memory_posterior import (
     MemoryForecast,
@@ -20,7 +21,7 @@ from raytuner.estimate.memory_posterior import (
     trainer_priors,
 )
 from raytuner.estimate.physics import Physics
-from raytuner.estimate.speed_posterior import SpeedForecast, SpeedPosterior, SpeedPriors, draw_multipliers
+from raytuner.estimate.speed_posterior import Inheritance, SpeedForecast, SpeedPosterior, SpeedPriors, draw_multipliers
 from raytuner.estimate.step_time import NOMINAL_MULTIPLIERS, log_step_time, peak_flop_s, time_parts_s
 from raytuner.job.settings import SpaceSettings
 from raytuner.space.columns import Columns
@@ -28,6 +29,11 @@ from raytuner.space.columns import Columns
 MOST_RESULTS = 80
 """Of more results than this, the posteriors use the fastest and the latest."""
 _DRAWS = 63
+_KNOWN_TRAINER_WIDTH, _UNKNOWN_TRAINER_WIDTH, _WIDTH_PER_DOUBLING = 0.2, 0.5, 0.15
+"""How far a log step time may be off before any trial on this cluster, beyond the doubt about the multipliers."""
+_FEWEST_TO_COMPARE = 3
+_SAME_SIZE = 0.05
+"""NVML gives a GPU's memory as a little less than its name does."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,8 @@ class Estimator:
     priors = SpeedPriors()
 
     def __init__(self, settings: SpaceSettings, columns: Columns, objective: Objective, seed: int) -> None:
-        self._axes, self._objective = settings.axes, objective
+        self._axes, self._objective, self._seed = settings.axes, objective, seed
+        self._gpus = settings.cluster.gpus
         self.model, self.hardware = settings.model, hardware_of(settings.cluster)
         self.physics = Physics.of(self.model, self.hardware, self._axes, columns)
         """Of all the space's candidates."""
@@ -68,6 +75,9 @@ class Estimator:
         self._typical_mib = float(np.median(self.physics.peak_mib))
         self._physics_of_trials: dict[tuple[object, ...], Physics] = {}
         self._timed: list[tuple[Physics, float]] = []
+        self._earlier: list[tuple[Physics, float]] = []
+        self._inheritance: Inheritance | None = None
+        self._doublings = 0.0
         self._speed = self._speed_prior()
         self._sized: list[tuple[Physics, MemoryObservation]] = []
         self._memory: MemoryPosterior | None = None
@@ -77,8 +87,9 @@ class Estimator:
     def learn(self, measurements: Sequence[Measurement]) -> None:
         """Takes all that is known. Only what differs from the last call costs any work."""
         self._learn_speeds(measurements)
-        ended = [each for each in measurements if each.status in ("ok", "oom")][-MOST_RESULTS:]
-        sized = [(self.physics_of(each.trial), _memory_observation(each)) for each in ended]
+        observed = [(each, self._memory_observation(each)) for each in measurements if each.status in ("ok", "oom")]
+        telling = [(each, seen) for each, seen in observed if seen.peak_mib or seen.fitted is not None][-MOST_RESULTS:]
+        sized = [(self.physics_of(each.trial), seen) for each, seen in telling]
         if not _begins_with(sized, self._sized) or len(sized) != len(self._sized):
             self._sized, self._memory = sized, None
 
@@ -113,14 +124,26 @@ class Estimator:
         mean, deviation = posterior.forecast(physics.speed, 127)
         return [float(ndtr((log_time - mean) / deviation).mean()) for log_time in log_times]
 
+    def error_of_earlier_results(self) -> float | None:
+        """How far the trials here scatter round what the earlier results foretold, apart from a common factor.
+
+        0.1 is about 10%. It is None without earlier results, or with too few trials to tell.
+        """
+        if self._inheritance is None or len(self._timed) < _FEWEST_TO_COMPARE:
+            return None
+        errors = [
+            log_time - self._inheritance.earlier.typical_log_time(physics.speed)[0] for physics, log_time in self._timed
+        ]
+        return float(np.std(errors, ddof=1))
+
     def physical_log_time(self, physics: Physics) -> np.ndarray:
         """The physics alone, with what has been learned of its terms."""
         return np.asarray(log_step_time(self._typical_multipliers()[None], physics.speed.terms_s)[0])
 
     def typical_log_time(self, physics: Physics) -> np.ndarray:
-        if not self._timed:
+        if not (self._timed or self._earlier):
             return self.physical_log_time(physics)
-        return np.asarray(np.median(self.forecast_speed(physics).mean, axis=0))
+        return self._speed.typical_log_time(physics.speed)
 
     def estimate(self, candidate: Candidate) -> Estimate:
         physics = Physics.of(self.model, self.hardware, self._axes, Columns.of(self._axes, [candidate]))
@@ -136,8 +159,7 @@ class Estimator:
         step_time_s = math.exp(log_time if self._unit_is_known and is_logarithmic else log_time - self._common_offset())
         time_parts = time_parts_s(self._typical_multipliers() * physics.speed.terms_s[:, 0], physics.bubble_share[0])
         spread = np.subtract(*np.quantile(speed.mean, [0.84, 0.16])) / 2
-        # Before any result, the prior leaves the scale of a metric of unknown unit wide open.
-        deviation = speed.deviation.mean() if self._timed else min(speed.deviation.mean(), 0.5)
+        deviation = speed.deviation.mean() if self._timed else self._deviation_without_trials(physics)
         return Estimate(
             memory_mib=float(memory.memory_mib[0]),
             memory_parts_mib=_scaled(dict(zip(MEMORY_PARTS, parts_mib)), float(memory.memory_mib[0])),
@@ -151,6 +173,24 @@ class Estimator:
             active_parameters=round(self.model.active_parameters),
             mfu=self.mfu(candidate, step_time_s),
         )
+
+    def step_time_factors(self, candidate: Candidate) -> tuple[float, float]:
+        """Four times in five, the true step time should lie between these multiples of the estimate.
+
+        They are not symmetric, as a slow link can cost more than a fast one gains. Before any result, they allow
+        for no network that is far below its nominal speed, as that could cost any amount.
+        """
+        physics = Physics.of(self.model, self.hardware, self._axes, Columns.of(self._axes, [candidate]))
+        speed = self.forecast_speed(physics, draws=255)
+        deviation = speed.deviation.mean() if self._timed else self._deviation_without_trials(physics)
+        log_times = speed.mean[:, 0]
+        if not (self._timed or self._earlier):
+            healthy = draw_multipliers(np.random.default_rng(0), self.priors._replace(slow_network_chance=0), True)
+            log_times = log_step_time(healthy[: len(log_times)], physics.speed.terms_s)[:, 0]
+        offsets = log_times - self.typical_log_time(physics)[0]
+        normal = ndtri((np.arange(len(offsets)) + 0.5) / len(offsets))
+        shortest, longest = np.exp(np.quantile(offsets[:, None] + deviation * normal, [0.1, 0.9]))
+        return float(min(shortest, 1)), float(max(longest, 1))
 
     def mfu(self, candidate: Candidate, step_time_s: float) -> float:
         work_flop = self.model.training_flop * self.model.tokens * candidate.global_batch_size
@@ -166,12 +206,11 @@ class Estimator:
         return self._physics_of_trials[key]
 
     def _learn_speeds(self, measurements: Sequence[Measurement]) -> None:
-        own = [each for each in measurements if each.metric is not None and each.trial.kind != Kind.EARLIER]
+        own = [each for each in measurements if each.metric is not None and each.trial.kind not in KINDS_FROM_ELSEWHERE]
         metrics = [each.metric or 0.0 for each in own]
         self._linear_scale = (max(map(abs, metrics)) or 1) if min(metrics, default=1) <= 0 else None
-        # A figure from another cluster or batch size can be compared with ours only as seconds per step.
-        earlier = [each for each in measurements if each.trial.kind == Kind.EARLIER and each.seconds_per_step]
-        usable = [*earlier, *own] if self._unit_is_known and not self._linear_scale else own
+        self._learn_earlier_speeds(measurements)
+        usable = own
         if len(usable) > MOST_RESULTS:
             # The selection changes only now and then, so that most results extend the posterior without rebuilding it.
             settled = len(usable) - len(usable) % (MOST_RESULTS // 2)
@@ -183,13 +222,53 @@ class Estimator:
             self._speed.add(physics.speed, log_time)
         self._timed = timed
 
+    def _learn_earlier_speeds(self, measurements: Sequence[Measurement]) -> None:
+        # A figure from another cluster or batch size can be compared with ours only as seconds per step.
+        usable = [each for each in measurements if each.trial.kind == Kind.EARLIER and each.seconds_per_step]
+        usable.sort(key=lambda each: (abs(math.log(each.layout.num_gpus / self._gpus)), each.seconds_per_step))
+        usable = [] if self._linear_scale else usable[:MOST_RESULTS]
+        earlier = [(self.physics_of(each.trial), math.log(each.seconds_per_step or 1)) for each in usable]
+        if len(earlier) == len(self._earlier) and _begins_with(earlier, self._earlier):
+            return
+        self._inheritance = None
+        there = self._speed_prior()
+        for physics, log_time in earlier:
+            there.add(physics.speed, log_time)
+        if earlier:
+            self._doublings = abs(math.log2(usable[0].layout.num_gpus / self._gpus))
+            self._inheritance = inherit(there, self._multipliers, self.priors, self._doublings, self._seed)
+        self._earlier, self._timed, self._speed = earlier, [], self._speed_prior()
+
+    def _memory_observation(self, measurement: Measurement) -> MemoryObservation:
+        fitted, size_mib = measurement.status == "ok", hardware_of(measurement.trial.cluster).memory_mib
+        peak_mib = measurement.gpu_peak_mib if fitted or measurement.trial.kind == Kind.REHEARSAL else None
+        if measurement.trial.kind not in KINDS_FROM_ELSEWHERE:
+            return MemoryObservation(fitted, peak_mib)
+        # A fit carries to a GPU that is no smaller, and an overflow to one that is no larger. A rank that runs alone
+        # has no buffers for its peers, so its fit proves nothing.
+        own_mib = self.hardware.memory_mib
+        if size_mib and own_mib and abs(math.log(size_mib / own_mib)) > _SAME_SIZE:
+            carries = (size_mib < own_mib) == fitted
+        else:
+            carries = bool(size_mib) == bool(own_mib)
+        is_alone = measurement.trial.kind == Kind.REHEARSAL
+        return MemoryObservation(fitted if carries and not (is_alone and (fitted or peak_mib)) else None, peak_mib)
+
     def _speed_prior(self) -> SpeedPosterior:
         is_trusted = self._unit_is_known and self.hardware.is_known and not self.model.missing
         centre = self.physics.speed.features.position.mean(axis=0)
-        return SpeedPosterior(self._multipliers, self.priors, is_trusted, centre)
+        return SpeedPosterior(self._multipliers, self.priors, is_trusted, centre, self._inheritance)
+
+    def _deviation_without_trials(self, physics: Physics) -> float:
+        """The prior itself will not do, as it leaves the scale wide open in case the metric's name misleads."""
+        if self._inheritance:
+            there = self._inheritance.earlier.forecast(physics.speed, _DRAWS).deviation.mean()
+            return float(min(np.hypot(there, _WIDTH_PER_DOUBLING * self._doublings), _UNKNOWN_TRAINER_WIDTH))
+        is_known = self.model.trainer.is_known and self.hardware.is_known and not self.model.unmodelled
+        return _KNOWN_TRAINER_WIDTH if is_known else _UNKNOWN_TRAINER_WIDTH
 
     def _typical_multipliers(self) -> np.ndarray:
-        return self._speed.typical_multipliers() if self._timed else NOMINAL_MULTIPLIERS
+        return self._speed.typical_multipliers() if self._timed or self._earlier else NOMINAL_MULTIPLIERS
 
     def _common_offset(self) -> float:
         """With a metric of unknown unit only the ratios are learned, so the level stays that of the physics."""
@@ -198,11 +277,6 @@ class Estimator:
         terms_s = np.hstack([physics.speed.terms_s for physics, _ in self._timed])
         physical = log_step_time(self._typical_multipliers()[None], terms_s)[0]
         return float(np.median([log_time for _, log_time in self._timed] - physical))
-
-
-def _memory_observation(measurement: Measurement) -> MemoryObservation:
-    fitted = measurement.status == "ok"
-    return MemoryObservation(fitted, measurement.gpu_peak_mib if fitted else None)
 
 
 def _begins_with(results: Sequence[tuple[Physics, object]], start: Sequence[tuple[Physics, object]]) -> bool:

@@ -58,7 +58,8 @@ class MemoryInputs:
 
 
 class MemoryObservation(NamedTuple):
-    fitted: bool
+    fitted: bool | None
+    """None if that says nothing of this cluster's GPUs."""
     peak_mib: float | None
 
 
@@ -137,7 +138,7 @@ class TrainerPosterior:
         # An observation gives up to two updates: its peak, and the sign of the layout's memory less the capacity.
         # The peaks come first, as they are the nearest to Gaussian.
         updates = [(trial, False) for trial, each in enumerate(observations) if each.peak_mib]
-        updates += [(trial, True) for trial in range(len(observations))]
+        updates += [(trial, True) for trial, each in enumerate(observations) if each.fitted is not None]
         self._trials = np.array([trial for trial, _ in updates], dtype=int)
         self._involves_capacity = np.array([is_fit for _, is_fit in updates], dtype=float)
         covariance = self._covariance(seen, self._loadings)[:, self._trials]
@@ -152,7 +153,7 @@ class TrainerPosterior:
             variance = direction @ covariance[update] + NOISE_WIDTH**2
             fitted, peak_mib = observations[trial]
             if is_fit:
-                likelihood, slope, curvature = _fit_moments(capacity.log_mib - expected, variance, fitted)
+                likelihood, slope, curvature = _fit_moments(capacity.log_mib - expected, variance, bool(fitted))
             else:
                 likelihood, slope, curvature = _peak_moments(np.log(peak_mib or 1) - expected, variance)
             self._weights += slope * direction

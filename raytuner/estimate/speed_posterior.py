@@ -61,6 +61,16 @@ class SpeedForecast(NamedTuple):
     deviation: np.ndarray
 
 
+class Inheritance(NamedTuple):
+    """What results from another cluster or batch size leave to the prior of this one."""
+
+    multipliers: np.ndarray
+    earlier: "SpeedPosterior"
+    trust: np.ndarray
+    """For each sample of multipliers, the share of the earlier residual that holds here too."""
+    priors: SpeedPriors
+
+
 @dataclass
 class _Hypothesis:
     residual_width: float
@@ -93,10 +103,18 @@ def draw_multipliers(rng: np.random.Generator, priors: SpeedPriors, has_network:
 
 
 class SpeedPosterior:
-    def __init__(self, multipliers: np.ndarray, priors: SpeedPriors, unit_is_known: bool, centre: np.ndarray) -> None:
+    def __init__(
+        self,
+        multipliers: np.ndarray,
+        priors: SpeedPriors,
+        unit_is_known: bool,
+        centre: np.ndarray,
+        inheritance: Inheritance | None = None,
+    ) -> None:
         """`centre` is the position in the features at which the residual's trend is 0."""
-        self._multipliers = multipliers
-        self._priors = priors
+        self._inheritance = inheritance
+        self._multipliers = inheritance.multipliers if inheritance else multipliers
+        self._priors = priors = inheritance.priors if inheritance else priors
         self._centre = centre
         scales = {_KNOWN_SCALE_WIDTH: 0.8, UNKNOWN_SCALE_WIDTH: 0.2} if unit_is_known else {UNKNOWN_SCALE_WIDTH: 1.0}
         self._hypotheses = [
@@ -110,7 +128,7 @@ class SpeedPosterior:
 
     def add(self, trial: SpeedInputs, log_time: float) -> None:
         self._seen = Features.joined([self._seen, trial.features]) if self._seen else trial.features
-        self._errors = np.vstack([self._errors, log_time - log_step_time(self._multipliers, trial.terms_s).T])
+        self._errors = np.vstack([self._errors, log_time - self._expected(slice(None), trial).T])
         shape, custom = (kernel[:, 0] for kernel in self._kernels(trial.features))
         branches = [branch for hypothesis in self._hypotheses for branch in self._split(hypothesis, shape, custom)]
         evidence = logsumexp([branch.log_weights for branch in branches], axis=1)
@@ -118,7 +136,7 @@ class SpeedPosterior:
 
     def forecast(self, layouts: SpeedInputs, draws: int) -> SpeedForecast:
         drawn_hypotheses, samples = self._draw(draws)
-        mean = log_step_time(self._multipliers[samples], layouts.terms_s)
+        mean = self._expected(samples, layouts)
         deviation = np.empty_like(mean)
         own_shape, own_custom = self._own_variances(layouts.features)
         shape, custom = self._kernels(layouts.features) if self._seen else (None, None)
@@ -134,7 +152,25 @@ class SpeedPosterior:
         return SpeedForecast(mean, deviation)
 
     def typical_multipliers(self) -> np.ndarray:
-        return np.asarray(np.median(self._multipliers[self._draw(255)[1]], axis=0))
+        return np.asarray(np.median(self.likely_multipliers(255), axis=0))
+
+    def likely_multipliers(self, count: int) -> np.ndarray:
+        return np.asarray(self._multipliers[self._draw(count)[1]])
+
+    def residual(self, layouts: SpeedInputs, draws: int = 15) -> np.ndarray:
+        """What the trials add to the calibrated physics, for each layout."""
+        physical = self._expected(self._draw(draws)[1], layouts)
+        return np.asarray((self.forecast(layouts, draws).mean - physical).mean(axis=0))
+
+    def typical_log_time(self, layouts: SpeedInputs, draws: int = 63) -> np.ndarray:
+        return np.asarray(np.median(self.forecast(layouts, draws).mean, axis=0))
+
+    def _expected(self, samples: np.ndarray | slice, layouts: SpeedInputs) -> np.ndarray:
+        """[sample, candidate], before the residual of this cluster."""
+        mean = log_step_time(self._multipliers[samples], layouts.terms_s)
+        if self._inheritance:
+            mean += self._inheritance.trust[samples, None] * self._inheritance.earlier.residual(layouts)
+        return mean
 
     def _split(self, h: _Hypothesis, shape: np.ndarray, custom: np.ndarray) -> list[_Hypothesis]:
         """The hypothesis extended by the newest trial: once as an ordinary result, and once as each size of outlier."""

@@ -44,6 +44,12 @@ class FrameworkEditor(CommandEditor):
         self.obstacles, self.missing_files = [*self._unreachable_script()], self._sources.missing_files()
 
     def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
+        return self._edited(command, candidate, is_final, is_rehearsal=False)
+
+    def edit_for_one_rank(self, command: Command, candidate: Candidate) -> Command:
+        return self._edited(command, candidate, is_final=False, is_rehearsal=True)
+
+    def _edited(self, command: Command, candidate: Candidate, is_final: bool, is_rehearsal: bool) -> Command:
         if not command.argv:
             return command
         call = Invocation(self._job, command.argv, self._sources)
@@ -52,7 +58,9 @@ class FrameworkEditor(CommandEditor):
         self._framework.configure(call, layout)
         if not is_final:
             self._framework.shorten(call, layout)
-        place_launcher(call, layout, is_final)
+        if is_rehearsal:
+            self._framework.fake_peers(call, layout)
+        place_launcher(call, Candidate() if is_rehearsal else layout, is_final)
         edited = rendered(call, keep_launcher=self._is_per_node)
         return replace(edited, env=command.env | edited.env, steps=command.steps)
 

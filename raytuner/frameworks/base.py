@@ -49,6 +49,9 @@ class Framework:
     def shorten(self, call: Invocation, layout: Candidate) -> None:
         """Makes the configured command a trial: a few logged steps that touch none of the user's output."""
 
+    def fake_peers(self, call: Invocation, layout: Candidate) -> None:
+        """Makes the trial a rehearsal, for a trainer that has settings of its own to run one rank alone."""
+
     def cautions(self, call: Invocation, layout: Candidate) -> Iterable[str]:
         """Warnings to show if this layout wins, as about checkpoints. `call` is the command as the user wrote it."""
         return ()

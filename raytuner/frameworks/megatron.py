@@ -143,6 +143,18 @@ class Megatron(Framework):
         if script:
             _override_outputs(call, script)
 
+    def fake_peers(self, call: Invocation, layout: Candidate) -> None:
+        call.switch("--fake-process-group", True)
+        # Made-up activations give a made-up loss, which must not end the run.
+        call.switch("--no-check-for-nan-in-loss-and-grad", True)
+        if call.job.model_cfg.num_experts:
+            call.switch("--moe-router-force-load-balancing", True)
+        if call.get("--moe-token-dispatcher-type") == "flex":
+            call.set("--moe-token-dispatcher-type", "alltoall")
+            call.remove("--moe-enable-deepep")
+        # Its buffers are shared with real peers.
+        call.remove("--tp-comm-overlap")
+
     def cautions(self, call: Invocation, layout: Candidate) -> Iterator[str]:
         return checkpoint_cautions(call, layout)
 

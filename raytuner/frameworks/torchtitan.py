@@ -64,6 +64,12 @@ def trial():
     return config
 
 
+def rehearsal():
+    config = trial()
+    config.comm.backend = "fake"
+    return config
+
+
 def _own_recipe():
     # A recipe builds its model's config from these, so they have to hold from the start.
     names = ("tensor_parallel_degree", "expert_parallel_degree", "enable_sequence_parallel")
@@ -156,6 +162,10 @@ class TorchTitan(Framework):
         call.set("--config", "trial")
         call.set("--output-dir", f"{call.trial_dir}/output")
         call.remove("--resume-step")
+
+    def fake_peers(self, call: Invocation, layout: Candidate) -> None:
+        call.set("--config", "rehearsal")
+        call.env["NGPU"] = str(layout.num_gpus)
 
 
 def _interleaved_split(layers: int, chunks: int) -> tuple[int, int] | None:

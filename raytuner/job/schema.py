@@ -209,6 +209,8 @@ class Job(_AxisKeys):
     """MiB of max_mem_usage that the winner must leave free."""
     memory_estimation_tool: f.Word | None = None
     """A Python script that prints a layout's MiB; layouts above max_mem_usage are dropped."""
+    earlier_results: f.Words = ()
+    """Output folders or CSVs of earlier runs and rehearsals. They inform the estimates, and use no trials."""
     resume_csv_file_path: f.Word | None = None
     """A history CSV, such as Paddle's, whose results are taken over."""
     run_best: f.Bool | None = None

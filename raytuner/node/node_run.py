@@ -234,7 +234,7 @@ class NodeRun:
         return bool(data)
 
     def _count_ranks(self) -> None:
-        if self._has_counted_training_ranks or self._wrong_ranks or self._orders.is_final:
+        if self._has_counted_training_ranks or self._wrong_ranks or self._orders.is_final or self._orders.is_rehearsal:
             return
         is_training = any(follower.has_readings for follower in self._followers)
         if is_training or time.monotonic() - self._ranks_counted_at > _RANK_COUNT_INTERVAL_S:

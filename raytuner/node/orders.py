@@ -28,6 +28,7 @@ class Orders:
     """The trainer is told to stop after `command.steps`."""
     may_have_fewer_ranks: bool = False
     """The job says itself that its command runs once per node, where one process may drive several GPUs."""
+    is_rehearsal: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,10 @@ class OrderWriter:
     user_env: dict[str, str] | None = field(repr=False)
 
     def orders(self, candidate: Candidate, folder: Path, is_final: bool = False, steps: int | None = None) -> Orders:
-        command, settings = self.builder.render(candidate, is_final, steps), self.builder.settings
+        return self.orders_for(self.builder.render(candidate, is_final, steps), folder, is_final)
+
+    def orders_for(self, command: Command, folder: Path, is_final: bool = False) -> Orders:
+        settings = self.builder.settings
         return Orders(
             # The files are written before the nodes fill in the rest.
             replace(command, files=command.resolve(trial_dir=folder).files),

@@ -1,5 +1,7 @@
 """Figures and outcomes as short texts."""
 
+import math
+
 from raytuner.core.measurement import LONG_KINDS, Trial
 
 ENDINGS = {
@@ -16,6 +18,11 @@ def figure(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:,.1f}".removesuffix(".0") if abs(value) >= 1000 else f"{value:.5g}"
+
+
+def rough(value: float) -> str:
+    """To three digits, without an exponent."""
+    return f"{value:,.{max(2 - math.floor(math.log10(abs(value))), 0)}f}" if value else "0"
 
 
 def spread(measurements: list[float]) -> str:

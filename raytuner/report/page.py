@@ -12,6 +12,7 @@ from raytuner.core.measurement import Kind, Measurement
 from raytuner.core.secrets import hide_secrets
 from raytuner.core.wording import counted
 from raytuner.report import charts, formatting
+from raytuner.report.costs import cost_sentences
 from raytuner.report.margins import Margin, margins
 from raytuner.store.entries import RunEntry
 from raytuner.store.safe_writes import replace_file
@@ -34,7 +35,10 @@ def write_report(history: History, run: RunEntry, ending: dict[str, Any], path: 
     }
     page = Template(_TEMPLATE.read_text(encoding="utf-8")).substitute(
         summary=escape(_summary(history, run, ending.get("reason"))),
-        winner=_winner(run, winner, margins(history, run), ending.get("best") or {}),
+        winner=_winner(run, winner, margins(history, run), ending.get("best") or {})
+        + "".join(
+            f'<p class="cost">{escape(text)}</p>' for text in (*cost_sentences(history, run), *run.earlier_results)
+        ),
         metric=escape(run.metric),
         rows="\n".join(_row(trial) for trial in _table_order(history, run)),
         # No text from a log can then close the script element.

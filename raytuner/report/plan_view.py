@@ -35,16 +35,23 @@ def show_space(console: Console, engine: SearchEngine) -> None:
         print_table(console, ["rule", "removed", "why"], rows, {1})
 
 
-def show_estimates(console: Console, engine: SearchEngine, ranked: list[Candidate]) -> None:
+def show_basis(console: Console, engine: SearchEngine) -> None:
+    """What the estimates rest on."""
     estimator = engine.estimator()
-    estimates = [estimator.estimate(candidate) for candidate in ranked]
     hardware, name = estimator.hardware, engine.space.settings.cluster.gpu_name
     gpu = name if hardware.is_known else f"{name or 'an unnamed GPU'} (taken to be as fast as an A100; set gpu_name)"
     size = formatting.memory(hardware.memory_mib) or "unknown memory (set gpu_memory_gib)"
     console.print(f"\nThe model has {model_size(estimator.model)}.")
     if unmodelled := estimator.model.unmodelled:
         console.print(f"The estimates do not account for its {', '.join(unmodelled)}.", style="yellow")
-    console.print(f"Estimates for {gpu}, with {size}. They are unmeasured.")
+    basis = "They build on the earlier results." if engine.history.from_elsewhere else "They are unmeasured."
+    console.print(f"Estimates for {gpu}, with {size}. {basis}")
+
+
+def show_estimates(console: Console, engine: SearchEngine, ranked: list[Candidate]) -> None:
+    show_basis(console, engine)
+    estimator = engine.estimator()
+    estimates, hardware = [estimator.estimate(candidate) for candidate in ranked], estimator.hardware
     unit, unit_mib = ("GiB", 1024) if estimates[0].memory_mib >= 2048 else ("MiB", 1)
     rows = [
         [
@@ -69,8 +76,6 @@ def show_estimates(console: Console, engine: SearchEngine, ranked: list[Candidat
                 "  " + ", ".join(f"{name} {size}" for name, size in zip(_MEMORY_HEADERS.values(), parts)), style="dim"
             )
     console.print(f"\nThe first one's step: {describe_time(estimates[0])}")
-    if hardware.memory_mib and max(estimate.chance_to_fit for estimate in estimates) < 0.2:
-        console.print("This is unlikely to fit. Allow recompute or more sharding, or use more GPUs.", style="yellow")
 
 
 def describe_time(estimate: Estimate) -> str:

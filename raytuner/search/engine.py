@@ -175,7 +175,7 @@ class SearchEngine:
         """The estimator, calibrated on all results so far."""
         self.take_results_from_study()
         estimator = self._the_estimator()
-        outside = self.history.of_kind(Kind.EARLIER, Kind.UNLISTED)
+        outside = self.history.of_kind(Kind.EARLIER, Kind.REHEARSAL, Kind.UNLISTED)
         estimator.learn([*outside, *(each for _, each in self._evidence)])
         return estimator
 

@@ -91,7 +91,7 @@ class PhysicsSampler(LayoutSampler):
     def prospects(self, study: Study, eligible: np.ndarray) -> Prospects:
         """The stopping rule asks for these just before the sampler does, so the last answer is kept."""
         results, availability = self._results_in(study), self.choice.availability
-        outside = self._history.of_kind(Kind.EARLIER, Kind.UNLISTED)
+        outside = self._history.of_kind(Kind.EARLIER, Kind.REHEARSAL, Kind.UNLISTED)
         key = (eligible.tobytes(), [(i, each.outcome) for i, each in results], len(outside), [*availability.pending])
         if self._last is None or self._last[0] != key:
             self._estimator.learn([*outside, *(each for _, each in results)])

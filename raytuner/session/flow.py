@@ -25,6 +25,7 @@ from raytuner.paddle.mode_settings import paddle_settings
 from raytuner.paddle.output_files import PaddleFiles
 from raytuner.paddle.replicas import scaled_up, target_nodes
 from raytuner.report.caveats import caveats
+from raytuner.report.costs import cost_sentences
 from raytuner.report.margins import Margin, margins
 from raytuner.report.page import write_report
 from raytuner.report.terminal import Terminal
@@ -46,12 +47,15 @@ from raytuner.wiring.search_setup import search_engine
 
 logger = logging.getLogger("raytuner")
 
+_MISLEADING_ERROR = 0.25
+
 
 class Winner(NamedTuple):
     layout: Candidate
     entry: dict[str, Any]
     """The content of best.json."""
     margins: Sequence[Margin] = ()
+    costs: Sequence[str] = ()
 
 
 def tune_job(
@@ -96,7 +100,8 @@ class _Session:
     def __init__(self, job: Job, builder: CommandBuilder, site: Site, files: PaddleFiles, options: Options) -> None:
         self._job, self._builder, self._site, self._options = job, builder, site, options
         self._files, self._folder = files, files.folder
-        self._engine = search_engine(job)
+        self._earlier_results: list[str] = []
+        self._engine = search_engine(job, self._earlier_results.append, self._folder.root)
         for warning in builder.warnings:
             logger.warning("%s", warning)
         warn_of_contradictions(job)
@@ -109,6 +114,8 @@ class _Session:
 
     def run(self) -> dict[str, Any] | None:
         job = self._job
+        for summary in self._earlier_results:
+            self.terminal.say(summary)
         plan_fingerprint = self._fingerprint | space_fingerprint(job)
         winner = self._reuse_plan(job.tuner_load_path, plan_fingerprint) if job.tuner_load_path else None
         if winner is None and job.tuner_run_mode == "run_only":
@@ -118,7 +125,9 @@ class _Session:
             self.terminal.say(f"No layout ran. The logs are in {short_path(self._folder.trials)}", "red")
             return None
         replace_file(self._folder.best, json.dumps(winner.entry, indent=2) + "\n")
-        self.terminal.show_best(*winner)
+        self.terminal.show_best(winner.layout, winner.entry, winner.margins)
+        for sentence in winner.costs:
+            self.terminal.say(sentence)
         self.terminal.say(f"Results are in {short_path(self._folder.root)}")
         if job.tuner_save_path:
             save_plan(JobFile(job.source).output_path(job.tuner_save_path), winner.entry, plan_fingerprint)
@@ -143,7 +152,7 @@ class _Session:
             logger.warning("the saved plan %s is not used: it is only an unmeasured estimate", path)
             return None
         if engine.is_probing:
-            engine = search_engine(with_batch(self._job, plan["global_batch_size"]))
+            engine = search_engine(with_batch(self._job, plan["global_batch_size"]), say=lambda summary: None)
         if (layout := engine.find(plan["candidate"], plan["global_batch_size"])) is None:
             logger.warning("the saved plan %s is not used: its layout is not valid for this job", path)
             return None
@@ -170,11 +179,15 @@ class _Session:
         self._files.write_tables(history, run)
         self.terminal.show_ranking(history)
         self.terminal.say(f"The search ended: {queue.stop_reason}")
+        if history.from_elsewhere and (self._engine.estimator().error_of_earlier_results() or 0) > _MISLEADING_ERROR:
+            self.terminal.say(
+                "The earlier results foretold the trials here poorly, so the search went by its own.", "yellow"
+            )
         winner = None
         if leaders := history.contenders():
             warnings = caveats(history, leaders[0], limits_of(self._job), self._engine.settings.name == "optuna")
             winner = self._winner(leaders[0].layout, measured_entries(history, leaders[0]) | {"warnings": warnings})
-            winner = winner._replace(margins=margins(history, run))
+            winner = winner._replace(margins=margins(history, run), costs=[*cost_sentences(history, run)])
         ending = journal.end_run(
             queue.stop_reason or "", without_secrets(winner.entry, self._secrets) if winner else None
         )
@@ -185,7 +198,15 @@ class _Session:
         job, engine, history = self._job, self._engine, self._engine.history
         paddle = paddle_settings(job)
         csv = history_to_take_over(JobFile(job.source), paddle, self._files, has_results=bool(journal.found.trials))
-        run = resume(job, engine, journal, csv.digest if csv else None, self._options.retry_failed)
+        run = resume(
+            job,
+            engine,
+            journal,
+            csv.digest if csv else None,
+            self._options.retry_failed,
+            self._options.budget,
+            self._earlier_results,
+        )
         noun = "batch-size probe" if engine.is_probing else "valid layout"
         self.terminal.say(f"{counted(len(engine.space.candidates), noun)}; strategy {engine.settings.name}")
         if history.measurements:

@@ -4,10 +4,11 @@ import logging
 import os
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raytuner.core.budget import Budget
 from raytuner.job.ready_made import ready_made_jobs
 from raytuner.job.schema import Job
 from raytuner.paddle.output_files import PaddleFiles
@@ -25,6 +26,7 @@ class Options:
     like_paddle: bool = False
     retry_failed: bool = False
     callbacks: Sequence[Any] = ()
+    budget: Budget = field(default_factory=Budget)
 
     @property
     def cluster_address(self) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 
+from raytuner.core.budget import Budget
 from raytuner.core.candidate import Candidate
 from raytuner.core.measurement import Outcome, measure
 from raytuner.job.schema import Job
@@ -20,7 +21,13 @@ def cluster_entry(job: Job) -> dict[str, object]:
 
 
 def resume(
-    job: Job, engine: SearchEngine, journal: Journal, imported: str | None = None, retry_failed: bool = False
+    job: Job,
+    engine: SearchEngine,
+    journal: Journal,
+    imported: str | None = None,
+    retry_failed: bool = False,
+    budget: Budget | None = None,
+    earlier_results: Sequence[str] = (),
 ) -> RunEntry:
     """Replays the journal into the engine, and opens a new run in it."""
     stored, objective = journal.found, engine.history.objective
@@ -57,6 +64,9 @@ def resume(
         metric_per=objective.metric.per,
         is_per_in_doubt=objective.metric.is_per_in_doubt,
         model_cfg=job.model_cfg.model_dump(exclude_defaults=True),
+        training_tokens=budget.tokens if budget else None,
+        gpu_hour_price=budget.price if budget else None,
+        earlier_results=[*earlier_results],
     )
     journal.begin_run(run)
     return run

@@ -14,7 +14,7 @@ from raytuner.space.enumeration import Grid
 from raytuner.space.layout_parsing import candidate_from_values
 
 
-def parse_layout(settings: SpaceSettings, text: str) -> dict[str, Any]:
+def parse_layout(settings: SpaceSettings, text: str, flag: str = "--why") -> dict[str, Any]:
     """From `mp_degree=4,pp=2`, or from a label as raytuner prints it: `mp4 pp2 recompute=full`."""
     names, cells = settings.axes.names, {}
     for term in re.findall(r"[^\s,]+", text):
@@ -25,14 +25,15 @@ def parse_layout(settings: SpaceSettings, text: str) -> dict[str, Any]:
         if name not in names and name in AXIS_BY_SHORT_NAME:
             name = AXIS_BY_SHORT_NAME[name].name
         if name not in names:
-            raise InputError(f"--why: {name!r} is not an axis{did_you_mean(name, [*names, *AXIS_BY_SHORT_NAME])}")
+            raise InputError(f"{flag}: {name!r} is not an axis{did_you_mean(name, [*names, *AXIS_BY_SHORT_NAME])}")
+        value = "true" if (name, value) == ("use_recompute", "on") else value
         if name == "use_recompute" and value in GRANULARITIES:
             cells["recompute_granularity"], value = value, "true"
         cells[name] = value
     try:
         layout = candidate_from_values(settings, settings.axes.first_custom_values | cells).as_dict()
     except ValueError as error:
-        raise InputError(f"--why: {error}") from None
+        raise InputError(f"{flag}: {error}") from None
     return {name: layout.get(name) for name in cells}
 
 

@@ -50,6 +50,10 @@ class RunEntry:
     """The job's keys of that name. Not every journal has them."""
     metric_per: str = "step"
     is_per_in_doubt: bool = False
+    training_tokens: float | None = None
+    gpu_hour_price: float | None = None
+    earlier_results: list[str] = field(default_factory=list)
+    """What was said of each source of earlier results."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ _HEAD_BYTES = 256 * 1024
 # A journal's first write may have been cut off anywhere, and a spreadsheet may have saved a CSV again.
 _SIGNATURES = {
     ".jsonl": re.compile(rb'\{"type": "(?:header|run|trial)", "(?:format|metric|job_id)"|\A\{"type": "header"|\A\0*\Z'),
-    ".csv": re.compile(rb"\A[^\n]*job_id\W+mp_degree[^\n]*\Wstatus"),
+    ".csv": re.compile(rb"\A[^\n]*(?:job_id\W+mp_degree|\Wrehearsed_on)[^\n]*\Wstatus"),
     ".json": re.compile(rb'"candidate":.*"metric_name":.*"measured":', re.DOTALL),
     ".html": re.compile(rb"<title>raytuner report</title>"),
 }

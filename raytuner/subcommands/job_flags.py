@@ -1,8 +1,12 @@
 """The job that `run` and `plan` are given: a file, with the flags laid over it."""
 
 import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from raytuner.core.budget import Budget, parse_price, parse_tokens
 from raytuner.core.errors import InputError
 from raytuner.core.values import whole_flag
 from raytuner.job.documents import parse_yaml
@@ -31,4 +35,18 @@ def flag_overrides(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def job_from_flags(arguments: argparse.Namespace) -> Job:
-    return load_job(arguments.job, flag_overrides(arguments))
+    job = load_job(arguments.job, flag_overrides(arguments))
+    if missing := [name for name in arguments.earlier if not os.path.exists(Path(name).expanduser())]:  # noqa: PTH110
+        raise InputError(f"--from: {missing[0]!r} does not exist; give an output folder or a CSV file")
+    paths = [str(Path(name).expanduser().absolute()) for name in arguments.earlier]
+    return job.model_copy(update={"earlier_results": (*job.earlier_results, *paths)}) if paths else job
+
+
+def budget_from_flags(arguments: argparse.Namespace) -> Budget:
+    def parsed(flag: str, text: str | None, parse: Callable[[str], float]) -> float | None:
+        try:
+            return None if text is None else parse(text)
+        except ValueError as error:
+            raise InputError(f"{flag}: {error}") from None
+
+    return Budget(parsed("--tokens", arguments.tokens, parse_tokens), parsed("--price", arguments.price, parse_price))

@@ -8,24 +8,36 @@ from pathlib import Path
 from rich.console import Console
 
 from raytuner.command.visibility import warn_of_unseen_axes
+from raytuner.core.budget import Budget
+from raytuner.core.errors import InputError
 from raytuner.core.rule import Rule
+from raytuner.core.values import whole_flag
 from raytuner.core.wording import counted
 from raytuner.discovery.training import warn_of_contradictions
-from raytuner.report.plan_view import show_estimates, show_space
+from raytuner.job.schema import Job
+from raytuner.report.plan_view import show_basis, show_estimates, show_space
+from raytuner.report.sizing_view import show_sizes, show_ways_to_fit
 from raytuner.report.terminal import make_console
 from raytuner.search.engine import SearchEngine
+from raytuner.search.sizes import best_size
 from raytuner.space.explain import matches, parse_layout, reasons_for_absence
 from raytuner.store.history_csv import write_csv
-from raytuner.subcommands.job_flags import job_from_flags
+from raytuner.subcommands.job_flags import budget_from_flags, job_from_flags
 from raytuner.wiring.command_setup import command_builder
 from raytuner.wiring.search_setup import rule_book, search_engine, with_gpus_detected
+from raytuner.wiring.sizing import size_of, ways_to_fit
 
 logger = logging.getLogger("raytuner")
 
 
 def main(arguments: argparse.Namespace) -> int:
+    budget, console = budget_from_flags(arguments), make_console()
+    if "," in (arguments.nodes or ""):
+        return _compare_sizes(console, arguments, budget)
     job = with_gpus_detected(job_from_flags(arguments))
-    engine, builder = search_engine(job), command_builder(job)
+    engine, builder = search_engine(job, console.print), command_builder(job)
+    if budget != Budget():
+        _require_estimates(job)
     settings, samples = engine.space.settings, engine.space.candidates
     for warning in builder.warnings:
         logger.warning("%s", warning)
@@ -34,7 +46,6 @@ def main(arguments: argparse.Namespace) -> int:
         warn_of_unseen_axes(builder, engine.space.candidates)
     if arguments.csv:
         write_csv(Path(arguments.csv), [candidate.as_dict() for candidate in engine.space.candidates])
-    console = make_console()
     if arguments.why:
         _explain(console, engine, [*rule_book(job, settings).all, *engine.space.narrowing], arguments.why)
         return 0
@@ -44,11 +55,50 @@ def main(arguments: argparse.Namespace) -> int:
     elif not engine.estimator().model.missing:
         samples = engine.different_leaders(arguments.top)
         show_estimates(console, engine, samples)
+        size, knows_memory = best_size(engine), engine.estimator().hardware.memory_mib is not None
+        if budget != Budget():
+            console.print()
+            show_sizes(console, [size], budget, knows_memory)
+        if knows_memory and not size.should_fit:
+            show_ways_to_fit(console, size.nodes, [*ways_to_fit(job, size.nodes)])
     if lines := [shlex.join(argv) for c in samples[:2] if (argv := builder.render(c).resolve().argv)]:
         console.print("\nSample commands:")
         for line in lines:
             console.print(f"  {line}", soft_wrap=True)
     return 0
+
+
+def _compare_sizes(console: Console, arguments: argparse.Namespace, budget: Budget) -> int:
+    if arguments.why or arguments.csv:
+        raise InputError("--why and --csv are for one size; give --nodes a single number")
+    counts = sorted({whole_flag("--nodes", text) for text in arguments.nodes.split(",") if text.strip()})
+    if not counts:
+        raise InputError("--nodes: expected numbers, as in --nodes 1,2,4,8")
+    job = with_gpus_detected(job_from_flags(argparse.Namespace(**vars(arguments) | {"nodes": None})))
+    _require_estimates(job)
+    warn_of_contradictions(job)
+    sizes = [size_of(job, nodes) for nodes in counts]
+    # Where no size has a layout, this raises the error of the first.
+    nodes = next((size.nodes for size in sizes if size.layout), counts[0])
+    engine = search_engine(job.model_copy(update={"nodes": nodes, "current_layout": {}}), console.print)
+    show_basis(console, engine)
+    knows_memory = engine.estimator().hardware.memory_mib is not None
+    show_sizes(console, sizes, budget, knows_memory)
+    if knows_memory and not any(size.should_fit for size in sizes):
+        largest = max(size.nodes for size in sizes if size.layout)
+        show_ways_to_fit(console, largest, [*ways_to_fit(job, largest)])
+    return 0
+
+
+def _require_estimates(job: Job) -> None:
+    keys = job.model_cfg
+    needed = {
+        "hidden_size": keys.hidden_size,
+        "seq_length": keys.tokens_per_sample,
+        "global_batch_size": keys.global_batch_size,
+    }
+    if missing := [name for name, value in needed.items() if value is None]:
+        raise InputError(f"sizes, days and costs need a number for {' and '.join(missing)} in model_cfg")
 
 
 def _explain(console: Console, engine: SearchEngine, rules: list[Rule], text: str) -> None:

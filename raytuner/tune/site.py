@@ -121,7 +121,7 @@ class Site(contextlib.ExitStack):
             )
 
     def reserve(self, candidate: Candidate) -> Any:
-        """A placement group outside Tune, for the final training."""
+        """A placement group outside Tune, for the final training or a rehearsal."""
         import ray
 
         self.check_capacity(candidate)

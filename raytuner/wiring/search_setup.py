@@ -1,8 +1,10 @@
 """From a Job to its search engine. This is where a framework and Paddle's modes hand the space what they know."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from raytuner.command.visibility import representatives
 from raytuner.core.errors import InputError
@@ -10,6 +12,7 @@ from raytuner.core.history import History, Objective
 from raytuner.frameworks.registry import job_framework
 from raytuner.frameworks.trainer_rules import trainer_rules
 from raytuner.frameworks.traits import trainer_traits
+from raytuner.job.paths import JobFile
 from raytuner.job.schema import Job
 from raytuner.job.settings import SpaceSettings
 from raytuner.job.splitting import (
@@ -36,7 +39,11 @@ from raytuner.search.strategies import Strategy
 from raytuner.space.current_layout import current_candidate
 from raytuner.space.rule_book import RuleBook, TrainerRules
 from raytuner.space.space import Space, build_space, require_candidates
+from raytuner.store.earlier_results import read_source
+from raytuner.store.folder import OutputFolder
 from raytuner.wiring.command_setup import command_builder
+
+logger = logging.getLogger("raytuner")
 
 
 def with_gpus_detected(job: Job) -> Job:
@@ -44,12 +51,29 @@ def with_gpus_detected(job: Job) -> Job:
     return job if require_job(job).gpus_per_node else with_cluster(job, with_local_gpus(cluster_request(job)))
 
 
-def search_engine(job: Job) -> SearchEngine:
+def search_engine(job: Job, say: Callable[[str], None] | None = None, own_folder: Path | None = None) -> SearchEngine:
+    """`say` is told which earlier results were taken. Those in `own_folder` are left for the run to resume."""
     limits, paddle = limits_of(job), paddle_settings(job)
     warn_of_bad_patterns((*paddle.invalid_strategy, *paddle.schedule_prior))
     ranked_by = projection(paddle.conversion) if paddle.conversion else None
     history = History(Objective(metric_of(job), limits.winner_memory_mib, ranked_by), task_limit=limits.trials)
     phase = _probing_phase(job) if job.model_cfg.global_batch_size is None else _searching_phase(job, paddle)
+    for path in dict.fromkeys(
+        JobFile(job.source).find("earlier_results", name).resolve() for name in job.earlier_results
+    ):
+        if own_folder and path == own_folder.resolve() and OutputFolder.at(path).journal.exists():
+            raise InputError(f"{path} is this run's own output folder; choose another --out, or leave it out of --from")
+        source = read_source(path, phase.space.settings, history.objective.metric)
+        for measurement in source.taken:
+            history.add(measurement)
+        if say or source.passed_over or not source.taken:
+            (say or logger.warning)(source.summary())
+    has_speeds = any(each.metric for each in history.from_elsewhere)
+    if has_speeds and not any(each.seconds_per_step for each in history.from_elsewhere):
+        (say or logger.warning)(
+            f"The name {history.objective.metric.name!r} gives no unit by which to convert the earlier speeds, so only "
+            "their memory is used."
+        )
     return SearchEngine(phase, history, strategy_settings(job))
 
 

@@ -1,0 +1,85 @@
+"""What `raytuner plan` shows of cluster sizes: speed, days and cost, each with its range."""
+
+from collections.abc import Callable, Sequence
+
+from rich.console import Console
+
+from raytuner.core.budget import Budget
+from raytuner.core.labels import layout_label
+from raytuner.core.wording import counted, rounded_count
+from raytuner.report import formatting
+from raytuner.report.terminal import print_table
+from raytuner.search.sizes import Size
+
+_NUMBERS_WIDTH = 125
+
+
+def show_sizes(console: Console, sizes: Sequence[Size], budget: Budget, knows_memory: bool) -> None:
+    planned = [size for size in sizes if size.layout]
+    fitting = [size for size in planned if size.should_fit and knows_memory]
+    base = (fitting or planned or sizes)[0]
+    rows = [_row(size, base, budget, knows_memory) for size in planned]
+    if rows and console.width >= max(len(row["best layout"]) for row in rows) + _NUMBERS_WIDTH * len(rows[0]) // 9:
+        numeric = set(range(len(rows[0]))) - {2}
+        print_table(console, [*rows[0]], [[*row.values()] for row in rows], numeric)
+    else:
+        for row in rows:
+            console.print(
+                f"{counted(int(row.pop('nodes')), 'node')}, {row.pop('GPUs')} GPUs: {row.pop('best layout')}",
+                style="bold",
+            )
+            console.print("  " + ", ".join(f"{name} {text}" for name, text in row.items()))
+    for size in sizes:
+        if size.problem:
+            console.print(f"On {counted(size.nodes, 'node')}: {size.problem}", style="yellow")
+    if not planned:
+        return
+    console.print(
+        "\nA range is meant to hold four times in five, on a healthy cluster. It leaves out restarts and evaluation."
+    )
+    if len(sizes) > 1:
+        console.print(
+            f"Scaling is the speed per GPU against that on {counted(base.nodes, 'node')}, at the same global batch."
+        )
+    if fitting and len(sizes) > 1:
+        smallest = fitting[0]
+        console.print(
+            f"The smallest size that should fit is {counted(smallest.nodes, 'node')} ({smallest.gpus:,} GPUs)."
+        )
+
+
+def show_ways_to_fit(console: Console, nodes: int, ways: Sequence[str]) -> None:
+    console.print(f"\nNothing is likely to fit on {counted(nodes, 'node')}.", style="yellow")
+    console.print(
+        "Each of these should make a layout fit:"
+        if ways
+        else "No single change that was tried helps; combine more GPUs, sharding, recompute, offload and LoRA."
+    )
+    for way in ways:
+        console.print(f"  {way}")
+
+
+def _row(size: Size, base: Size, budget: Budget, knows_memory: bool) -> dict[str, str]:
+    assert size.layout and size.estimate
+    shortest, longest = size.time_factors
+
+    def ranged(value: float, spell: Callable[[float], str], is_rate: bool = False) -> str:
+        low, high = (value / longest, value / shortest) if is_rate else (value * shortest, value * longest)
+        return f"{spell(value)} ({spell(low)} to {spell(high)})"
+
+    row = {
+        "nodes": str(size.nodes),
+        "GPUs": f"{size.gpus:,}",
+        "best layout": layout_label(size.layout),
+        "fits": f"{size.estimate.chance_to_fit:.0%}" if knows_memory else "?",
+        "tokens/s": ranged(size.tokens_per_s, rounded_count, is_rate=True),
+        "MFU": f"{size.estimate.mfu:.0%}",
+        "scaling": f"{size.tokens_per_s / size.gpus / (base.tokens_per_s / base.gpus):.0%}",
+    }
+    if hours := budget.hours(size.tokens_per_s):
+        row["days"] = ranged(hours / 24, formatting.rough)
+        name, price = ("cost", budget.price) if budget.price else ("GPU-hours", 1)
+        row[name] = ranged(hours * size.gpus * price, rounded_count)
+    elif budget.price:
+        row["cost of 1B tokens"] = ranged(1e9 / size.tokens_per_s / 3600 * size.gpus * budget.price, formatting.rough)
+    return row

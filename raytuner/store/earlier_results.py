@@ -1,0 +1,136 @@
+"""Takes results from the output folders and spreadsheets that a job names, and says what it took."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from raytuner.core.cluster import LOGICAL_GPU_NAME, Cluster
+from raytuner.core.errors import InputError
+from raytuner.core.measurement import Kind, Measurement, Trial, measure
+from raytuner.core.metric import Metric
+from raytuner.core.model import Model
+from raytuner.core.wording import counted, short_path
+from raytuner.job.model_blocks import model_of
+from raytuner.job.model_keys import ModelKeys
+from raytuner.job.settings import SpaceSettings
+from raytuner.store import rehearsals_csv
+from raytuner.store.earlier_table import PassedOverError, layout_in, table_results
+from raytuner.store.entries import RunEntry, TrialEntry
+from raytuner.store.folder import OutputFolder
+from raytuner.store.journal import read_journal
+
+_MOST_REASONS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    taken: list[Measurement]
+    passed_over: Counter[str]
+    """By reason."""
+
+    def summary(self) -> str:
+        contexts = sorted({(each.layout.num_gpus, each.layout.global_batch_size) for each in self.taken})
+        where = ", ".join(f"{counted(gpus, 'GPU')} with a batch of {batch}" for gpus, batch in contexts[:4])
+        where += ", and others" * (len(contexts) > 4)
+        noun = "rehearsal" if {each.trial.kind for each in self.taken} == {Kind.REHEARSAL} else "result"
+        text = f"Took {counted(len(self.taken), noun)} from {short_path(self.path)}{f' ({where})' if where else ''}."
+        reasons = self.passed_over.most_common()
+        for reason, count in reasons[:_MOST_REASONS_SHOWN]:
+            text += f"\n  Passed over {count}: {reason}."
+        if rest := sum(count for _, count in reasons[_MOST_REASONS_SHOWN:]):
+            text += f"\n  Passed over {rest} more."
+        return text
+
+
+def read_source(path: Path, settings: SpaceSettings, metric: Metric) -> Source:
+    found = [*_results_in(path, settings, metric)]
+    reasons = Counter(each for each in found if isinstance(each, str))
+    return Source(path, [each for each in found if not isinstance(each, str)], reasons)
+
+
+def _results_in(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str]:
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise InputError(f"{path}: save the spreadsheet as CSV first")
+    journal, rehearsals = OutputFolder.at(path).journal, path / rehearsals_csv.FILE_NAME
+    if not path.is_dir():
+        journal, rehearsals = (
+            path.with_name(each.name) if path.name == each.name else each for each in (journal, rehearsals)
+        )
+    if journal.is_file():
+        yield from _journal_results(journal, settings, metric)
+    if rehearsals.is_file():
+        yield from _rehearsals(rehearsals, settings, metric)
+    if journal.is_file() or rehearsals.is_file():
+        return
+    if path.is_dir():
+        raise InputError(f"{path} holds no results; give the --out folder of a run or a rehearsal, or a CSV file")
+    yield from table_results(path, settings, metric)
+
+
+def _rehearsals(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str]:
+    models, own = rehearsals_csv.rehearsed_models(path), rehearsals_csv.model_digest(settings.model)
+    for result in table_results(path, settings, metric, Kind.REHEARSAL):
+        yield result if models <= {own} else "they are of another model, or of another way to train it"
+
+
+def _journal_results(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str]:
+    content = read_journal(path)
+    if (run := content.run) is None:
+        raise InputError(f"{path} holds no search; give the --out folder of a run")
+    # A longer run that went well takes the place of the trial that it checked.
+    overruled = {entry.repeat_of for entry in content.trials if entry.long_run and entry.outcome.status == "ok"}
+    for entry in content.trials:
+        try:
+            if entry.job_id in overruled and entry.outcome.status != "oom":
+                raise PassedOverError("a longer run measured their layout again")
+            yield _measurement(entry, run, settings, metric)
+        except PassedOverError as reason:
+            yield str(reason)
+        except ValueError:
+            yield "they have a value that this job's axes lack"
+
+
+def _measurement(entry: TrialEntry, run: RunEntry, settings: SpaceSettings, metric: Metric) -> Measurement:
+    outcome, described, here = entry.outcome, run.cluster, settings.cluster
+    model = _model_of(run, settings.model)
+    if outcome.status not in ("ok", "oom") or outcome.fault:
+        raise PassedOverError("they failed for another reason than memory")
+    if here.gpu_name and (described["gpu_name"] == LOGICAL_GPU_NAME) != (here.gpu_name == LOGICAL_GPU_NAME):
+        raise PassedOverError("only one of the two searches is on real GPUs")
+    cells = {
+        name: value
+        for name, value in entry.candidate.items()
+        if name not in ("estimated_dp_degree", "sharding_overlap")
+    }
+    layout = layout_in(settings, cells | {"global_batch_size": entry.global_batch_size})
+    layout = replace(layout, nodes=entry.candidate.get("nodes", described["nodes"]))
+    # The journal lacks the job's own figures for its links, so those of this job serve for the same GPU.
+    is_same_gpu = described["gpu_name"] in (here.gpu_name, None) or here.gpu_name is None
+    cluster = here if is_same_gpu else Cluster(1, 1, described["gpu_name"], described["gpu_memory_gib"])
+    # The earliest journals have no units.
+    unit = run.metric_unit or (metric.unit if run.metric == metric.name else None)
+    unit = outcome.time_unit if outcome.time_unit in ("s", "ms") else unit
+    own_metric = Metric(run.metric, run.maximize, unit, run.metric_per)
+    measurement = measure(Trial(layout, model, cluster.sized_for(layout), Kind.EARLIER), outcome, own_metric)
+    if not measurement.is_evidence:
+        raise PassedOverError("they ran out of host memory")
+    if outcome.status == "ok" and not (measurement.seconds_per_step or measurement.gpu_peak_mib):
+        raise PassedOverError(f"the name {run.metric!r} gives no unit by which to convert them")
+    return measurement
+
+
+def _model_of(run: RunEntry, own: Model) -> Model:
+    """A journal that does not record its model is taken at the user's word."""
+    try:
+        model = (
+            replace(model_of(ModelKeys.model_validate(run.model_cfg)), trainer=own.trainer) if run.model_cfg else own
+        )
+    except ValidationError:
+        raise PassedOverError("their model_cfg cannot be read") from None
+    if (model.layers, model.hidden, model.vocabulary) != (own.layers, own.hidden, own.vocabulary):
+        raise PassedOverError("they are of another model")
+    return model

@@ -1,0 +1,151 @@
+"""Reads a spreadsheet of earlier runs, as people keep one."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from raytuner.core import values
+from raytuner.core.axis_table import AXES, GRANULARITIES
+from raytuner.core.candidate import Candidate
+from raytuner.core.cluster import Cluster
+from raytuner.core.errors import InputError
+from raytuner.core.measurement import STATUSES, Kind, Measurement, Outcome, Trial, measure
+from raytuner.core.metric import Metric
+from raytuner.core.wording import brief
+from raytuner.job.settings import SpaceSettings
+from raytuner.job.tables import read_table
+from raytuner.space.layout_parsing import candidate_from_values
+
+_OTHER_NAMES = {
+    **{axis.name: axis.short_names for axis in AXES},
+    "mp_degree": ("mp", "tp", "tp_degree", "tensor_parallel", "tensor_parallel_size"),
+    "pp_degree": ("pp", "pipeline_parallel", "pipeline_parallel_size"),
+    "dp_degree": ("dp", "data_parallel", "data_parallel_size"),
+    "sharding_stage": ("stage", "zero", "zero_stage"),
+    "micro_batch_size": ("mbs", "micro_batch"),
+    "num_gpus": ("gpus", "world_size"),
+    "nodes": ("num_nodes",),
+    "global_batch_size": ("gbs", "global_batch"),
+    "seq_length": ("seq_len", "sequence_length"),
+    "gpu_name": ("gpu",),
+    "peak_memory_mib": ("max_mem_usage",),
+    "peak_memory_gib": (),
+    "status": ("result",),
+}
+_STATUS_WORDS = {
+    "ok": r"ok|success\w*|succeeded|done|completed?|finished|pass\w*|fits",
+    "oom": r".*(\boom\b|out.of.memory).*",
+}
+_NO_FIGURE = ("-", "nan", "inf", "oom", "\u2013", "\u2014")
+
+
+class PassedOverError(ValueError):
+    """A result that is of no use to this job. The message says why, and completes `3 results, as ...`."""
+
+
+def table_results(
+    path: Path, settings: SpaceSettings, metric: Metric, kind: Kind = Kind.EARLIER
+) -> Iterator[Measurement | str]:
+    """For each row, its measurement or the reason to pass it over."""
+    own = [*settings.axes.custom, *settings.axes.refined_ops]
+    meaning = {spelling: name for name, others in _OTHER_NAMES.items() for spelling in (name, *others)}
+    meaning |= {name: name for name in own} | {"metric": "metric", metric.name: "metric"}
+    table = read_table(path, meaning)
+    named = [meaning[column] for column in table.columns]
+    if twice := next((name for name in named if named.count(name) > 1), None):
+        columns = " and ".join(column for column in table.columns if meaning[column] == twice)
+        raise InputError(f"{path}: the columns {columns} both give {twice}; keep one")
+    if not {*named} & {*own, *(axis.name for axis in AXES)}:
+        raise InputError(f"{path}: no column names an axis, such as mp_degree or micro_batch_size")
+    if "metric" not in named and kind == Kind.EARLIER:
+        others = f"; it has {', '.join(table.other_columns[:10])}" if table.other_columns else ""
+        raise InputError(f"{path}: no column has the speed; name it {metric.name!r} or 'metric'{others}")
+    for row in table.rows:
+        cells = {meaning[column]: text for column, text in row.cells.items() if text}
+        try:
+            outcome = _outcome(cells, table.decimal_comma)
+            trial = _trial(cells, settings, kind)
+            yield measure(trial, outcome, replace(metric, per="step") if path.name == "history.csv" else metric)
+        except PassedOverError as reason:
+            yield str(reason)
+        except ValueError as error:
+            yield f"line {row.line} cannot be read ({error})"
+
+
+def _outcome(cells: dict[str, str], decimal_comma: bool) -> Outcome:
+    def number(name: str) -> float | None:
+        if values.is_blank(text := cells.get(name, "")) or text.lower() in _NO_FIGURE:
+            return None
+        try:
+            return values.parse_cell_number(text, decimal_comma)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+
+    word = cells.get("status", "").lower()
+    status = next((name for name, words in _STATUS_WORDS.items() if re.fullmatch(words, word)), word)
+    if any(cells.get(name, "").lower() == "oom" for name in ("metric", "peak_memory_mib", "peak_memory_gib")):
+        status = "oom"
+    if status not in ("ok", "oom", ""):
+        raise PassedOverError(
+            "they failed for another reason than memory" if status in STATUSES else f"their status is {brief(word)}"
+        )
+    value = number("metric") if status != "oom" else None
+    peak_mib = number("peak_memory_mib") or 1024 * (number("peak_memory_gib") or 0)
+    if status != "oom" and not (value and value > 0) and peak_mib <= 0:
+        raise PassedOverError("they have no figure")
+    value = value if value and value > 0 else None
+    return Outcome(status or "ok", value, peak_memory_mib=peak_mib if peak_mib > 0 else None)
+
+
+def _trial(cells: dict[str, str], settings: SpaceSettings, kind: Kind) -> Trial:
+    def whole(name: str) -> int | None:
+        try:
+            return None if values.is_blank(cells.get(name)) else values.parse_whole(cells[name])
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+
+    if (granularity := cells.get("use_recompute", "").lower()) in GRANULARITIES:
+        cells = cells | {"use_recompute": "true", "recompute_granularity": granularity}
+    layout = _on_gpus(layout_in(settings, cells), cells, whole("num_gpus"), whole("nodes"), settings.cluster)
+    if layout.global_batch_size % (layout.dp_degree * layout.sharding_degree * layout.micro_batch_size):
+        raise PassedOverError(
+            "dp x sharding x micro batch does not divide their global batch; if it was not this job's, give it a column"
+        )
+    cluster = settings.cluster.sized_for(layout)
+    if (gpu := cells.get("gpu_name")) and gpu != cluster.gpu_name:
+        cluster = Cluster(cluster.nodes, cluster.gpus_per_node, gpu)
+    return Trial(layout, replace(settings.model, tokens=whole("seq_length") or settings.model.tokens), cluster, kind)
+
+
+def layout_in(settings: SpaceSettings, cells: dict[str, Any]) -> Candidate:
+    """Unlike `candidate_from_values`, it keeps an axis that this job does not search, as the result did use it."""
+    unsearched = [axis for axis in AXES if not settings.axes.has(axis) and axis.name not in settings.axes.custom]
+    if settings.global_batch_size is None and values.is_blank(cells.get("global_batch_size")):
+        raise PassedOverError("they give no global_batch_size, and neither does the job")
+    if any(
+        values.is_blank(cells.get(name)) and None not in axis.values
+        for name, axis in settings.axes.custom.items()
+        if len(axis.values) > 1
+    ):
+        raise PassedOverError("they give no value for one of the job's custom axes")
+    layout = replace(candidate_from_values(settings, cells), role="layout")
+    given = [axis for axis in unsearched if not values.is_blank(cells.get(axis.name))]
+    return replace(layout, **{axis.name: axis.kind.parse(cells[axis.name]) for axis in given})
+
+
+def _on_gpus(layout: Candidate, cells: dict[str, str], gpus: int | None, nodes: int | None, here: Cluster) -> Candidate:
+    """The data parallelism, where a row leaves it out, takes up the other GPUs."""
+    is_open = values.is_blank(cells.get("dp_degree"))
+    gpus = gpus or (((nodes or here.nodes) * here.gpus_per_node) if is_open else layout.num_gpus)
+    if is_open and gpus % layout.num_gpus == 0:
+        layout = replace(layout, dp_degree=gpus // layout.num_gpus)
+    if "sharding_degree" not in cells and "sharding_stage" in cells and layout.sharding_stage:
+        # People write a ZeRO stage, and mean that all their data-parallel ranks share the state.
+        layout = replace(layout, dp_degree=1, sharding_degree=layout.dp_degree)
+    if layout.num_gpus != gpus:
+        raise PassedOverError("their degrees do not multiply to their number of GPUs")
+    nodes = nodes or math.ceil(gpus / here.gpus_per_node)
+    return replace(layout, nodes=nodes if gpus % nodes == 0 else 1)

@@ -1,0 +1,111 @@
+"""One rank alone against the same rank among real peers, and the verdicts of `raytuner rehearse`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import raytuner
+from raytuner import Candidate
+from raytuner.core.measurement import Outcome
+from raytuner.frameworks.rehearsal import RankReport
+from raytuner.session.rehearsal_verdict import Venue, judge_layout, judge_rank
+from raytuner.wiring.command_setup import command_builder
+from tests.frameworks.support import job_for
+from tests.rehearsals import real_peaks_bytes, rehearsed
+from tests.support import ROOT, read_csv
+
+LLAMA = ROOT / "examples/llama/cpu.yaml"
+DDP_TRAINER = """
+import sys, torch, torch.distributed as dist
+batch = int(sys.argv[1])
+dist.init_process_group("gloo")
+dist.new_group(backend="gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+for step in range(50):
+    model(torch.randn(256 * batch, 512)).square().mean().backward()
+    if batch == 4 and step == 3:
+        raise ValueError("a crash after three good steps")
+    if batch != 2:
+        optimizer.step()
+    optimizer.zero_grad()
+open("checkpoint", "w")
+"""
+
+
+@pytest.mark.parametrize(
+    "axes",
+    [{"pp_degree": 2, "micro_batch_size": 4}, {"sharding_degree": 2, "sharding_stage": 3, "micro_batch_size": 4}],
+)
+def test_the_example_trainer_reaches_its_real_peak_alone(tmp_path, axes):
+    command = [word for word in raytuner.load_job(LLAMA).command if word not in ("--memory-cap-mib", "42")]
+    job = raytuner.load_job(LLAMA, {"command": command, "gpus_per_node": 2, "current_layout": {}})
+    layout = Candidate(**axes, use_recompute=False, recompute_granularity="full", global_batch_size=16)
+    real = real_peaks_bytes(job, layout, tmp_path)
+    for stage in range(layout.pp_degree):
+        report, exit_code, output = rehearsed(job, layout, tmp_path, stage)
+        assert (exit_code, report.steps) == (0, 5), output
+        print(f"alone over real: {report.peak_bytes / real[stage]:.3f}")
+        assert report.peak_bytes == pytest.approx(real[stage], rel=0.05)
+
+
+def test_a_job_for_512_gpus_is_rehearsed_through_ray_and_informs_the_plan(stub):
+    (stub.folder / "train.py").write_text(DDP_TRAINER)
+    model = {"num_layers": 4, "hidden_size": 512, "seq_length": 256, "global_batch_size": 2048, "precision": "fp32"}
+    command = "torchrun --nnodes 64 --nproc-per-node 8 train.py {micro_batch_size}"
+    stub.write(command=command, nodes=64, gpus_per_node=8, gpu_name="H100", model_cfg=model, mp_degree=1, env=stub.env)
+    words = ["rehearse", stub.path, "--cpu", "--out", stub.out, *(f"--layout=mbs{size}" for size in (1, 2, 4))]
+    done = subprocess.run(
+        [sys.executable, "-m", "raytuner", *words], cwd=stub.folder, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    fits, never_steps, crashes = rows = read_csv(stub.out / "rehearsals.csv")
+    assert [row["status"] for row in rows] == ["fits", "unknown", "unknown"]
+    assert "made 0" in never_steps["note"] and "three good steps" in crashes["note"] and not crashes["peak_memory_mib"]
+    # The weights, their gradients, DDP's buckets and the momentum are 4 MiB each.
+    assert 16 < float(fits["peak_memory_mib"]) < 24 and not (stub.folder / "checkpoint").exists()
+
+    layout = {"dp_degree": 512}
+    before, after = (
+        raytuner.Search(raytuner.load_job(stub.path, keys)) for keys in ({}, {"earlier_results": str(stub.out)})
+    )
+    assert after.estimate(layout).memory_mib < before.estimate(layout).memory_mib
+    assert after.estimate(layout).step_time_s == before.estimate(layout).step_time_s
+    assert len([*iter(after.ask, None)]) == 3 and after.best is None
+
+
+WELL, H100, SMALL_GPU = RankReport(5, 2**30, True), Venue(False, 81559, 81920), Venue(False, 24564, 81920)
+
+
+@pytest.mark.parametrize(
+    ("report", "outcome", "venue", "status"),
+    [
+        (WELL, Outcome("no_metric"), H100, "fits"),
+        (WELL._replace(peak_bytes=81 * 2**30), Outcome("ok"), Venue(True, None, 81920), "oom"),
+        (WELL._replace(steps=1), Outcome("ok"), H100, "unknown"),
+        (WELL._replace(has_joined=False), Outcome("ok"), H100, "unknown"),
+        (WELL._replace(peak_bytes=0), Outcome("ok"), H100, "unknown"),
+        (None, Outcome("ok"), H100, "unknown"),
+        (WELL, Outcome("oom", exhausted="gpu"), H100, "oom"),
+        (WELL, Outcome("oom", exhausted="gpu"), SMALL_GPU, "unknown"),
+        (WELL, Outcome("oom", exhausted="host"), H100, "unknown"),
+        (WELL, Outcome("oom", exhausted="host"), Venue(True, None, 81920), "unknown"),
+    ],
+)
+def test_only_a_whole_rehearsal_fits_and_only_a_comparable_one_overflows(report, outcome, venue, status):
+    layout = Candidate(dp_degree=2)
+    rank = judge_rank(layout, report, outcome, outcome.status != "oom", venue)
+    assert rank.status == judge_layout([judge_rank(layout, WELL, Outcome("ok"), True, H100), rank]).status == status
+
+
+def test_a_rehearsal_has_the_layouts_settings_but_one_rank(tmp_path):
+    (tmp_path / "ds.json").write_text("{}")
+    job = job_for("deepspeed", f"deepspeed t.py --deepspeed_config {tmp_path}/ds.json", nodes=4)
+    layout = Candidate(sharding_degree=32, sharding_stage=3, nodes=4, global_batch_size=64)
+    command = command_builder(job).render(layout, is_rehearsal=True)
+    assert "--no_ssh" not in command.argv and json.loads(command.files["ds.json"])["train_batch_size"] == 64
+    job = job_for("megatron", "torchrun --nnodes 4 p.py --save out", nodes=4)
+    words = command_builder(job).render(layout, is_rehearsal=True).argv
+    assert {"--nnodes=1", "--nproc-per-node=1", "--fake-process-group"} <= {*words} and "out" not in words
