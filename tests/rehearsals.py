@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.resources import files
 
 from raytuner.frameworks.rehearsal import furthest_report, injected
 from raytuner.node.node_run import free_ports
@@ -18,6 +19,15 @@ with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as pr
     runpy.run_path(sys.argv[0], run_name="__main__")
 events = sorted((e for e in profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
 print("peak bytes", max(itertools.accumulate(e.nbytes() for e in events)))
+"""
+
+# For collectives in which gloo copies whole buffers, as NCCL does not. This counts the trainer's own tensors.
+_METERED = f"""
+import runpy, sys
+meter = runpy.run_path({str(files("raytuner.frameworks") / "injected/rehearsal_meters.py")!r})["CpuMeter"]()
+sys.argv = sys.argv[1:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+print("peak bytes", meter.peak_bytes)
 """
 
 
@@ -43,11 +53,12 @@ def rehearsed(job, layout, folder, stage=0):
     return furthest_report(output), process.returncode, output.decode()
 
 
-def real_peaks_bytes(job, layout, folder, steps=3):
+def real_peaks_bytes(job, layout, folder, steps=3, counts_gloos_copies=True):
     """Of each rank. The job's command has to be `python SCRIPT ...`."""
     command, port = command_builder(job).render(layout, steps=steps), free_ports(1)[0]
+    meter = _PROFILED if counts_gloos_copies else _METERED
     ranks = [
-        _start(job, command, folder / f"real{rank}", rank, layout.num_gpus, port, ["-c", _PROFILED])
+        _start(job, command, folder / f"real{rank}", rank, layout.num_gpus, port, ["-c", meter])
         for rank in range(layout.num_gpus)
     ]
     try:

@@ -11,8 +11,8 @@ from raytuner.core.candidate import Candidate
 from raytuner.core.history import Objective
 from raytuner.core.measurement import KINDS_FROM_ELSEWHERE, Kind, Measurement, Trial
 from raytuner.estimate.hardware import hardware_of
-from raytuner.estimate.inheritance import inherit
 from raytuner.estimate.memory import MEMORY_PARTS
+from raytuner.estimate.memory_evidence import memory_observation
 from raytuner.estimate.memory_posterior import (
     MemoryForecast,
     MemoryInputs,
@@ -20,9 +20,10 @@ from raytuner.estimate.memory_posterior import (
     MemoryPosterior,
     trainer_priors,
 )
-from raytuner.estimate.physics import Physics
-from raytuner.estimate.speed_posterior import Inheritance, SpeedForecast, SpeedPosterior, SpeedPriors, draw_multipliers
-from raytuner.estimate.step_time import NOMINAL_MULTIPLIERS, log_step_time, peak_flop_s, time_parts_s
+from raytuner.estimate.physics import Physics, begins_with
+from raytuner.estimate.speed_calibration import SpeedCalibration
+from raytuner.estimate.speed_posterior import SpeedForecast, SpeedPriors, draw_multipliers
+from raytuner.estimate.step_time import log_step_time, peak_flop_s, time_parts_s
 from raytuner.job.settings import SpaceSettings
 from raytuner.space.columns import Columns
 
@@ -31,9 +32,6 @@ MOST_RESULTS = 80
 _DRAWS = 63
 _KNOWN_TRAINER_WIDTH, _UNKNOWN_TRAINER_WIDTH, _WIDTH_PER_DOUBLING = 0.2, 0.5, 0.15
 """How far a log step time may be off before any trial on this cluster, beyond the doubt about the multipliers."""
-_FEWEST_TO_COMPARE = 3
-_SAME_SIZE = 0.05
-"""NVML gives a GPU's memory as a little less than its name does."""
 
 
 @dataclass(frozen=True)
@@ -64,21 +62,18 @@ class Estimator:
     priors = SpeedPriors()
 
     def __init__(self, settings: SpaceSettings, columns: Columns, objective: Objective, seed: int) -> None:
-        self._axes, self._objective, self._seed = settings.axes, objective, seed
-        self._gpus = settings.cluster.gpus
+        self._axes, self._objective, self._gpus = settings.axes, objective, settings.cluster.gpus
         self.model, self.hardware = settings.model, hardware_of(settings.cluster)
         self.physics = Physics.of(self.model, self.hardware, self._axes, columns)
         """Of all the space's candidates."""
         self._unit_is_known = objective.metric.at_one_second(Candidate(), self.model) is not None
         rng = np.random.default_rng(seed)
-        self._multipliers = draw_multipliers(rng, self.priors, has_network=columns.nodes.max() > 1)
+        multipliers = draw_multipliers(rng, self.priors, has_network=columns.nodes.max() > 1)
+        is_trusted = self._unit_is_known and self.hardware.is_known and not self.model.missing
+        centre = self.physics.speed.features.position.mean(axis=0)
+        self.speeds = SpeedCalibration(multipliers, self.priors, is_trusted, centre, seed)
         self._typical_mib = float(np.median(self.physics.peak_mib))
         self._physics_of_trials: dict[tuple[object, ...], Physics] = {}
-        self._timed: list[tuple[Physics, float]] = []
-        self._earlier: list[tuple[Physics, float]] = []
-        self._inheritance: Inheritance | None = None
-        self._doublings = 0.0
-        self._speed = self._speed_prior()
         self._sized: list[tuple[Physics, MemoryObservation]] = []
         self._memory: MemoryPosterior | None = None
         self._linear_scale: float | None = None
@@ -87,10 +82,10 @@ class Estimator:
     def learn(self, measurements: Sequence[Measurement]) -> None:
         """Takes all that is known. Only what differs from the last call costs any work."""
         self._learn_speeds(measurements)
-        observed = [(each, self._memory_observation(each)) for each in measurements if each.status in ("ok", "oom")]
-        telling = [(each, seen) for each, seen in observed if seen.peak_mib or seen.fitted is not None][-MOST_RESULTS:]
-        sized = [(self.physics_of(each.trial), seen) for each, seen in telling]
-        if not _begins_with(sized, self._sized) or len(sized) != len(self._sized):
+        observed = [(each.trial, memory_observation(each, self.hardware.memory_mib)) for each in measurements]
+        telling = [(trial, seen) for trial, seen in observed if seen][-MOST_RESULTS:]
+        sized = [(self.physics_of(trial), seen) for trial, seen in telling]
+        if not begins_with(sized, self._sized) or len(sized) != len(self._sized):
             self._sized, self._memory = sized, None
 
     def log_time(self, measurement: Measurement) -> float:
@@ -101,7 +96,7 @@ class Estimator:
         return math.log(measurement.seconds_per_step) if measurement.seconds_per_step else sign * math.log(metric)
 
     def forecast_speed(self, physics: Physics, draws: int = _DRAWS) -> SpeedForecast:
-        return self._speed.forecast(physics.speed, draws)
+        return self.speeds.posterior.forecast(physics.speed, draws)
 
     def forecast_memory(self, physics: Physics) -> MemoryForecast:
         if self._memory is None:
@@ -115,35 +110,18 @@ class Estimator:
 
     def chance_to_be_faster(self, trial: Trial, log_times: Sequence[float]) -> list[float]:
         """That the trial's layout beats each of these times, going only by the results of the other layouts."""
-        physics, posterior = self.physics_of(trial), self._speed
-        if any(timed is physics for timed, _ in self._timed):
-            posterior = self._speed_prior()
-            for timed, log_time in self._timed:
-                if timed is not physics:
-                    posterior.add(timed.speed, log_time)
-        mean, deviation = posterior.forecast(physics.speed, 127)
+        physics = self.physics_of(trial)
+        mean, deviation = self.speeds.posterior_without(physics).forecast(physics.speed, 127)
         return [float(ndtr((log_time - mean) / deviation).mean()) for log_time in log_times]
-
-    def error_of_earlier_results(self) -> float | None:
-        """How far the trials here scatter round what the earlier results foretold, apart from a common factor.
-
-        0.1 is about 10%. It is None without earlier results, or with too few trials to tell.
-        """
-        if self._inheritance is None or len(self._timed) < _FEWEST_TO_COMPARE:
-            return None
-        errors = [
-            log_time - self._inheritance.earlier.typical_log_time(physics.speed)[0] for physics, log_time in self._timed
-        ]
-        return float(np.std(errors, ddof=1))
 
     def physical_log_time(self, physics: Physics) -> np.ndarray:
         """The physics alone, with what has been learned of its terms."""
-        return np.asarray(log_step_time(self._typical_multipliers()[None], physics.speed.terms_s)[0])
+        return np.asarray(log_step_time(self.speeds.typical_multipliers()[None], physics.speed.terms_s)[0])
 
     def typical_log_time(self, physics: Physics) -> np.ndarray:
-        if not (self._timed or self._earlier):
+        if not self.speeds.has_results:
             return self.physical_log_time(physics)
-        return self._speed.typical_log_time(physics.speed)
+        return self.speeds.posterior.typical_log_time(physics.speed)
 
     def estimate(self, candidate: Candidate) -> Estimate:
         physics = Physics.of(self.model, self.hardware, self._axes, Columns.of(self._axes, [candidate]))
@@ -153,13 +131,15 @@ class Estimator:
         log_time = float(self.typical_log_time(physics)[0])
         is_logarithmic = self._linear_scale is None
         metric = None
-        if is_logarithmic and (self._unit_is_known or self._timed):
+        if is_logarithmic and (self._unit_is_known or self.speeds.timed):
             at_one_second = self._objective.metric.at_one_second(candidate, self.model) or 1
             metric = at_one_second * math.exp(-log_time if self._objective.metric.maximize else log_time)
         step_time_s = math.exp(log_time if self._unit_is_known and is_logarithmic else log_time - self._common_offset())
-        time_parts = time_parts_s(self._typical_multipliers() * physics.speed.terms_s[:, 0], physics.bubble_share[0])
+        time_parts = time_parts_s(
+            self.speeds.typical_multipliers() * physics.speed.terms_s[:, 0], physics.bubble_share[0]
+        )
         spread = np.subtract(*np.quantile(speed.mean, [0.84, 0.16])) / 2
-        deviation = speed.deviation.mean() if self._timed else self._deviation_without_trials(physics)
+        deviation = speed.deviation.mean() if self.speeds.timed else self._deviation_without_trials(physics)
         return Estimate(
             memory_mib=float(memory.memory_mib[0]),
             memory_parts_mib=_scaled(dict(zip(MEMORY_PARTS, parts_mib)), float(memory.memory_mib[0])),
@@ -182,9 +162,9 @@ class Estimator:
         """
         physics = Physics.of(self.model, self.hardware, self._axes, Columns.of(self._axes, [candidate]))
         speed = self.forecast_speed(physics, draws=255)
-        deviation = speed.deviation.mean() if self._timed else self._deviation_without_trials(physics)
+        deviation = speed.deviation.mean() if self.speeds.timed else self._deviation_without_trials(physics)
         log_times = speed.mean[:, 0]
-        if not (self._timed or self._earlier):
+        if not self.speeds.has_results:
             healthy = draw_multipliers(np.random.default_rng(0), self.priors._replace(slow_network_chance=0), True)
             log_times = log_step_time(healthy[: len(log_times)], physics.speed.terms_s)[:, 0]
         offsets = log_times - self.typical_log_time(physics)[0]
@@ -215,12 +195,7 @@ class Estimator:
             # The selection changes only now and then, so that most results extend the posterior without rebuilding it.
             settled = len(usable) - len(usable) % (MOST_RESULTS // 2)
             usable = sorted(usable[:settled], key=self.log_time)[: MOST_RESULTS // 2] + usable[settled:]
-        timed = [(self.physics_of(each.trial), self.log_time(each)) for each in usable]
-        if not _begins_with(timed, self._timed):
-            self._timed, self._speed = [], self._speed_prior()
-        for physics, log_time in timed[len(self._timed) :]:
-            self._speed.add(physics.speed, log_time)
-        self._timed = timed
+        self.speeds.learn([(self.physics_of(each.trial), self.log_time(each)) for each in usable])
 
     def _learn_earlier_speeds(self, measurements: Sequence[Measurement]) -> None:
         # A figure from another cluster or batch size can be compared with ours only as seconds per step.
@@ -228,59 +203,23 @@ class Estimator:
         usable.sort(key=lambda each: (abs(math.log(each.layout.num_gpus / self._gpus)), each.seconds_per_step))
         usable = [] if self._linear_scale else usable[:MOST_RESULTS]
         earlier = [(self.physics_of(each.trial), math.log(each.seconds_per_step or 1)) for each in usable]
-        if len(earlier) == len(self._earlier) and _begins_with(earlier, self._earlier):
-            return
-        self._inheritance = None
-        there = self._speed_prior()
-        for physics, log_time in earlier:
-            there.add(physics.speed, log_time)
-        if earlier:
-            self._doublings = abs(math.log2(usable[0].layout.num_gpus / self._gpus))
-            self._inheritance = inherit(there, self._multipliers, self.priors, self._doublings, self._seed)
-        self._earlier, self._timed, self._speed = earlier, [], self._speed_prior()
-
-    def _memory_observation(self, measurement: Measurement) -> MemoryObservation:
-        fitted, size_mib = measurement.status == "ok", hardware_of(measurement.trial.cluster).memory_mib
-        peak_mib = measurement.gpu_peak_mib if fitted or measurement.trial.kind == Kind.REHEARSAL else None
-        if measurement.trial.kind not in KINDS_FROM_ELSEWHERE:
-            return MemoryObservation(fitted, peak_mib)
-        # A fit carries to a GPU that is no smaller, and an overflow to one that is no larger. A rank that runs alone
-        # has no buffers for its peers, so its fit proves nothing.
-        own_mib = self.hardware.memory_mib
-        if size_mib and own_mib and abs(math.log(size_mib / own_mib)) > _SAME_SIZE:
-            carries = (size_mib < own_mib) == fitted
-        else:
-            carries = bool(size_mib) == bool(own_mib)
-        is_alone = measurement.trial.kind == Kind.REHEARSAL
-        return MemoryObservation(fitted if carries and not (is_alone and (fitted or peak_mib)) else None, peak_mib)
-
-    def _speed_prior(self) -> SpeedPosterior:
-        is_trusted = self._unit_is_known and self.hardware.is_known and not self.model.missing
-        centre = self.physics.speed.features.position.mean(axis=0)
-        return SpeedPosterior(self._multipliers, self.priors, is_trusted, centre, self._inheritance)
+        self.speeds.learn_earlier(earlier, abs(math.log2(usable[0].layout.num_gpus / self._gpus)) if usable else 0)
 
     def _deviation_without_trials(self, physics: Physics) -> float:
         """The prior itself will not do, as it leaves the scale wide open in case the metric's name misleads."""
-        if self._inheritance:
-            there = self._inheritance.earlier.forecast(physics.speed, _DRAWS).deviation.mean()
-            return float(min(np.hypot(there, _WIDTH_PER_DOUBLING * self._doublings), _UNKNOWN_TRAINER_WIDTH))
+        if inheritance := self.speeds.inheritance:
+            there = inheritance.earlier.forecast(physics.speed, _DRAWS).deviation.mean()
+            return float(min(np.hypot(there, _WIDTH_PER_DOUBLING * self.speeds.doublings), _UNKNOWN_TRAINER_WIDTH))
         is_known = self.model.trainer.is_known and self.hardware.is_known and not self.model.unmodelled
         return _KNOWN_TRAINER_WIDTH if is_known else _UNKNOWN_TRAINER_WIDTH
 
-    def _typical_multipliers(self) -> np.ndarray:
-        return self._speed.typical_multipliers() if self._timed or self._earlier else NOMINAL_MULTIPLIERS
-
     def _common_offset(self) -> float:
         """With a metric of unknown unit only the ratios are learned, so the level stays that of the physics."""
-        if not self._timed:
+        if not self.speeds.timed:
             return 0.0
-        terms_s = np.hstack([physics.speed.terms_s for physics, _ in self._timed])
-        physical = log_step_time(self._typical_multipliers()[None], terms_s)[0]
-        return float(np.median([log_time for _, log_time in self._timed] - physical))
-
-
-def _begins_with(results: Sequence[tuple[Physics, object]], start: Sequence[tuple[Physics, object]]) -> bool:
-    return len(results) >= len(start) and all(a[0] is b[0] and a[1] == b[1] for a, b in zip(results, start))
+        terms_s = np.hstack([physics.speed.terms_s for physics, _ in self.speeds.timed])
+        physical = log_step_time(self.speeds.typical_multipliers()[None], terms_s)[0]
+        return float(np.median([log_time for _, log_time in self.speeds.timed] - physical))
 
 
 def _scaled(parts: dict[str, float], total: float) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 The earlier results calibrate a posterior of their own. It becomes part of this search's prior: what it learned of the
 computation carries, what it learned of the links carries less, and in some samples nothing does. The trials here then
-weigh those samples against each other, which is how the search notices earlier results that mislead.
+weigh those samples against each other.
 """
 
 import numpy as np

@@ -66,7 +66,16 @@ class _Memory:
         ]
         parts = np.array(moments)
         fullest = np.take_along_axis(parts, parts.sum(axis=1).argmax(axis=0)[None, None], axis=0)[0]
-        return np.array([[weights, each[0], optimizer, *each[1:]] for each in (fullest, parts.max(axis=0))])
+        largest = parts.max(axis=0)
+        # FSDP shards fp32 weights, and makes the half-precision ones only as it gathers them. ZeRO 3 keeps both.
+        is_fsdp = (self._stage == 3) & (model.gradient_bytes >= model.master_bytes)
+        counted_as_weights = is_fsdp * optimizer * model.master_bytes / 2 / (model.optimizer_bytes or 1)
+        return np.array(
+            [
+                [weights, fullest[0], optimizer - counted_as_weights, *fullest[1:]],
+                [weights, largest[0], optimizer, *largest[1:]],
+            ]
+        )
 
     def _state(self, dense: np.ndarray, experts: np.ndarray, in_layers: np.ndarray) -> tuple[np.ndarray, ...]:
         """The weights, the gradients, the buckets in which those are sent, and the optimizer's state."""
@@ -83,14 +92,11 @@ class _Memory:
         )
         # From stage 2, gradients go to the host as soon as they are reduced.
         reduced = held(2) * ((c.offload_level == 0) | (stage == 1) | (not trainer.offloads_gradients))
-        # FSDP shards fp32 weights, and makes the half-precision ones only as it gathers them.
-        has_fp32_gradients = model.gradient_bytes >= model.master_bytes
-        counted_as_weights = (stage == 3) * has_fp32_gradients * model.master_bytes / 2
         return (
             held(3) * weight_bytes * ((c.offload_level < 2) | (stage == 2)),
             np.where(is_unreduced & (stage >= 2), total, reduced) * model.gradient_bytes,
             total * model.gradient_bytes * (trainer.has_gradient_buckets & (stage == 0) & (c.gpus > 1)),
-            held(1) * (model.optimizer_bytes - counted_as_weights) * (c.offload_level == 0),
+            held(1) * model.optimizer_bytes * (c.offload_level == 0),
         )
 
     def _micro_batches_in_flight(self, place: np.ndarray) -> np.ndarray:

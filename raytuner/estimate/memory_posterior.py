@@ -61,6 +61,8 @@ class MemoryObservation(NamedTuple):
     fitted: bool | None
     """None if that says nothing of this cluster's GPUs."""
     peak_mib: float | None
+    is_certain: bool = False
+    """The peak counts tensors, so it cannot be another process's, however far it is from the estimate."""
 
 
 class MemoryForecast(NamedTuple):
@@ -151,11 +153,11 @@ class TrainerPosterior:
             direction[update] += 1
             expected = mean[trial] + self._weights @ covariance[update]
             variance = direction @ covariance[update] + NOISE_WIDTH**2
-            fitted, peak_mib = observations[trial]
+            fitted, peak_mib, is_certain = observations[trial]
             if is_fit:
                 likelihood, slope, curvature = _fit_moments(capacity.log_mib - expected, variance, bool(fitted))
             else:
-                likelihood, slope, curvature = _peak_moments(np.log(peak_mib or 1) - expected, variance)
+                likelihood, slope, curvature = _peak_moments(np.log(peak_mib or 1) - expected, variance, is_certain)
             self._weights += slope * direction
             self._shrinkage += max(curvature, 0) * np.outer(direction, direction)
             self.log_evidence += np.log(likelihood)
@@ -184,9 +186,9 @@ class TrainerPosterior:
         return np.asarray((self._loadings @ loadings.T + RESIDUAL_WIDTH**2 * nearness)[self._trials])
 
 
-def _peak_moments(error: float, variance: float) -> tuple[float, float, float]:
+def _peak_moments(error: float, variance: float, is_certain: bool) -> tuple[float, float, float]:
     """The likelihood of a measured peak, and the slope and curvature of its logarithm by the expected value."""
-    variances = np.array([variance, variance + 1])
+    variances = np.array([variance, variance + (not is_certain)])
     densities = np.exp(-(error**2) / (2 * variances)) / (_ROOT_TWO_PI * np.sqrt(variances))
     likelihoods = np.array([1 - MISLEADING_PEAK_CHANCE, MISLEADING_PEAK_CHANCE]) * densities + 1e-300
     precision = likelihoods @ (1 / variances) / likelihoods.sum()

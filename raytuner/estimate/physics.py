@@ -1,5 +1,6 @@
 """The memory and the step time of layouts at nominal hardware speeds, before any trial has corrected them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -42,3 +43,8 @@ class Physics:
     @property
     def peak_mib(self) -> np.ndarray:
         return np.asarray(self.memory.parts_mib.sum(axis=1).max(axis=0))
+
+
+def begins_with(results: Sequence[tuple[Physics, object]], start: Sequence[tuple[Physics, object]]) -> bool:
+    """Whether the results only extend those of `start`, so that a posterior can be extended too."""
+    return len(results) >= len(start) and all(a[0] is b[0] and a[1] == b[1] for a, b in zip(results, start))

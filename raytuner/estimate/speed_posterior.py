@@ -151,6 +151,11 @@ class SpeedPosterior:
             deviation[rows] = np.sqrt(np.maximum(variance, 1e-8))
         return SpeedForecast(mean, deviation)
 
+    @property
+    def log_evidence(self) -> float:
+        """How well this prior foretold the trials, up to a constant."""
+        return float(logsumexp([hypothesis.log_weights for hypothesis in self._hypotheses]))
+
     def typical_multipliers(self) -> np.ndarray:
         return np.asarray(np.median(self.likely_multipliers(255), axis=0))
 

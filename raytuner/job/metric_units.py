@@ -28,7 +28,8 @@ def unit_from_name(name: str, maximize: bool, framework: str | None = None) -> s
 
 def is_rate_name(name: str) -> bool:
     """False for what sounds like a duration, of which less is better."""
-    is_duration = r"time|latency|cost|elapsed|duration|\b(m?s|sec\w*) ?(/|per )|(?<!per)_m?s$|\(m?s\)"
+    # In `s/it` the seconds are counted, but in `tokens/s/gpu` they divide.
+    is_duration = r"time|latency|cost|elapsed|duration|(?<!/)(?<!per )\b(m?s|sec\w*) ?(/|per )|(?<!per)_m?s$|\(m?s\)"
     return not re.search(is_duration, name, re.IGNORECASE)
 
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from raytuner.search.availability import Availability
 
+CONVERGED = "no untried layout is likely to be"
+"""How the reason begins when the default search has ended by itself."""
 EXHAUSTED = "every layout has been tried or ruled out"
 
 

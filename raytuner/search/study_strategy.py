@@ -12,15 +12,14 @@ from raytuner.job.settings import StrategySettings
 from raytuner.search.availability import Availability
 from raytuner.search.prospects import WORTHWHILE_GAIN
 from raytuner.search.samplers import LayoutChoice, LayoutSampler, NearestValidSampler, PhysicsSampler
-from raytuner.search.strategies import Strategy
+from raytuner.search.strategies import CONVERGED, Strategy
 from raytuner.search.study_link import StudyLink
 
 _FEWEST_RESULTS = 3
 _UNLIKELY = 0.035
 """Low, as a missed winner costs weeks of training and one more trial costs minutes."""
-_UNLIKELY_WHEN_FORETOLD = 0.12
+_UNLIKELY_WHEN_FORETOLD = 0.1
 """Where earlier results have foretold the trials well, their silence on an untried layout is evidence too."""
-_FORETOLD_WITHIN = 0.15
 
 
 class StudyStrategy(Strategy):
@@ -51,18 +50,13 @@ class StudyStrategy(Strategy):
         # A study cannot decline a trial once it is asked for one, so the decision to stop comes first.
         if self._settings.stops_when_converged and self._has_evidence():
             chance = float(self._physics.prospects(study, eligible).chance_of_gain.max())
-            if chance < (_UNLIKELY_WHEN_FORETOLD if self._was_foretold() else _UNLIKELY):
+            if chance < (_UNLIKELY_WHEN_FORETOLD if self._estimator.speeds.earlier_results_hold else _UNLIKELY):
                 self.stop_reason = (
-                    f"no untried layout is likely to be more than {WORTHWHILE_GAIN:.0%} better "
-                    f"(the most promising has a {chance:.0%} chance)"
+                    f"{CONVERGED} more than {WORTHWHILE_GAIN:.0%} better (the most promising has a {chance:.0%} chance)"
                 )
                 return None
         self.stop_reason = "the sampler drew no valid layout"
         return self._link.ask(eligible)
-
-    def _was_foretold(self) -> bool:
-        error = self._estimator.error_of_earlier_results()
-        return error is not None and error < _FORETOLD_WITHIN
 
     def _has_evidence(self) -> bool:
         results = sum(each.is_evidence for each in self._history.of_kind(Kind.SEARCH, Kind.UNLISTED))

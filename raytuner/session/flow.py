@@ -32,7 +32,7 @@ from raytuner.report.terminal import Terminal
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.session.options import Options, output_files
 from raytuner.session.progress import Progress
-from raytuner.session.resume import cluster_entry, resume, take_over
+from raytuner.session.resume import cluster_entry, reason_it_converged, resume, take_over
 from raytuner.store.best_json import MEASURED_KEYS, export_command, measured_entries, rank_mesh, without_secrets
 from raytuner.store.digests import Fingerprint, cluster_fingerprint
 from raytuner.store.entries import RunEntry
@@ -46,8 +46,6 @@ from raytuner.wiring.job_fingerprint import job_fingerprint, space_fingerprint
 from raytuner.wiring.search_setup import search_engine
 
 logger = logging.getLogger("raytuner")
-
-_MISLEADING_ERROR = 0.25
 
 
 class Winner(NamedTuple):
@@ -179,7 +177,7 @@ class _Session:
         self._files.write_tables(history, run)
         self.terminal.show_ranking(history)
         self.terminal.say(f"The search ended: {queue.stop_reason}")
-        if history.from_elsewhere and (self._engine.estimator().error_of_earlier_results() or 0) > _MISLEADING_ERROR:
+        if history.from_elsewhere and self._engine.estimator().speeds.earlier_results_mislead:
             self.terminal.say(
                 "The earlier results foretold the trials here poorly, so the search went by its own.", "yellow"
             )
@@ -215,6 +213,7 @@ class _Session:
             self.terminal.say(f"Resuming after {counted(len(history.measurements), 'finished trial')}{hint}")
         progress = Progress(self.terminal, self._files, self._builder, history, run)
         queue = TrialQueue(engine, limits_of(job), journal.add, progress)
+        queue.stop_reason = reason_it_converged(journal.found, run, job)
         queue.runs_first_trial_alone = any(editor.prepares_data_once for editor in self._builder.editors)
         if csv and (count := take_over(queue, csv.results(engine.space.settings, run.metric, paddle.step_time_label))):
             progress.note(

@@ -10,9 +10,12 @@ from raytuner.job.schema import Job
 from raytuner.job.splitting import cluster_request
 from raytuner.paddle.mode_settings import paddle_settings
 from raytuner.search.engine import SearchEngine
+from raytuner.search.strategies import CONVERGED
 from raytuner.search.trial_queue import TrialQueue
+from raytuner.store.digests import digest
 from raytuner.store.entries import RunEntry, TrialEntry
-from raytuner.store.journal import Journal
+from raytuner.store.journal import Journal, JournalContent
+from raytuner.wiring.job_fingerprint import space_fingerprint
 
 
 def cluster_entry(job: Job) -> dict[str, object]:
@@ -64,12 +67,31 @@ def resume(
         metric_per=objective.metric.per,
         is_per_in_doubt=objective.metric.is_per_in_doubt,
         model_cfg=job.model_cfg.model_dump(exclude_defaults=True),
+        space=digest(space_fingerprint(job)),
         training_tokens=budget.tokens if budget else None,
         gpu_hour_price=budget.price if budget else None,
         earlier_results=[*earlier_results],
     )
     journal.begin_run(run)
     return run
+
+
+def reason_it_converged(stored: JournalContent, run: RunEntry, job: Job) -> str | None:
+    """A search that ended by itself stays ended while its job is the same, even if a release estimates anew."""
+    before, reason = stored.run, str(stored.ending.get("reason"))
+    if before is None or not reason.startswith(CONVERGED) or not job.search_algo.stop_when_converged or run.forgotten:
+        return None
+    names = (
+        "strategy",
+        "candidates",
+        "memory_limit_mib",
+        "current_layout",
+        "outside_space",
+        "metric_per",
+        "earlier_results",
+    )
+    is_same = before.space in (None, run.space) and all(getattr(before, name) == getattr(run, name) for name in names)
+    return reason if is_same else None
 
 
 def take_over(queue: TrialQueue, results: Iterable[tuple[Candidate, Outcome]]) -> int:

@@ -50,6 +50,8 @@ class RunEntry:
     """The job's keys of that name. Not every journal has them."""
     metric_per: str = "step"
     is_per_in_doubt: bool = False
+    space: str | None = None
+    """A digest of the keys that decide which layouts are searched."""
     training_tokens: float | None = None
     gpu_hour_price: float | None = None
     earlier_results: list[str] = field(default_factory=list)

@@ -193,7 +193,7 @@ def test_what_makes_a_training_fit_reaches_the_estimate(init, flags, layout):
     gpu = "H100" if "liger" in flags else "4090" if "4bit" in flags else "A100"
     job = init("--model", "llama", "--gpus-per-node", "8", "--gpu-name", gpu, "--", "torchrun", "t.py", *flags.split())
     without = job.model_cfg.model_copy(update={"lora_rank": None, "weight_bits": None, "fused_loss": False})
-    wanted = {"sharding_degree": 1, "micro_batch_size": 1, "use_recompute": False} | layout
+    wanted = {"sharding_degree": 1, "micro_batch_size": 1, "use_recompute": False, "offload": "none"} | layout
     chances = []
     for search in map(raytuner.Search, (job, job.model_copy(update={"model_cfg": without}))):
         (candidate,) = (c for c in search.candidates if wanted.items() <= c.as_dict().items())

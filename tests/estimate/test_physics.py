@@ -182,3 +182,11 @@ def test_mfu_follows_narayanans_count_of_the_work():
     found = estimate(mp_degree=8, pp_degree=8)
     work_flop = 72 * 64 * S * L * H**2 * (1 + S / (6 * H) + V / (12 * L * H))
     assert found.mfu == pytest.approx(work_flop / (found.step_time_s * 64 * 312e12), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_rate"),
+    [("tokens/s/gpu", True), ("tokens/sec/GPU", True), ("tokens per second per GPU", True), ("s/it", False)],
+)
+def test_a_rate_per_gpu_is_maximized(name, is_rate):
+    assert metric_of(make_job(metric_cfg={"name": name})).maximize == is_rate

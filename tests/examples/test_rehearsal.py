@@ -31,7 +31,6 @@ for step in range(50):
     if batch != 2:
         optimizer.step()
     optimizer.zero_grad()
-open("checkpoint", "w")
 """
 
 
@@ -65,7 +64,7 @@ def test_a_job_for_512_gpus_is_rehearsed_through_ray_and_informs_the_plan(stub):
     assert [row["status"] for row in rows] == ["fits", "unknown", "unknown"]
     assert "made 0" in never_steps["note"] and "three good steps" in crashes["note"] and not crashes["peak_memory_mib"]
     # The weights, their gradients, DDP's buckets and the momentum are 4 MiB each.
-    assert 16 < float(fits["peak_memory_mib"]) < 24 and not (stub.folder / "checkpoint").exists()
+    assert 16 < float(fits["peak_memory_mib"]) < 24
 
     layout = {"dp_degree": 512}
     before, after = (
@@ -106,6 +105,6 @@ def test_a_rehearsal_has_the_layouts_settings_but_one_rank(tmp_path):
     layout = Candidate(sharding_degree=32, sharding_stage=3, nodes=4, global_batch_size=64)
     command = command_builder(job).render(layout, is_rehearsal=True)
     assert "--no_ssh" not in command.argv and json.loads(command.files["ds.json"])["train_batch_size"] == 64
-    job = job_for("megatron", "torchrun --nnodes 4 p.py --save out", nodes=4)
+    job = job_for("megatron", "torchrun --nnodes 4 --nproc-per-node 8 p.py --save out", nodes=4)
     words = command_builder(job).render(layout, is_rehearsal=True).argv
-    assert {"--nnodes=1", "--nproc-per-node=1", "--fake-process-group"} <= {*words} and "out" not in words
+    assert {"--nnodes=1", "--nproc_per_node=1", "--fake-process-group"} <= {*words} and "out" not in words

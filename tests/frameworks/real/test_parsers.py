@@ -18,7 +18,7 @@ from tests.support import ROOT
 PARSERS = Path(__file__).parent / "parsers"
 
 
-def parsed(framework, folder, command, model, count=40, environment="parsers", **keys):
+def parsed(framework, folder, command, model, count=40, environment="parsers", is_rehearsal=False, **keys):
     """For a sample of the job's layouts: the layout, whether the command is the final one, and the parser's view."""
     axes = find_framework(framework).axes | ({} if "num_experts" in model else {"ep_degree": None})
     job = {"framework": framework, "command": command, "cwd": str(folder), "model_cfg": model, "gpus_per_node": 8}
@@ -28,7 +28,9 @@ def parsed(framework, folder, command, model, count=40, environment="parsers", *
     builder, cases = command_builder(job, for_launch=True), []
     for index, candidate in enumerate(sample):
         (trial := folder / str(index)).mkdir()
-        rendered = builder.render(candidate, is_final=index % 2 == 1).resolve(trial_dir=trial)
+        rendered = builder.render(candidate, index % 2 == 1 and not is_rehearsal, is_rehearsal=is_rehearsal).resolve(
+            trial_dir=trial
+        )
         for name, text in rendered.files.items():
             (trial / name).write_text(text)
         cases.append({"argv": rendered.argv, "env": rendered.env, "gpus": candidate.num_gpus})
@@ -123,6 +125,18 @@ def test_torchtitan_interleaves_a_depth_that_does_not_divide(tmp_path):
     keys = {"gpus_per_node": 12, "pp_degree": [2, 3], "vpp_degree": [3, 7, 9, 27, 41], "uneven_pipeline": True}
     for c, _, config in parsed("torchtitan", tmp_path, command, model, 8, **keys):
         assert len(config["stages"]) == c.pp_degree * c.vpp_degree and sum(config["stages"]) == 80
+
+
+def test_megatron_and_torchtitan_take_their_settings_for_a_rehearsal(tmp_path):
+    model = {"num_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "global_batch_size": 32}
+    views = {}
+    for name in ("megatron", "torchtitan"):
+        (folder := tmp_path / name).mkdir()
+        views[name] = parsed(name, folder, find_framework(name).example_command, model, 4, is_rehearsal=True)
+    assert all(
+        args["fake_process_group"] and not args["check_for_nan_in_loss_and_grad"] for *_, args in views["megatron"]
+    )
+    assert {config["backend"] for *_, config in views["torchtitan"]} == {"fake"}
 
 
 def test_init_reads_a_torchtitan_recipe(tmp_path, monkeypatch):

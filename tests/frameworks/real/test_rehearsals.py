@@ -28,7 +28,7 @@ for step in range(6):
 def assert_same_peak(job, layout, folder):
     report, exit_code, output = rehearsed(job, layout, folder)
     assert (exit_code, report and report.steps) == (0, 5), output
-    real = real_peaks_bytes(job, layout, folder, steps=5)[0]
+    real = real_peaks_bytes(job, layout, folder, steps=5, counts_gloos_copies=layout.sharding_degree == 1)[0]
     print(f"alone over real: {report.peak_bytes / real:.3f}")
     assert report.peak_bytes == pytest.approx(real, rel=0.05)
 

@@ -28,6 +28,7 @@ def read(case):
         "stages": [sum(name.startswith("layers.") for name in part) for part in parts],
         "remat": type(config.activation_remat).__name__,
         "attention": type(config.model.first_full_attention.inner_attention).__qualname__,
+        "backend": config.comm.backend,
         "dump_folder": config.dump_folder,
         "log_freq": config.metrics.log_freq,
     }

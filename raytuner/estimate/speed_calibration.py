@@ -1,0 +1,96 @@
+"""Keeps the posterior of the speeds up to date, with and without what earlier results leave to it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from raytuner.estimate.inheritance import inherit
+from raytuner.estimate.physics import Physics, begins_with
+from raytuner.estimate.speed_posterior import Inheritance, SpeedPosterior, SpeedPriors
+from raytuner.estimate.step_time import NOMINAL_MULTIPLIERS
+
+_FEWEST_TO_COMPARE = 3
+_FORETOLD_WITHIN = 0.15
+_MISLEADING_ODDS = 20
+"""How many times likelier the trials have to be without the earlier speeds, for those to be set aside."""
+
+Timed = list[tuple[Physics, float]]
+"""Layouts with their log times."""
+
+
+class SpeedCalibration:
+    def __init__(
+        self, multipliers: np.ndarray, priors: SpeedPriors, is_unit_known: bool, centre: np.ndarray, seed: int
+    ) -> None:
+        self._multipliers, self._priors, self._seed = multipliers, priors, seed
+        self._is_unit_known, self._centre = is_unit_known, centre
+        self.timed: Timed = []
+        self.inheritance: Inheritance | None = None
+        self.doublings = 0.0
+        """How far the nearest earlier result is from this number of GPUs."""
+        self._earlier: Timed = []
+        self.posterior = self._fresh = self._prior(None)
+        """The one that forecasts, and the one that knows only this search's results."""
+        self._heir: SpeedPosterior | None = None
+        """The one that starts from the earlier results."""
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self.timed or self._earlier)
+
+    def learn_earlier(self, earlier: Timed, doublings: float) -> None:
+        """To be followed by `learn`."""
+        if len(earlier) != len(self._earlier) or not begins_with(earlier, self._earlier):
+            there = _taught(self._prior(None), earlier)
+            self.inheritance = (
+                inherit(there, self._multipliers, self._priors, doublings, self._seed) if earlier else None
+            )
+            self._earlier, self.doublings = earlier, doublings
+            self._start_afresh()
+
+    def learn(self, timed: Timed) -> None:
+        if not begins_with(timed, self.timed):
+            self._start_afresh()
+        for posterior in filter(None, (self._fresh, self._heir)):
+            _taught(posterior, timed[len(self.timed) :])
+        self.timed = timed
+        self.posterior = self._heir if self._heir and not self.earlier_results_mislead else self._fresh
+
+    def posterior_without(self, layout: Physics) -> SpeedPosterior:
+        others = [result for result in self.timed if result[0] is not layout]
+        if len(others) == len(self.timed):
+            return self.posterior
+        return _taught(self._prior(self.inheritance if self.posterior is self._heir else None), others)
+
+    def typical_multipliers(self) -> np.ndarray:
+        return self.posterior.typical_multipliers() if self.has_results else NOMINAL_MULTIPLIERS
+
+    @property
+    def earlier_results_hold(self) -> bool:
+        """Whether they have foretold the speeds of enough trials well, apart from a common factor."""
+        if self.inheritance is None or self.posterior is not self._heir or len(self.timed) < _FEWEST_TO_COMPARE:
+            return False
+        foretell = self.inheritance.earlier.typical_log_time
+        errors = [log_time - foretell(physics.speed)[0] for physics, log_time in self.timed]
+        return bool(np.std(errors, ddof=1) < _FORETOLD_WITHIN)
+
+    @property
+    def earlier_results_mislead(self) -> bool:
+        """Whether the trials here are explained much better without their speeds."""
+        if self._heir is None or len(self.timed) < _FEWEST_TO_COMPARE:
+            return False
+        return self._fresh.log_evidence - self._heir.log_evidence > math.log(_MISLEADING_ODDS)
+
+    def _start_afresh(self) -> None:
+        self.timed, self._fresh = [], self._prior(None)
+        self._heir = self._prior(self.inheritance) if self.inheritance else None
+
+    def _prior(self, inheritance: Inheritance | None) -> SpeedPosterior:
+        return SpeedPosterior(self._multipliers, self._priors, self._is_unit_known, self._centre, inheritance)
+
+
+def _taught(posterior: SpeedPosterior, results: Sequence[tuple[Physics, float]]) -> SpeedPosterior:
+    for physics, log_time in results:
+        posterior.add(physics.speed, log_time)
+    return posterior
