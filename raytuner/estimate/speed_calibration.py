@@ -11,7 +11,7 @@ from raytuner.estimate.speed_posterior import Inheritance, SpeedPosterior, Speed
 from raytuner.estimate.step_time import NOMINAL_MULTIPLIERS
 
 _FEWEST_TO_COMPARE = 3
-_FORETOLD_WITHIN = 0.15
+_FORETOLD_WITHIN, _MISLEADING_FROM = 0.15, 0.25
 _MISLEADING_ODDS = 20
 """How many times likelier the trials have to be without the earlier speeds, for those to be set aside."""
 
@@ -55,7 +55,7 @@ class SpeedCalibration:
         for posterior in filter(None, (self._fresh, self._heir)):
             _taught(posterior, timed[len(self.timed) :])
         self.timed = timed
-        self.posterior = self._heir if self._heir and not self.earlier_results_mislead else self._fresh
+        self.posterior = self._heir if self._heir and not self._is_better_without_earlier() else self._fresh
 
     def posterior_without(self, layout: Physics) -> SpeedPosterior:
         others = [result for result in self.timed if result[0] is not layout]
@@ -68,16 +68,21 @@ class SpeedCalibration:
 
     @property
     def earlier_results_hold(self) -> bool:
-        """Whether they have foretold the speeds of enough trials well, apart from a common factor."""
-        if self.inheritance is None or self.posterior is not self._heir or len(self.timed) < _FEWEST_TO_COMPARE:
-            return False
-        foretell = self.inheritance.earlier.typical_log_time
-        errors = [log_time - foretell(physics.speed)[0] for physics, log_time in self.timed]
-        return bool(np.std(errors, ddof=1) < _FORETOLD_WITHIN)
+        error = self._error_of_earlier()
+        return error is not None and error < _FORETOLD_WITHIN and self.posterior is self._heir
 
     @property
     def earlier_results_mislead(self) -> bool:
-        """Whether the trials here are explained much better without their speeds."""
+        return (self._error_of_earlier() or 0) > _MISLEADING_FROM or self._is_better_without_earlier()
+
+    def _error_of_earlier(self) -> float | None:
+        """How far the trials scatter round what the earlier results foretold, apart from a common factor."""
+        if self.inheritance is None or len(self.timed) < _FEWEST_TO_COMPARE:
+            return None
+        foretell = self.inheritance.earlier.typical_log_time
+        return float(np.std([log_time - foretell(physics.speed)[0] for physics, log_time in self.timed], ddof=1))
+
+    def _is_better_without_earlier(self) -> bool:
         if self._heir is None or len(self.timed) < _FEWEST_TO_COMPARE:
             return False
         return self._fresh.log_evidence - self._heir.log_evidence > math.log(_MISLEADING_ODDS)

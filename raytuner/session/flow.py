@@ -179,7 +179,7 @@ class _Session:
         self.terminal.say(f"The search ended: {queue.stop_reason}")
         if history.from_elsewhere and self._engine.estimator().speeds.earlier_results_mislead:
             self.terminal.say(
-                "The earlier results foretold the trials here poorly, so the search went by its own.", "yellow"
+                "The earlier results foretold the trials here poorly, so the search relied on them less.", "yellow"
             )
         winner = None
         if leaders := history.contenders():
