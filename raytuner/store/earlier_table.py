@@ -79,8 +79,12 @@ def _outcome(cells: dict[str, str], decimal_comma: bool) -> Outcome:
     def number(name: str) -> float | None:
         if values.is_blank(text := cells.get(name, "")) or text.lower() in _NO_FIGURE:
             return None
+        if decimal_comma and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+            raise ValueError(
+                f"{name}: {text} could be a decimal or thousands; write it with a comma, or without the point"
+            )
         try:
-            return values.parse_cell_number(text, decimal_comma)
+            return values.parse_cell_number(re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", text), decimal_comma)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
 

@@ -51,6 +51,11 @@ def test_a_spreadsheet_as_people_keep_one(folder, text, encoding, caplog):
     assert "Passed over" not in caplog.text
 
 
+def test_thousands_in_a_spreadsheet_with_decimal_commas(folder, caplog):
+    rows = "dp;gbs;metric;peak_memory_mib\n8;16;16\u202f384,0;4 096\n8;16;16384;4.096\n"
+    assert taken(folder, rows) == [(8, 1, "ok", 1, 4096)] and "4.096 could be a decimal or thousands" in caplog.text
+
+
 def test_each_row_is_converted_from_its_own_context(folder):
     rows = "dp,gbs,seq_len,metric\n8,16,1024,16384\n8,32,1024,16384\n8,16,4096,16384\n16,16,1024,16384\n"
     assert [row[3] for row in taken(folder, rows)] == [1, 2, 4, 1]
