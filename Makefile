@@ -6,7 +6,7 @@ INSTALL := .venv/bin/pip install --quiet --no-compile
 # A few files are for a newer Python and do not compile; pip passes over those too.
 COMPILE := .venv/bin/python -m compileall -qq -j0 -x '/tests/|/ray/rllib/' .venv/lib raytuner || true
 
-.PHONY: demo lint test test-install
+.PHONY: demo lint test test-cluster test-install
 
 demo: .venv/demo-installed
 	rm -rf raytuner-results/demo
@@ -20,6 +20,10 @@ lint: .venv/dev-installed
 
 test: lint
 	pytest -n 2 --dist loadgroup
+
+# This needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
+test-cluster: .venv/dev-installed
+	tests/cluster/two_hosts.sh pytest tests/cluster --basetemp /var/tmp/raytuner-cluster-tests --timeout 900
 
 test-install: .venv/dev-installed
 	bash tests/check_install.sh

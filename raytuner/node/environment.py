@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from raytuner.node.slurm import task_variables
+
 _INHERITED_PLACEMENT = (
     "RANK",
     "LOCAL_RANK",
@@ -38,9 +40,11 @@ def process_environments(
         "NNODES": nodes,
     }
     inherited = {name: value for name, value in base.items() if name not in _INHERITED_PLACEMENT}
+    is_under_slurm = "SLURM_JOB_ID" in base
     if per_node:
         # torchrun takes its defaults from PET_ variables, so it needs no flags.
         place |= {f"PET_{name}": value for name, value in (place | {"NPROC_PER_NODE": gpus}).items()}
+        place |= task_variables(node_rank, 0, node_rank, nodes, 1) if is_under_slurm else {}
         return [defaults | inherited | _as_text(place)]
     if gpus > 1:
         defaults["OMP_NUM_THREADS"] = "1"
@@ -48,7 +52,7 @@ def process_environments(
     environments = []
     for local_rank in range(gpus):
         rank = node_rank * gpus + local_rank
-        own = {
+        own: dict[str, object] = {
             **dict.fromkeys(("RANK", "PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK"), rank),
             **dict.fromkeys(("WORLD_SIZE", "PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE"), nodes * gpus),
             **dict.fromkeys(("LOCAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"), local_rank),
@@ -61,6 +65,7 @@ def process_environments(
             "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
             "PADDLE_LOG_DIR": trial_dir,
         }
+        own |= task_variables(rank, local_rank, node_rank, nodes, gpus) if is_under_slurm else {}
         environments.append(defaults | inherited | _as_text(place | own))
     return environments
 

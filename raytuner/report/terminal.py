@@ -29,6 +29,7 @@ _EXHAUSTED = {
     "killed": "killed, as when out of host memory",
 }
 _MOST_ROWS = 15
+_PIPED_INTERVAL_S = 60
 
 
 def make_console(stderr: bool = False) -> Console:
@@ -61,6 +62,9 @@ class Terminal:
         self._metric_name = metric_name
         self._trials_dir = trials_dir
         self._running: dict[int, tuple[str, float]] = {}
+        self._news: dict[int, str] = {}
+        self._last_said_at = time.monotonic()
+        self.search_so_far = ""
         self._spinner = Spinner("dots")
         self._live = Live(console=self._console, transient=True, get_renderable=self._status, refresh_per_second=4)
 
@@ -74,6 +78,7 @@ class Terminal:
 
     def say(self, text: str | Text = "", style: str | None = None) -> None:
         self._console.print(text, style=style, soft_wrap=True)
+        self._last_said_at = time.monotonic()
         if self._log:
             with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8", errors="replace") as log:
                 log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {hide_secrets(str(text), self._secrets)}\n")
@@ -84,8 +89,15 @@ class Terminal:
     def started(self, trial: Trial) -> None:
         label = layout_label(trial.layout)
         self._running[trial.number] = (label, time.monotonic())
+        self._news.pop(trial.number, None)
         if not self._console.is_terminal:
             self.say(f"#{trial.number} started: {label}")
+
+    def advanced(self, trial: Trial, news: str) -> None:
+        self._news[trial.number] = hide_secrets(news, self._secrets)
+        if not self._console.is_terminal and time.monotonic() - self._last_said_at > _PIPED_INTERVAL_S:
+            for line in self._status_lines():
+                self.say(f"  {line}")
 
     def finished(self, measurement: Measurement) -> None:
         trial, outcome = measurement.trial, measurement.outcome
@@ -169,8 +181,14 @@ class Terminal:
         self.say(f"Its command, to run{where}:" if where else "Its command:")
         self.say(f"  {best['shell_command']}", "bold")
 
-    def _status(self) -> Spinner:
+    def _status_lines(self) -> list[str]:
         now = time.monotonic()
-        lines = [f"#{job_id} {label} ({now - since:.0f} s)" for job_id, (label, since) in [*self._running.items()]]
-        self._spinner.update(text=Text("\n  ".join(lines) or "getting ready"))
+        lines = [
+            f"#{number} {label} | {now - since:.0f} s, {self._news.get(number, 'being placed')}"
+            for number, (label, since) in [*self._running.items()]
+        ]
+        return [*lines, *filter(None, [self.search_so_far])] if lines else []
+
+    def _status(self) -> Spinner:
+        self._spinner.update(text=Text("\n  ".join(self._status_lines()) or "getting ready"))
         return self._spinner

@@ -35,8 +35,19 @@ class Attempt:
     """How many times the trial has been started, with this one."""
 
 
+@dataclass(frozen=True)
+class TrialProgress:
+    so_far: Outcome
+    """The verdict if the trial ended now."""
+    latest_reading: float | None
+    silent_s: float
+    last_line: str
+
+
 class Listener:
     def started(self, trial: Trial) -> None: ...
+
+    def advanced(self, trial: Trial, progress: TrialProgress) -> None: ...
 
     def finished(self, measurement: Measurement) -> None: ...
 
@@ -63,6 +74,7 @@ class TrialQueue:
         self.has_room: Callable[[list[Candidate], Candidate], bool] = lambda running, candidate: True
         self._history, self._limits, self._save = engine.history, limits, save
         self.runs_first_trial_alone = False
+        self.is_interrupted = False
         self._chosen: Check | None = None
         """What to start next."""
         self._retries: list[Attempt] = []
@@ -114,6 +126,9 @@ class TrialQueue:
     def complete(self, attempt: Attempt, outcome: Outcome) -> None:
         trial, attempts = attempt.trial, 1 + self._limits.retries
         del self.running[trial.number]
+        if self.is_interrupted and outcome.status != "ok":
+            # Slurm signals the trainers together with the search, so this failure may be no fault of the layout.
+            return
         if outcome.fault and attempt.count < attempts:
             self.listener.note(f"#{trial.number} attempt {attempt.count} of {attempts} is void: {outcome.cause}")
             self._retries.append(replace(attempt, count=attempt.count + 1))

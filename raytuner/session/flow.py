@@ -39,6 +39,7 @@ from raytuner.store.entries import RunEntry
 from raytuner.store.journal import Journal
 from raytuner.store.safe_writes import replace_file
 from raytuner.store.saved_plan import load_plan, save_plan
+from raytuner.store.sbatch_script import write_sbatch
 from raytuner.tune.connection import user_environment
 from raytuner.tune.site import Site, is_ray_running
 from raytuner.wiring.command_setup import check_launchable, check_program_exists, command_builder, log_format
@@ -79,7 +80,14 @@ def run_session(job: Job, options: Options) -> dict[str, Any] | None:
         check_program_exists(builder)
     files = output_files(job, options)
     files.folder.require_no_foreign_files(_tables_written_unasked(job, files))
-    with Site(cluster_request(job), limits_of(job), options.cpu, options.cluster_address, options.devices) as site:
+    with Site(
+        cluster_request(job),
+        limits_of(job),
+        options.cpu,
+        options.cluster_address,
+        options.devices,
+        options.allocation(),
+    ) as site:
         if (surveyed := with_cluster(job, site.survey())) != job:
             # An adapter may read the cluster's keys from the job, and so may a placeholder.
             builder = command_builder(surveyed, for_launch=True)
@@ -126,6 +134,9 @@ class _Session:
         self.terminal.show_best(winner.layout, winner.entry, winner.margins)
         for sentence in winner.costs:
             self.terminal.say(sentence)
+        if winner.entry["nodes"] > 1:
+            script = write_sbatch(self._folder.best_files, winner.entry)
+            self.terminal.say(f"Under Slurm, add your time limit and partition to {short_path(script)}, and submit it")
         self.terminal.say(f"Results are in {short_path(self._folder.root)}")
         if job.tuner_save_path:
             save_plan(JobFile(job.source).output_path(job.tuner_save_path), winner.entry, plan_fingerprint)
@@ -227,7 +238,8 @@ class _Session:
         # Tune is slow to import, so it is loaded only now, while Ray's workers start.
         from raytuner.tune.driver import run_trials
 
-        run_trials(queue, self._site, self._order_writer(), self._folder, self._options.callbacks)
+        with self._site.stopping_in_time():
+            run_trials(queue, self._site, self._order_writer(), self._folder, self._options.callbacks)
 
     def _order_writer(self) -> OrderWriter:
         return OrderWriter(self._builder, log_format(self._job), self._site.cpu, user_environment())

@@ -11,6 +11,7 @@ from typing import Any
 from raytuner.core.budget import Budget
 from raytuner.job.ready_made import ready_made_jobs
 from raytuner.job.schema import Job
+from raytuner.node.slurm import Allocation, current_allocation
 from raytuner.paddle.output_files import PaddleFiles
 from raytuner.store.folder import OutputFolder
 
@@ -32,6 +33,10 @@ class Options:
     def cluster_address(self) -> str | None:
         address = self.address or os.environ.get("RAY_ADDRESS")
         return None if address == "local" else address or None
+
+    def allocation(self) -> Allocation | None:
+        """Any address, even `local`, takes the place of Slurm's. So do the flags of Paddle's launcher."""
+        return None if self.address or os.environ.get("RAY_ADDRESS") or self.like_paddle else current_allocation()
 
 
 def output_files(job: Job, options: Options) -> PaddleFiles:

@@ -22,9 +22,10 @@ _START_LIMIT_S = 180
 _LONGEST_TEMP_DIR_CHARS = 16
 """Ray's sockets lie below it, and a socket's whole path may have 107 bytes."""
 _TOKEN = secrets.token_hex(32)
+SPANS_HOSTS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _PRIVATE = {
     # Keeps Ray on loopback; otherwise it finds its address by a route to a public DNS server.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    SPANS_HOSTS: "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_AUTH_MODE": "token",
@@ -65,6 +66,19 @@ def private_head_environment(home: Path) -> dict[str, str]:
     return inherited | _PRIVATE | user_base | workers | {"HOME": str(home)}
 
 
+def scratch_folder() -> str:
+    short_temp = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR_CHARS else "/tmp"
+    return tempfile.mkdtemp(prefix="rt-", dir=short_temp)
+
+
+@contextlib.contextmanager
+def own_cluster(address: str) -> Iterator[None]:
+    """Joins a head that this process started on this machine's own address, with `private_head_environment`."""
+    joined = _connection(address, _node_ip_address=address.rpartition(":")[0])
+    with environment(_PRIVATE | {SPANS_HOSTS: "1"}), _driver_settings(spans_hosts=True), joined:
+        yield
+
+
 @contextlib.contextmanager
 def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iterator[None]:
     """Starts and connects to a Ray on loopback that ends with this block, or with this process.
@@ -72,8 +86,7 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
     It offers the `devices` given, or else `gpus` logical GPUs, or else all that are visible.
     """
     global _user_environment
-    short_temp = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR_CHARS else "/tmp"
-    scratch = tempfile.mkdtemp(prefix="rt-", dir=short_temp)
+    scratch = scratch_folder()
     devices = devices or ([str(index) for index in range(gpus)] if gpus else visible_devices())
     env = private_head_environment(Path(scratch)) | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
     script = Path(__file__).with_name("head.py")
@@ -81,7 +94,7 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
     head = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], scratch)
     _user_environment = dict(os.environ)
     try:
-        with environment(_PRIVATE), _loopback_driver(), _connection(_await_address(head)):
+        with environment(_PRIVATE), _driver_settings(spans_hosts=False), _connection(_await_address(head)):
             yield
     finally:
         _user_environment = None
@@ -89,13 +102,13 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
 
 
 @contextlib.contextmanager
-def _loopback_driver() -> Iterator[None]:
+def _driver_settings(spans_hosts: bool) -> Iterator[None]:
     """Ray reads its settings once, and may have been imported before we set them."""
     import ray.tune  # noqa: F401  (slow, so it loads while the head starts)
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, spans_hosts
     AuthenticationTokenLoader.instance().reset_cache()
     try:
         yield
@@ -150,14 +163,14 @@ def attached_ray(address: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _connection(address: str) -> Iterator[None]:
+def _connection(address: str, **options: str) -> Iterator[None]:
     import ray
 
     on_terminate = signal.getsignal(signal.SIGTERM)
     # Even without log_to_driver, Ray prints pages about each lost worker. We report the loss ourselves.
     ray._private.worker._worker_logs_enabled = False
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
         # Ray installs a handler of its own.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)

@@ -14,6 +14,7 @@ from raytuner.search.trial_queue import TrialQueue
 from raytuner.store.folder import OutputFolder
 from raytuner.tune.connection import environment
 from raytuner.tune.layout_trial import TrialSetup, placed_trainable
+from raytuner.tune.live_results import LiveResults
 from raytuner.tune.parameter_space import live_param_space
 from raytuner.tune.schedulers import EarlyStopScheduler, OutOfMemoryScheduler
 from raytuner.tune.searcher import QueueSearcher
@@ -77,7 +78,7 @@ def run_trials(
                 name="tune",
                 storage_path=storage,
                 verbose=0,
-                callbacks=[watchdog, *callbacks],
+                callbacks=[watchdog, LiveResults(queue), *callbacks],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()

@@ -23,6 +23,7 @@ from raytuner.node.orders import Orders
 
 _ANSWER_LIMIT_S = 120
 """A node that is silent for this long is taken for lost."""
+_TAIL_BYTES = 2000
 _LEASE_S = 180
 """A trial that nobody has asked about for this long is ended."""
 
@@ -103,12 +104,13 @@ class Gang:
         self._started_at = time.monotonic()
         self._log_format = LogFormat("")
         self._planned_steps = 0
+        self._tail = b""
 
     def start(self, orders: Orders) -> Rendezvous:
         hosts, ports = zip(*self._gather([agent.prepare.remote(orders.logical_gpus) for agent in self._agents]))
         addresses = list(hosts) if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
         meeting = Rendezvous(addresses, ports[0][0], [node_ports[1:] for node_ports in ports])
-        self._reports, self._exit_codes = [], {}
+        self._reports, self._exit_codes, self._tail = [], {}, b""
         self._started_at, self._log_format = time.monotonic(), orders.log_format
         self._planned_steps = orders.command.steps if orders.is_length_set else 0
         self._gather([agent.start.remote(orders, meeting, rank) for rank, agent in enumerate(self._agents)])
@@ -134,6 +136,11 @@ class Gang:
     @property
     def silent_s(self) -> float:
         return min(report.silent_s for report in self._reports)
+
+    @property
+    def last_line(self) -> str:
+        lines = self._tail.decode(errors="replace").strip().splitlines()
+        return printable(lines[-1]) if lines else ""
 
     @property
     def has_exited(self) -> bool:
@@ -187,7 +194,9 @@ class Gang:
         self._reports = reports or self._reports
         for report in reports:
             self._exit_codes |= report.exit_codes
-        return {rank: data for report in reports for rank, data in report.output.items()}
+        output = {rank: data for report in reports for rank, data in report.output.items()}
+        self._tail = b"".join([self._tail, *(data[-_TAIL_BYTES:] for data in output.values())])[-_TAIL_BYTES:]
+        return output
 
     @staticmethod
     def _gather(calls: list[Any]) -> list[Any]:

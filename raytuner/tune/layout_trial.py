@@ -86,7 +86,12 @@ class LayoutTrial(tune.Trainable):
             outcome, is_over = outcome_of_error(error), True
         recent = self._gang.recent_readings if self._gang and self._is_running else ()
         metric = float("nan") if outcome.metric is None else outcome.metric
-        return asdict(outcome) | {"metric": metric, "recent_readings": recent, "done": is_over}
+        live = (
+            {"silent_s": self._gang.silent_s, "last_line": self._gang.last_line}
+            if self._gang and self._is_running
+            else {}
+        )
+        return asdict(outcome) | live | {"metric": metric, "recent_readings": recent, "done": is_over}
 
     def halt(self) -> None:
         """Kills the trainer. Our schedulers call this, as Tune does not tell a reused actor that it was stopped."""

@@ -1,4 +1,4 @@
-"""Where the trials run: this machine, under a private Ray that starts when first needed, or a running cluster."""
+"""Where the trials run: under a private Ray on this machine or on a Slurm allocation, or on a running cluster."""
 
 import contextlib
 import logging
@@ -13,6 +13,7 @@ from raytuner.core.errors import InputError, RunError
 from raytuner.core.wording import counted
 from raytuner.job.settings import Limits
 from raytuner.node.gpus import find_gpus, visible_devices, with_local_gpus
+from raytuner.node.slurm import Allocation
 from raytuner.tune.connection import attached_ray, local_ray, user_environment
 
 logger = logging.getLogger("raytuner")
@@ -42,7 +43,13 @@ def is_ray_running() -> bool:
 
 class Site(contextlib.ExitStack):
     def __init__(
-        self, cluster: ClusterRequest, limits: Limits, cpu: bool, address: str | None, devices: list[str] | None
+        self,
+        cluster: ClusterRequest,
+        limits: Limits,
+        cpu: bool,
+        address: str | None,
+        devices: list[str] | None,
+        allocation: Allocation | None = None,
     ) -> None:
         super().__init__()
         self.limits = limits
@@ -51,10 +58,14 @@ class Site(contextlib.ExitStack):
         self._cluster = cluster
         self._address = address
         self._devices = devices
-        self._is_attached = bool(address) or is_ray_running()
+        self._allocation = None if address or is_ray_running() else allocation
+        self._spans_allocation = bool(self._allocation and not self._allocation.is_only_this_host and not devices)
+        self._is_attached = bool(address) or is_ray_running() or self._spans_allocation
 
     def survey(self) -> ClusterRequest:
         """Returns the request, with what it left open filled in from the GPUs at hand."""
+        if self._allocation:
+            self._take_allocation(self._allocation)
         if self._is_attached:
             self._survey_cluster()
         elif not self.cpu:
@@ -115,7 +126,12 @@ class Site(contextlib.ExitStack):
         return self.limits.concurrent_trials or _USUAL_CONCURRENCY
 
     def connect(self) -> None:
-        if not is_ray_running():
+        if self._allocation and self._spans_allocation and not is_ray_running():
+            from raytuner.tune.slurm_ray import slurm_ray
+
+            logical_gpus = max(self._allocation.gpus_per_node or 1, self._cluster.gpus_per_node or 1) * self.cpu
+            self.enter_context(slurm_ray(self._allocation, logical_gpus))
+        elif not is_ray_running():
             self.enter_context(
                 attached_ray(self._address) if self._address else local_ray(devices=self._local_devices())
             )
@@ -135,6 +151,23 @@ class Site(contextlib.ExitStack):
                 ray.util.remove_placement_group(group)
                 raise RunError(f"no GPUs for the training within max_wait_time: {self.waiting_note(candidate)}")
         return group
+
+    def stopping_in_time(self) -> contextlib.AbstractContextManager[None]:
+        """For the search alone. The real training is left to save its checkpoint as it sees fit."""
+        if self._allocation is None:
+            return contextlib.nullcontext()
+        from raytuner.tune.slurm_ray import stopping_in_time
+
+        return stopping_in_time(self._allocation)
+
+    def _take_allocation(self, allocation: Allocation) -> None:
+        if self._spans_allocation and (self._cluster.nodes or 1) > len(allocation.hosts):
+            raise InputError(
+                f"a trial wants {self._cluster.nodes} nodes, but the allocation has {len(allocation.hosts)}; "
+                "change --nodes, or ask Slurm for more"
+            )
+        if self.cpu and not self._cluster.gpus_per_node:
+            self._cluster = replace(self._cluster, gpus_per_node=allocation.gpus_per_node)
 
     def _local_devices(self) -> list[str]:
         devices = self._devices or visible_devices()

@@ -38,7 +38,7 @@ class Watchdog(tune.Callback):
         def note(number: int, frame: Any) -> None:
             if self._is_interrupted:
                 raise KeyboardInterrupt
-            self._is_interrupted = True
+            self._is_interrupted = self._queue.is_interrupted = True
 
         numbers = (
             [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]

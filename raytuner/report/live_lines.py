@@ -1,0 +1,32 @@
+"""What is said of a trial while it runs, and of the search so far."""
+
+from raytuner.core.history import History
+from raytuner.core.labels import layout_label
+from raytuner.core.measurement import Trial
+from raytuner.report import formatting
+from raytuner.search.trial_queue import TrialProgress
+
+_SILENT_FROM_S = 15
+_LONGEST_QUOTE_CHARS = 160
+
+
+def trial_line(trial: Trial, progress: TrialProgress, history: History) -> str:
+    so_far, metric, best = progress.so_far, history.objective.metric, history.best()
+    phase = "measuring" if so_far.settled_readings else "warming up" if so_far.readings else "starting"
+    parts = [phase, *([f"step {so_far.steps or so_far.readings}"] if so_far.readings else [])]
+    if (value := metric.per_optimizer_step(so_far.metric or progress.latest_reading, trial.layout)) is not None:
+        parts.append(f"{metric.name} {formatting.figure(value)}")
+        if best and best.metric and min(value, best.metric) > 0:
+            parts[-1] += f" ({value / best.metric if metric.maximize else best.metric / value:.0%} of the best)"
+    parts += [formatting.memory(so_far.peak_memory_mib)] if so_far.peak_memory_mib else []
+    if progress.silent_s > _SILENT_FROM_S:
+        quote = f", after: {progress.last_line[:_LONGEST_QUOTE_CHARS]}" if progress.last_line else ""
+        parts.append(f"silent for {progress.silent_s:.0f} s{quote}")
+    return ", ".join(parts)
+
+
+def search_line(history: History) -> str:
+    if (best := history.best()) is None:
+        return ""
+    speed = f"{history.objective.metric.name} {formatting.figure(best.metric)}"
+    return f"best so far: #{best.first.trial.number} {layout_label(best.layout)}, {speed}"

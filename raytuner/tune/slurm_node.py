@@ -1,0 +1,68 @@
+"""Joins one node of an allocation to the search's Ray: `HEAD_ADDRESS TEMP_DIR LOGICAL_GPUS`. srun starts this."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+from raytuner.node.gpus import visible_devices
+from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
+
+_PRESTARTED_WORKERS = 2
+_HEAD_CHECK_INTERVAL_S = 2
+
+
+def address_towards(host: str) -> str:
+    """This machine's address on the route to another node. No packet is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))
+        return str(probe.getsockname()[0])
+
+
+def ray_start(ip: str, gpus: int, temp_dir: str) -> list[str]:
+    """Every port is chosen freely, so that two searches can share a node. Given its address, Ray looks for none."""
+    options = {"node-ip-address": ip, "num-gpus": gpus, "num-cpus": _PRESTARTED_WORKERS, "temp-dir": temp_dir}
+    options |= dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0)
+    options |= {"object-store-memory": 2**28, "include-log-monitor": "false"}
+    return [
+        sys.executable,
+        "-P",
+        "-m",
+        "ray.scripts.scripts",
+        "start",
+        "--block",
+        *(f"--{n}={v}" for n, v in options.items()),
+    ]
+
+
+def _has_head_ended(host: str, port: int) -> bool:
+    """A link that is merely down gives no refusal. Ray has its own limit for that."""
+    try:
+        socket.create_connection((host, port), timeout=_HEAD_CHECK_INTERVAL_S).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
+def main(address: str, temp_dir: str, logical_gpus: str) -> int:
+    host, _, port = address.rpartition(":")
+    devices = [str(index) for index in range(int(logical_gpus))] or visible_devices()
+    Path(temp_dir).mkdir(mode=0o700, exist_ok=True)
+    if Path(temp_dir).stat().st_uid != os.getuid():
+        sys.exit(f"{temp_dir} on {socket.gethostname()} is someone else's")
+    argv = [*ray_start(address_towards(host), len(devices), temp_dir), f"--address={address}"]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    # Below a guardian, Ray ends with this process however Slurm ends it.
+    ray = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], temp_dir)
+    (output,) = ray.output_fds
+    while not ray.exit_codes and not _has_head_ended(host, int(port)):
+        if is_readable(output, _HEAD_CHECK_INTERVAL_S):
+            os.write(sys.stdout.fileno(), os.read(output, 1 << 16))
+        if is_readable(ray.events_fd, 0):
+            ray.read_events()
+    ray.kill()
+    return ray.exit_codes.get(0, 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

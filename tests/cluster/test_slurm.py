@@ -1,0 +1,112 @@
+"""Searches on real Slurm with two hosts that share no /tmp. `make test-cluster` runs these on the first host."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support import ROOT, read_csv, wait_until
+
+ALLOCATE = ["sbatch", "--parsable", "--nodes=2", "--gpus-per-node=2", "--mem=0"]
+REPORTER = """
+import json, os, socket, sys, time
+seen = {name: os.environ[name] for name in os.environ if name.startswith("SLURM") or name.endswith(("RANK", "SIZE"))}
+with open("ranks.jsonl", "a") as file:
+    file.write(json.dumps(seen | {"host": socket.gethostname()}) + "\\n")
+while sys.argv[1] == "2" and os.path.exists("hold"):
+    time.sleep(0.1)
+print(f"tokens/s: {sys.argv[1]}00")
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(REPORTER)
+    job = {"command": "python train.py {micro_batch_size}", "model_cfg": {"num_layers": 2, "global_batch_size": 8}}
+    job |= {"metric_cfg": {"name": "tokens/s"}, "dp_degree": "auto", "micro_batch_size": [1, 2], "search_algo": "grid"}
+    (tmp_path / "job.json").write_text(json.dumps(job | {"remeasure": 0}))
+    yield tmp_path
+    subprocess.run(["scancel", "--me"], check=True)
+    wait_until(lambda: not slurm("squeue", "--noheader") and not ray_processes())
+
+
+def slurm(*words):
+    return subprocess.run(words, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def submit(line, *options):
+    return slurm(*ALLOCATE, *options, "--wrap", line)
+
+
+def output_when_ended(folder, job_id):
+    wait_until(lambda: job_id not in slurm("squeue", "--noheader", "--format=%i").split(), 400)
+    return (folder / f"slurm-{job_id}.out").read_text()
+
+
+def ray_processes():
+    return [
+        p
+        for p in psutil.process_iter(["name", "status"])
+        if re.match("ray|gcs_", p.info["name"]) and p.info["status"] != "zombie"
+    ]
+
+
+def ranks(folder):
+    path = folder / "ranks.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def test_a_bare_run_takes_the_allocation_and_ends_its_ray(folder):
+    # The job outlives the search, so that it is not Slurm that cleans up.
+    job_id = submit("raytuner run job.json --cpu --out out; echo $? > ended; sleep 600")
+    wait_until((folder / "ended").exists, 300)
+    assert (folder / "ended").read_text() == "0\n", (folder / f"slurm-{job_id}.out").read_text()
+    wait_until(lambda: not ray_processes(), 15)
+    assert json.loads((folder / "out/best.json").read_text())["cluster"]["nodes"] == 2
+    seen = ranks(folder)
+    assert len(seen) == 8 and {rank["host"] for rank in seen} == {"h1", "h2"}
+    for rank in seen:
+        slurms = [rank[f"SLURM_{name}"] for name in ("PROCID", "LOCALID", "NODEID", "NTASKS")]
+        assert slurms == [rank[name] for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")]
+
+
+def test_a_preempted_search_resumes_when_it_is_submitted_again(folder):
+    (folder / "hold").touch()
+    job_id = submit("exec raytuner run job.json --cpu --out out")
+    wait_until(lambda: len(ranks(folder)) == 8, 300)
+    slurm("scancel", job_id)
+    assert "Finished trials are kept" in output_when_ended(folder, job_id)
+    (folder / "hold").unlink()
+    assert "Resuming after 1 finished trial" in output_when_ended(
+        folder, submit("raytuner run job.json --cpu --out out")
+    )
+    assert [row["status"] for row in read_csv(folder / "out/history.csv")] == ["ok", "ok"]
+
+
+def test_a_search_stops_before_the_time_limit(folder):
+    (folder / "hold").touch()
+    output = output_when_ended(folder, submit("raytuner run job.json --cpu --out out; echo exit $?", "--time=2"))
+    assert "Submit the job again to resume" in output and f"exit {128 + signal.SIGINT}" in output
+    assert "TIME LIMIT" not in output and (folder / "out/report.html").exists()
+
+
+def test_two_searches_share_the_nodes(folder):
+    jobs = [submit(f"raytuner run job.json --cpu --out out{n}", "--gpus-per-node=1", "--mem=3000") for n in (1, 2)]
+    wait_until(lambda: slurm("squeue", "--noheader", "--format=%t").split() == ["R", "R"])
+    assert all("Best layout: dp2 mbs2" in output_when_ended(folder, job_id) for job_id in jobs)
+
+
+def test_a_gloo_training_on_two_hosts_is_tuned_and_its_script_submitted(folder):
+    trainer = f"{sys.executable} {ROOT}/examples/llama/train.py --layers 2 --hidden-size 64 --heads 4 --kv-heads 4"
+    trainer += " --intermediate-size 128 --vocab-size 64 --seq-length 16 --steps 12 --global-batch-size 8"
+    keys = "--gpus-per-node 1 --set metric_cfg.name=tokens_per_second --set env.GLOO_SOCKET_IFNAME=eth0"
+    line = f"raytuner run job.json --cpu --out out {keys} -- {trainer}"
+    line += " --dp {dp_degree} --micro-batch-size {micro_batch_size}"
+    assert "train.sbatch" in output_when_ended(folder, submit(line))
+    job_id = slurm("sbatch", "--parsable", "--export=ALL,GLOO_SOCKET_IFNAME=eth0", "out/best/train.sbatch")
+    assert "step 12 |" in output_when_ended(folder, job_id)
