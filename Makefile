@@ -6,7 +6,7 @@ INSTALL := .venv/bin/pip install --quiet --no-compile
 # A few files are for a newer Python and do not compile; pip passes over those too.
 COMPILE := .venv/bin/python -m compileall -qq -j0 -x '/tests/|/ray/rllib/' .venv/lib raytuner || true
 
-.PHONY: demo lint test test-cluster test-install
+.PHONY: demo lint test test-cluster test-gpu test-gpu-on-cpu test-install
 
 demo: .venv/demo-installed
 	rm -rf raytuner-results/demo
@@ -24,6 +24,13 @@ test: lint
 # This needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
 test-cluster: .venv/dev-installed
 	tests/cluster/two_hosts.sh pytest tests/cluster --basetemp /var/tmp/raytuner-cluster-tests --timeout 900
+
+# This uses the active environment, as the one in .venv has torch's build for the CPU. It needs pytest, and no Ray.
+test-gpu:
+	RAYTUNER_GPU_TESTS=1 PATH="$${PATH#*:}" $(PYTHON) -m pytest -s tests/gpu
+
+test-gpu-on-cpu: .venv/dev-installed
+	RAYTUNER_CPU_STAND_INS=1 pytest -s tests/gpu
 
 test-install: .venv/dev-installed
 	bash tests/check_install.sh

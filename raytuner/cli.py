@@ -123,6 +123,22 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
         "--address", metavar="A", help="a running Ray cluster (default: RAY_ADDRESS, or a private Ray)"
     )
 
+    doctor = command(
+        "doctor",
+        "Check this machine or cluster, and a job's command, before GPU time is spent.",
+        "[JOB] [options]",
+        "exit codes: 0 no problem was found, 1 some were, 2 bad input",
+    )
+    doctor.add_argument("job", metavar="JOB", nargs="?", help="a job file, whose command is then checked too")
+    _add_cluster_flags(doctor)
+    doctor.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="replace a key of the job")
+    doctor.add_argument("--cpu", action="store_true", help="use logical GPUs, and leave NVML out")
+    doctor.add_argument(
+        "--address",
+        metavar="A",
+        help="a running Ray cluster (default: RAY_ADDRESS, Slurm's allocation, or this machine)",
+    )
+
     check = command("check-log", "Show how a trainer's log would be read.", "FILE --metric NAME [options]")
     check.add_argument("file", metavar="FILE", help="the log")
     check.add_argument("--metric", metavar="NAME", help="the label of the figure, such as tokens/s")

@@ -72,6 +72,8 @@ class Trial:
     repeat_of: int | None = None
     """The number of the trial that this one measures again."""
     prediction: Prediction = Prediction()
+    reason: str = ""
+    """Why this layout was chosen. It is shown while the trial runs, and is not stored."""
 
 
 @dataclass(frozen=True)

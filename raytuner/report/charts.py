@@ -14,6 +14,7 @@ Figure = dict[str, Any]
 
 _BLUE, _GREEN, _AMBER, _RED, _GREY = "#2f6fde", "#12925b", "#d98a00", "#cf3f3f", "#8a93a3"
 _MOST_AXIS_CHARTS = 16
+_FAILED = "failed"
 
 
 def _plain(value: object) -> str:
@@ -58,13 +59,19 @@ def _line(name: str, x: list[Any], y: list[Any], color: str, **style: Any) -> di
     }
 
 
-def _floor(run: RunEntry, ran: list[Standing]) -> float:
-    """Where failures are drawn: beyond the worst result."""
-    metrics = [standing.metric or 0 for standing in ran] or [0]
-    return min(0, *metrics) if run.maximize else 1.15 * max(metrics)
+def _with_failure_band(figure: Figure, failures: list[dict[str, Any]]) -> Figure:
+    """A failure has no speed, so failures get a strip of their own below the plot."""
+    if not any(trace["x"] for trace in failures):
+        return figure
+    band = {"domain": [0, 0.08], "type": "category", "automargin": True, "fixedrange": True}
+    figure["layout"]["yaxis"]["domain"], figure["layout"]["xaxis"]["anchor"] = [0.15, 1], "y2"
+    strip = {"type": "rect", "xref": "paper", "yref": "paper", "x0": 0, "x1": 1, "y0": 0, "y1": 0.08, "layer": "below"}
+    figure["layout"] |= {"yaxis2": band, "shapes": [strip | {"fillcolor": "#fbeeee", "line": {"width": 0}}]}
+    figure["data"] += [trace | {"yaxis": "y2"} for trace in failures]
+    return figure
 
 
-def best_so_far(history: History, run: RunEntry, ran: list[Standing]) -> Figure:
+def best_so_far(history: History, run: RunEntry) -> Figure:
     minutes, best = 0.0, None
     steps: list[tuple[float, float]] = []
     successes, failures = [], []
@@ -72,15 +79,16 @@ def best_so_far(history: History, run: RunEntry, ran: list[Standing]) -> Figure:
         minutes = round(minutes + each.outcome.duration_s * each.layout.num_gpus / 60, 4)
         value = each.metric
         if value is None:
-            failures.append((minutes, _floor(run, ran), each))
+            failures.append((minutes, _FAILED, each))
         elif each.trial.kind != Kind.PROBE:
             successes.append((minutes, value, each))
             if not each.trial.repeat_of and history.is_within_limit(Standing([each])):
                 best = value if best is None else (max if run.maximize else min)(best, value)
         steps += [] if best is None else [(minutes, best)]
     line = _line("best so far", [x for x, _ in steps], [y for _, y in steps], _GREEN, shape="hv")
-    traces = [line, _points("trial", successes, _BLUE), _points("failed", failures, _RED, "x")]
-    return _figure("Best so far against GPU time", "GPU-minutes", run.metric, traces, xaxis={"rangemode": "tozero"})
+    traces = [line, _points("trial", successes, _BLUE)]
+    figure = _figure("Best so far against GPU time", "GPU-minutes", run.metric, traces, xaxis={"rangemode": "tozero"})
+    return _with_failure_band(figure, [_points("failed", failures, _RED, "x")])
 
 
 def speed_and_memory(history: History, run: RunEntry, ran: list[Standing], winner: Standing | None) -> Figure:
@@ -93,12 +101,11 @@ def speed_and_memory(history: History, run: RunEntry, ran: list[Standing], winne
     def at(standings: list[Standing]) -> list[tuple[Any, Any, Measurement]]:
         return [(round(s.peak_memory_mib / unit_mib, 2), s.metric, s.deciding) for s in standings if s.peak_memory_mib]
 
-    floor = _floor(run, ran)
     failed = [standing.deciding for standing in history.standings() if standing.status != "ok"]
     # What a failed trial would have needed is unknown; it is drawn at the most that it was seen to hold.
     out_of_memory, other = (
         [
-            (round((t.outcome.peak_memory_mib or most_mib) / unit_mib, 2), floor, t)
+            (round((t.outcome.peak_memory_mib or most_mib) / unit_mib, 2), _FAILED, t)
             for t in failed
             if (t.outcome.status == "oom") == is_oom
         ]
@@ -107,13 +114,13 @@ def speed_and_memory(history: History, run: RunEntry, ran: list[Standing], winne
     traces = [
         _points("ran", at(ran), _BLUE),
         _points("winner", at([winner] if winner else []), _GREEN, "star", 16),
-        _points("out of memory", out_of_memory, _AMBER, "x"),
-        _points("other failure", other, _RED, "x"),
     ]
-    if limit_mib:
-        span = [floor, *(standing.metric or 0 for standing in ran)]
+    if limit_mib and ran:
+        span = [(standing.metric or 0) * factor for standing in ran for factor in (0.98, 1.02)]
         traces.append(_line("limit", [limit_mib / unit_mib] * 2, [min(span), max(span)], _RED, dash="dash"))
-    return _figure("Speed against memory", f"peak {'resident ' * is_resident}memory, {unit}", run.metric, traces)
+    figure = _figure("Speed against memory", f"peak {'resident ' * is_resident}memory, {unit}", run.metric, traces)
+    failures = [_points("out of memory", out_of_memory, _AMBER, "x"), _points("other failure", other, _RED, "x")]
+    return _with_failure_band(figure, failures)
 
 
 def predicted_and_measured(run: RunEntry, ran: list[Standing]) -> list[Figure]:
@@ -150,8 +157,10 @@ def axis_effects(run: RunEntry, ran: list[Standing]) -> list[Figure]:
         points = [(_plain(value), s.metric, s.deciding) for value in order for s in groups[value]]
         tops = [(_plain(value), groups[value][0].metric, groups[value][0].deciding) for value in order]
         traces = [_points("trial", points, _BLUE, size=7), _points("best", tops, _GREEN, "diamond", 11)]
-        figures.append(_figure(axis, "", run.metric, traces, xaxis={"type": "category"}, showlegend=False))
-    return figures[:_MOST_AXIS_CHARTS]
+        bests = [metric or 0 for _, metric, _ in tops]
+        figure = _figure(axis, "", run.metric, traces, xaxis={"type": "category"}, showlegend=False)
+        figures.append((max(bests) - min(bests), figure))
+    return [figure for _, figure in sorted(figures, key=lambda pair: -pair[0])[:_MOST_AXIS_CHARTS]]
 
 
 def _shown_value(layout: Candidate, name: str) -> Any:

@@ -3,6 +3,7 @@
 from raytuner.core.history import History
 from raytuner.core.labels import layout_label
 from raytuner.core.measurement import Trial
+from raytuner.core.wording import counted
 from raytuner.report import formatting
 from raytuner.search.trial_queue import TrialProgress
 
@@ -22,11 +23,12 @@ def trial_line(trial: Trial, progress: TrialProgress, history: History) -> str:
     if progress.silent_s > _SILENT_FROM_S:
         quote = f", after: {progress.last_line[:_LONGEST_QUOTE_CHARS]}" if progress.last_line else ""
         parts.append(f"silent for {progress.silent_s:.0f} s{quote}")
-    return ", ".join(parts)
+    return f"{', '.join(parts)} | {trial.reason}"
 
 
-def search_line(history: History) -> str:
+def search_line(history: History, trials_to_go: int) -> str:
+    left = f"about {counted(trials_to_go, 'more trial')} to go" if trials_to_go else "only the closing checks are left"
     if (best := history.best()) is None:
-        return ""
+        return left
     speed = f"{history.objective.metric.name} {formatting.figure(best.metric)}"
-    return f"best so far: #{best.first.trial.number} {layout_label(best.layout)}, {speed}"
+    return f"best so far: #{best.first.trial.number} {layout_label(best.layout)}, {speed}; {left}"

@@ -13,6 +13,7 @@ from raytuner.core.secrets import hide_secrets
 from raytuner.core.wording import counted
 from raytuner.report import charts, formatting
 from raytuner.report.costs import cost_sentences
+from raytuner.report.insights import insights
 from raytuner.report.margins import Margin, margins
 from raytuner.store.entries import RunEntry
 from raytuner.store.safe_writes import replace_file
@@ -27,7 +28,7 @@ def write_report(history: History, run: RunEntry, ending: dict[str, Any], path: 
     ran, winner = history.ranking(), next(iter(history.contenders()), None)
     figures = {
         "overview": [
-            charts.best_so_far(history, run, ran),
+            charts.best_so_far(history, run),
             charts.speed_and_memory(history, run, ran, winner),
             *charts.predicted_and_measured(run, ran),
         ],
@@ -39,6 +40,7 @@ def write_report(history: History, run: RunEntry, ending: dict[str, Any], path: 
         + "".join(
             f'<p class="cost">{escape(text)}</p>' for text in (*cost_sentences(history, run), *run.earlier_results)
         ),
+        insights=insights(history, ending.get("explanation")),
         metric=escape(run.metric),
         rows="\n".join(_row(trial) for trial in _table_order(history, run)),
         # No text from a log can then close the script element.

@@ -92,6 +92,17 @@ class SearchEngine:
             return None
         return f"the task_limit of {self.history.task_limit} trials is reached"
 
+    @property
+    def trials_to_go(self) -> int:
+        """About how many more the strategy will ask for, apart from the closing checks."""
+        left = min(int(self.availability.available.sum()), self.history.trials_left - len(self.availability.pending))
+        guess = self._strategy.trials_to_go if self._strategy else None
+        return max(left if guess is None else min(guess, left), 0)
+
+    @property
+    def chance_of_gain(self) -> float | None:
+        return self._strategy.chance_of_gain if self._strategy else None
+
     def ask(self) -> Candidate | None:
         self.take_results_from_study()
         availability, index = self.availability, None

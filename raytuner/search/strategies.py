@@ -16,6 +16,10 @@ class Strategy(ABC):
 
     stop_reason = EXHAUSTED
     """Why `choose` last gave None."""
+    trials_to_go: int | None = None
+    """A guess at how many more it will ask for. None if it takes all that are left."""
+    chance_of_gain: float | None = None
+    """That the most promising untried layout is worth having, as of the last choice."""
 
     @abstractmethod
     def choose(self) -> int | None:

@@ -1,5 +1,6 @@
 """`optuna`, the default strategy: a sampler chooses each trial, until the estimates promise no further gain."""
 
+import math
 from importlib.util import find_spec
 
 from optuna.samplers import BaseSampler
@@ -18,6 +19,8 @@ from raytuner.search.study_link import StudyLink
 _FEWEST_RESULTS = 3
 _UNLIKELY = 0.035
 """Low, as a missed winner costs weeks of training and one more trial costs minutes."""
+_FALL_PER_TRIAL, _USUAL_TRIALS = 1.6, 8
+"""How that chance usually falls, and how long a search usually is. They only serve to say how long it may go on."""
 _UNLIKELY_WHEN_FORETOLD = 0.1
 """Where earlier results have foretold the trials well, their silence on an untried layout is evidence too."""
 
@@ -47,9 +50,14 @@ class StudyStrategy(Strategy):
         if not (eligible := self._choice.eligible(study)).any():
             self.stop_reason = "in every layout that is left, the weights alone exceed the GPU's memory"
             return None
+        self.trials_to_go = (
+            _USUAL_TRIALS - len(self._history.measurements) if self._settings.stops_when_converged else None
+        )
         # A study cannot decline a trial once it is asked for one, so the decision to stop comes first.
         if self._settings.stops_when_converged and self._has_evidence():
             chance = float(self._physics.prospects(study, eligible).chance_of_gain.max())
+            self.chance_of_gain = chance
+            self.trials_to_go = math.ceil(math.log(max(chance / _UNLIKELY, 1), _FALL_PER_TRIAL))
             if chance < (_UNLIKELY_WHEN_FORETOLD if self._estimator.speeds.earlier_results_hold else _UNLIKELY):
                 self.stop_reason = (
                     f"{CONVERGED} more than {WORTHWHILE_GAIN:.0%} better (the most promising has a {chance:.0%} chance)"

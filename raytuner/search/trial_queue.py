@@ -184,10 +184,22 @@ class TrialQueue:
             self.listener.note(
                 f"#{trial.number} {f'repeats #{check.repeat_of}' if check.repeat_of else 'is added'}: {check.reason}"
             )
+        reason = check.reason or f"the {self.engine.settings.name} strategy's next choice"
         if layout.role == "layout" and not self.engine.space.settings.model.missing:
             estimate = self.engine.estimate(layout)
             expected = trial.prediction._replace(metric=estimate.metric, memory_mib=round(estimate.memory_mib, 1))
-            trial = replace(trial, prediction=expected)
+            trial, best = replace(trial, prediction=expected), self._history.best()
+            if self.engine.settings.name == "optuna" and not check.reason:
+                share = best and self.engine.estimate(best.layout).step_time_s / estimate.step_time_s
+                reason = (
+                    f"expected at {share:.0%} of the best, give or take {estimate.step_time_uncertainty:.0%}"
+                    if share
+                    else "the most promising by estimate"
+                )
+        trial = replace(
+            trial,
+            reason="your current layout" if layout == self.engine.phase.current_layout and not check.reason else reason,
+        )
         steps = limits.long_run_steps if check.kind in LONG_KINDS else None
         if self._results_of_this_run():
             return Attempt(trial, limits.trial_s, limits.stall_s, steps)

@@ -29,6 +29,7 @@ from raytuner.report.costs import cost_sentences
 from raytuner.report.margins import Margin, margins
 from raytuner.report.page import write_report
 from raytuner.report.terminal import Terminal
+from raytuner.search.explanation import explanation
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.session.options import Options, output_files
 from raytuner.session.progress import Progress
@@ -198,7 +199,9 @@ class _Session:
             winner = self._winner(leaders[0].layout, measured_entries(history, leaders[0]) | {"warnings": warnings})
             winner = winner._replace(margins=margins(history, run), costs=[*cost_sentences(history, run)])
         ending = journal.end_run(
-            queue.stop_reason or "", without_secrets(winner.entry, self._secrets) if winner else None
+            queue.stop_reason or "",
+            without_secrets(winner.entry, self._secrets) if winner else None,
+            explanation(self._engine),
         )
         write_report(history, run, ending, self._folder.report)
         return winner
@@ -222,7 +225,7 @@ class _Session:
             crashed = sum(each.status not in ("ok", "oom") for each in history.measurements)
             hint = f"; --retry-failed would run the {crashed} that failed again" if crashed else ""
             self.terminal.say(f"Resuming after {counted(len(history.measurements), 'finished trial')}{hint}")
-        progress = Progress(self.terminal, self._files, self._builder, history, run)
+        progress = Progress(self.terminal, self._files, self._builder, engine, run)
         queue = TrialQueue(engine, limits_of(job), journal.add, progress)
         queue.stop_reason = reason_it_converged(journal.found, run, job)
         queue.runs_first_trial_alone = any(editor.prepares_data_once for editor in self._builder.editors)
@@ -238,7 +241,7 @@ class _Session:
         # Tune is slow to import, so it is loaded only now, while Ray's workers start.
         from raytuner.tune.driver import run_trials
 
-        with self._site.stopping_in_time():
+        with self._site.watched():
             run_trials(queue, self._site, self._order_writer(), self._folder, self._options.callbacks)
 
     def _order_writer(self) -> OrderWriter:

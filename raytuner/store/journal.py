@@ -109,9 +109,11 @@ class Journal:
     def add(self, measurement: Measurement) -> None:
         self._append({"type": "trial", **asdict(TrialEntry.of(measurement))})
 
-    def end_run(self, reason: str, best: dict[str, Any] | None) -> dict[str, Any]:
+    def end_run(
+        self, reason: str, best: dict[str, Any] | None, explanation: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
         """Returns the entry."""
-        self._append(ending := {"type": "end", "reason": reason, "best": best})
+        self._append(ending := {"type": "end", "reason": reason, "best": best, "explanation": explanation})
         return ending
 
     def _append(self, entry: dict[str, Any]) -> None:

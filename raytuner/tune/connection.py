@@ -18,7 +18,10 @@ from raytuner.core.errors import InputError, RunError
 from raytuner.node.gpus import visible_devices
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 
+logger = logging.getLogger("raytuner")
+
 _START_LIMIT_S = 180
+_HEAD_CHECK_INTERVAL_S = 1
 _LONGEST_TEMP_DIR_CHARS = 16
 """Ray's sockets lie below it, and a socket's whole path may have 107 bytes."""
 _TOKEN = secrets.token_hex(32)
@@ -105,16 +108,26 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
 def _driver_settings(spans_hosts: bool) -> Iterator[None]:
     """Ray reads its settings once, and may have been imported before we set them."""
     import ray.tune  # noqa: F401  (slow, so it loads while the head starts)
-    from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, spans_hosts
-    AuthenticationTokenLoader.instance().reset_cache()
+    try:
+        from ray._private import ray_constants
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+        before, forget_token = ray_constants.ENABLE_RAY_CLUSTER, AuthenticationTokenLoader.instance().reset_cache
+    except (ImportError, AttributeError) as error:
+        logger.warning(
+            "this release of Ray lacks a name that raytuner uses (%s); if Ray was imported first, it may not connect",
+            error,
+        )
+        yield
+        return
+    ray_constants.ENABLE_RAY_CLUSTER = spans_hosts
+    forget_token()
     try:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = before
-        AuthenticationTokenLoader.instance().reset_cache()
+        forget_token()
 
 
 def _await_address(head: ProcessTree) -> str:
@@ -178,3 +191,39 @@ def _connection(address: str, **options: str) -> Iterator[None]:
     finally:
         ray.shutdown()
         ray._private.worker._worker_logs_enabled = True
+
+
+def has_head_ended(address: str) -> bool:
+    """A link that is merely down gives no refusal. Ray has its own limit for that."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
+@contextlib.contextmanager
+def watching_the_head(is_ours: bool) -> Iterator[None]:
+    """Without its head, Ray blocks for a minute and then ends this process with no word of what to do."""
+    import ray
+
+    address, has_ended = ray.get_runtime_context().gcs_address, threading.Event()
+
+    def watch() -> None:
+        while not has_ended.wait(_HEAD_CHECK_INTERVAL_S):
+            if has_head_ended(address) and not has_ended.is_set():
+                logger.warning(
+                    "Ray's head at %s has ended. Finished trials are kept, and the same command resumes", address
+                )
+                if is_ours:
+                    # No call into Ray would return. The guardians end all else, and the live display hid the cursor.
+                    print("\x1b[?25h" * sys.stdout.isatty(), end="", flush=True)
+                    os._exit(1)
+                return
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()

@@ -19,7 +19,9 @@ _NODE_OPTIONS = {
 
 def _set_node_options() -> None:
     """`ray start` has flags for these, but `ray.init` has no arguments."""
-    parameters = ray._private.parameter.RayParams
+    if (parameters := getattr(getattr(ray._private, "parameter", None), "RayParams", None)) is None:
+        print("This release of Ray has no RayParams, so its head takes the stock port for its agent.", flush=True)
+        return
     known = inspect.signature(parameters).parameters
     options = {name: value for name, value in _NODE_OPTIONS.items() if name in known}
     parameters.__init__ = partialmethod(parameters.__init__, **options)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from raytuner.core.wording import counted
 from raytuner.job.settings import Limits
 from raytuner.node.gpus import find_gpus, visible_devices, with_local_gpus
 from raytuner.node.slurm import Allocation
-from raytuner.tune.connection import attached_ray, local_ray, user_environment
+from raytuner.tune.connection import attached_ray, local_ray, user_environment, watching_the_head
 
 logger = logging.getLogger("raytuner")
 
@@ -61,6 +62,10 @@ class Site(contextlib.ExitStack):
         self._allocation = None if address or is_ray_running() else allocation
         self._spans_allocation = bool(self._allocation and not self._allocation.is_only_this_host and not devices)
         self._is_attached = bool(address) or is_ray_running() or self._spans_allocation
+
+    @property
+    def is_cluster(self) -> bool:
+        return self._is_attached
 
     def survey(self) -> ClusterRequest:
         """Returns the request, with what it left open filled in from the GPUs at hand."""
@@ -152,13 +157,14 @@ class Site(contextlib.ExitStack):
                 raise RunError(f"no GPUs for the training within max_wait_time: {self.waiting_note(candidate)}")
         return group
 
-    def stopping_in_time(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
         """For the search alone. The real training is left to save its checkpoint as it sees fit."""
-        if self._allocation is None:
-            return contextlib.nullcontext()
         from raytuner.tune.slurm_ray import stopping_in_time
 
-        return stopping_in_time(self._allocation)
+        in_time = stopping_in_time(self._allocation) if self._allocation else contextlib.nullcontext()
+        with watching_the_head(is_ours=self._spans_allocation or not self._is_attached), in_time:
+            yield
 
     def _take_allocation(self, allocation: Allocation) -> None:
         if self._spans_allocation and (self._cluster.nodes or 1) > len(allocation.hosts):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from raytuner.node.gpus import visible_devices
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
+from raytuner.tune.connection import has_head_ended
 
 _PRESTARTED_WORKERS = 2
 _HEAD_CHECK_INTERVAL_S = 2
@@ -35,17 +36,8 @@ def ray_start(ip: str, gpus: int, temp_dir: str) -> list[str]:
     ]
 
 
-def _has_head_ended(host: str, port: int) -> bool:
-    """A link that is merely down gives no refusal. Ray has its own limit for that."""
-    try:
-        socket.create_connection((host, port), timeout=_HEAD_CHECK_INTERVAL_S).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False
-
-
 def main(address: str, temp_dir: str, logical_gpus: str) -> int:
-    host, _, port = address.rpartition(":")
+    host = address.rpartition(":")[0]
     devices = [str(index) for index in range(int(logical_gpus))] or visible_devices()
     Path(temp_dir).mkdir(mode=0o700, exist_ok=True)
     if Path(temp_dir).stat().st_uid != os.getuid():
@@ -55,7 +47,7 @@ def main(address: str, temp_dir: str, logical_gpus: str) -> int:
     # Below a guardian, Ray ends with this process however Slurm ends it.
     ray = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], temp_dir)
     (output,) = ray.output_fds
-    while not ray.exit_codes and not _has_head_ended(host, int(port)):
+    while not ray.exit_codes and not has_head_ended(address):
         if is_readable(output, _HEAD_CHECK_INTERVAL_S):
             os.write(sys.stdout.fileno(), os.read(output, 1 << 16))
         if is_readable(ray.events_fd, 0):

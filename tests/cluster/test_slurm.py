@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -110,3 +111,58 @@ def test_a_gloo_training_on_two_hosts_is_tuned_and_its_script_submitted(folder):
     assert "train.sbatch" in output_when_ended(folder, submit(line))
     job_id = slurm("sbatch", "--parsable", "--export=ALL,GLOO_SOCKET_IFNAME=eth0", "out/best/train.sbatch")
     assert "step 12 |" in output_when_ended(folder, job_id)
+
+
+def test_the_doctor_examines_both_hosts(folder):
+    output = output_when_ended(
+        folder, submit("raytuner doctor job.json --cpu --gpus-per-node 1 --set env.GLOO_SOCKET_IFNAME=eth0")
+    )
+    assert "h1: " in output and "h2: " in output and "among 2 ranks on 2 nodes reached" in output, output
+
+
+def test_the_final_trainings_files_stay_on_both_hosts(folder):
+    command = "sh -c 'echo weights > {trial_dir}/checkpoint; echo tokens/s: {micro_batch_size}'"
+    keys = "--set run_best=true --set best_cfg_dir=/tmp/final"
+    output = output_when_ended(folder, submit(f"raytuner run job.json --cpu --out out {keys} -- {command}"))
+    assert [slurm("on-host", host, "cat", "/tmp/final/checkpoint") for host in ("h1", "h2")] == ["weights"] * 2, output
+
+
+def held_search(folder):
+    """One that has a result, and is in the middle of its second trial."""
+    (folder / "hold").touch()
+    job_id = submit("raytuner run job.json --cpu --out out; echo exit $?")
+    wait_until(lambda: len(ranks(folder)) == 8, 300)
+    return job_id
+
+
+def set_link_of_h2(state):
+    slurm("on-host", "h2", "ip", "link", "set", "eth0", state)
+
+
+def test_a_link_that_is_cut_for_five_seconds_costs_nothing(folder):
+    job_id = held_search(folder)
+    set_link_of_h2("down")
+    time.sleep(5)
+    set_link_of_h2("up")
+    (folder / "hold").unlink()
+    assert "exit 0" in output_when_ended(folder, job_id) and len(ranks(folder)) == 8
+
+
+def test_a_killed_head_ends_the_search_with_the_way_to_resume(folder):
+    job_id = held_search(folder)
+    (head,) = (process for process in ray_processes() if process.info["name"] == "gcs_server")
+    head.kill()
+    output = output_when_ended(folder, job_id)
+    assert "head at" in output and "the same command resumes" in output and "exit 1" in output
+
+
+def test_a_link_that_is_cut_for_good_ends_the_search_and_blames_no_layout(folder):
+    job_id = held_search(folder)
+    set_link_of_h2("down")
+    try:
+        wait_until(lambda: "exit " in (folder / f"slurm-{job_id}.out").read_text(), 500)
+    finally:
+        set_link_of_h2("up")
+    output = (folder / f"slurm-{job_id}.out").read_text()
+    assert "the same command resumes" in output and "exit 1" in output, output
+    assert [row["status"] for row in read_csv(folder / "out/history.csv")] == ["ok"]

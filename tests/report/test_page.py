@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from raytuner.cli import main
 from raytuner.core.measurement import Outcome
+from raytuner.search.explanation import explanation
 from tests.support import make_job, stored_queue
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><b>$rows</b>'
@@ -32,7 +33,7 @@ def report(tmp_path):
     queue, journal = stored_queue(job, tmp_path)
     while attempt := queue.next_attempt():
         queue.complete(attempt, answer(attempt.trial.layout))
-    journal.end_run("done", {"shell_command": f"train {HOSTILE}"})
+    journal.end_run("done", {"shell_command": f"train {HOSTILE}"}, explanation(queue.engine))
     assert main(["report", str(tmp_path)]) == 0
     return tmp_path / "report.html"
 
@@ -50,6 +51,14 @@ def test_the_page_draws_sorts_and_keeps_text_as_text(report):
         assert page.locator("figure h3").all_inner_texts()[-2:] == ["micro_batch_size", "kernel"]
         page.wait_for_function("document.querySelectorAll('figure .scatterlayer .point').length > 20")
         assert page.locator("#overview figure").count() == 4
+        insights = page.inner_text("#insights")
+        assert all(
+            text in insights for text in (f"kernel={HOSTILE}", "step time goes", "compute", "activations", "ruled out")
+        )
+        failures = page.evaluate("document.querySelector('#overview .js-plotly-plot').data.at(-1)")
+        assert (failures["yaxis"], {*failures["y"]}) == ("y2", {"failed"})
+        page.set_viewport_size({"width": 375, "height": 700})
+        page.wait_for_function("document.documentElement.scrollWidth <= 375")
         assert HOSTILE in page.inner_text("#trials") and HOSTILE in page.inner_text("#axes")
 
         def column():

@@ -14,6 +14,7 @@ import torch.testing._internal.distributed.fake_pg  # Importing it registers the
 from torch.distributed import distributed_c10d as c10d
 
 _TYPICAL_VALUE = 0.02
+_FEW_VALUES = 64
 
 
 def fake_peers(rank: int, world_size: int, joined: Callable[[], None]) -> None:
@@ -58,17 +59,28 @@ def _fill_what_is_received() -> None:
     """An unwritten buffer may hold NaN, and a trainer that sees NaN may skip its steps and so need less memory."""
 
     def make_up(tensor: Any) -> None:
-        tensor.normal_(std=_TYPICAL_VALUE) if tensor.is_floating_point() else tensor.zero_()
+        if tensor.is_floating_point():
+            # The same numbers each time, or gathered weights would look as if they had been updated.
+            tensor.normal_(std=_TYPICAL_VALUE, generator=torch.Generator(tensor.device).manual_seed(0))
+        else:
+            tensor.zero_()
 
     def mend(tensor: Any) -> None:
-        # This rank often has the right values already, as when the root hands out weights that all ranks loaded.
+        # A few numbers, such as sizes or a loss scale, are best left as this rank worked them out.
         if tensor.is_floating_point():
-            tensor.nan_to_num_(0, 0, 0)
+            make_up(tensor) if tensor.numel() > _FEW_VALUES else tensor.nan_to_num_(0, 0, 0)
 
-    def scattered(group: Any, outputs: Any, inputs: Any = None, *rest: Any) -> bool:
+    def is_scattered_to(group: Any, outputs: Any, inputs: Any = None, *rest: Any) -> bool:
         return not (inputs and inputs[0])
 
-    for name, fill, applies in (("recv", make_up, None), ("scatter", make_up, scattered), ("broadcast", mend, None)):
+    def is_broadcast_to(group: Any, tensors: Any, root: Any = 0, *rest: Any) -> bool:
+        return bool(getattr(root, "rootRank", root) != group.rank())
+
+    for name, fill, applies in (
+        ("recv", make_up, None),
+        ("scatter", make_up, is_scattered_to),
+        ("broadcast", mend, is_broadcast_to),
+    ):
         setattr(dist.ProcessGroup, name, _filling(getattr(dist.ProcessGroup, name), fill, applies))
 
 

@@ -1,0 +1,111 @@
+"""What `raytuner doctor` finds on one machine."""
+
+import contextlib
+import os
+import platform
+import shutil
+import socket
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import pynvml
+
+from raytuner.core.errors import RunError
+from raytuner.node.gpus import Gpu, find_gpus, visible_devices
+
+_PACKAGES = ("raytuner", "ray", "torch", "transformers", "deepspeed", "megatron-core", "torchtitan", "lightning")
+_LEAST_SHARED_MEMORY_MIB = 1024
+
+
+class Problem(NamedTuple):
+    what: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job's command needs on every node."""
+
+    program: str = ""
+    search_path: str | None = None
+    cwd: str = ""
+    files: tuple[str, ...] = ()
+
+
+@dataclass
+class NodeFindings:
+    host: str
+    gpus: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def inspect_node(needs: Needs, wants_gpus: bool) -> NodeFindings:
+    findings = NodeFindings(socket.gethostname(), versions={"Python": platform.python_version()})
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            findings.versions[package] = metadata.version(package)
+    if wants_gpus:
+        _inspect_gpus(findings)
+    findings.problems += [*_shared_memory_problems(), *_command_problems(needs)]
+    return findings
+
+
+def _inspect_gpus(findings: NodeFindings) -> None:
+    try:
+        pynvml.nvmlInit()
+        findings.versions["driver"] = pynvml.nvmlSystemGetDriverVersion()
+        gpus = find_gpus(visible_devices())
+    except pynvml.NVMLError as error:
+        fix = "check the driver with nvidia-smi, and give a container its GPUs; without any, pass --cpu"
+        findings.problems.append(Problem(f"NVML does not work: {error}", fix))
+        return
+    except RunError as error:
+        findings.problems.append(Problem(str(error), "correct or unset CUDA_VISIBLE_DEVICES"))
+        return
+    findings.gpus = [f"{gpu.name}, {gpu.memory_mib / 1024:.0f} GiB" for gpu in gpus]
+    if not gpus:
+        findings.problems.append(Problem("no GPU is visible", "unset CUDA_VISIBLE_DEVICES, or ask Slurm for GPUs"))
+    if len({gpu.uuid for gpu in gpus}) < len(gpus):
+        findings.problems.append(Problem("CUDA_VISIBLE_DEVICES names one GPU twice", "list each GPU once"))
+    findings.problems += [_busy(gpu) for gpu in gpus if gpu.is_busy()]
+
+
+def _busy(gpu: Gpu) -> Problem:
+    pids = []
+    with contextlib.suppress(pynvml.NVMLError):
+        pids = [str(process.pid) for process in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu.handle)]
+    owners = f" (process {', '.join(pids)})" if pids else ""
+    name = gpu.uuid if gpu.index is None else gpu.index
+    return Problem(
+        f"GPU {name} already holds {gpu.used_mib() or 0:,.0f} MiB{owners}",
+        "wait for that work, or leave the GPU out of CUDA_VISIBLE_DEVICES",
+    )
+
+
+def _shared_memory_problems() -> list[Problem]:
+    free_mib = shutil.disk_usage("/dev/shm").free / 2**20 if Path("/dev/shm").is_dir() else 0
+    if free_mib >= _LEAST_SHARED_MEMORY_MIB:
+        return []
+    what = f"/dev/shm has {free_mib:,.0f} MiB free, and NCCL, data loaders and Ray all use it"
+    return [Problem(what, "give the container --shm-size=16g, or mount a memory volume there")]
+
+
+def _command_problems(needs: Needs) -> list[Problem]:
+    if not needs.program:
+        return []
+    if not Path(needs.cwd).is_dir():
+        return [Problem(f"the working directory {needs.cwd} does not exist", "make it on every node, or set cwd")]
+    program = str(Path(needs.cwd, needs.program)) if os.sep in needs.program else needs.program
+    problems = [
+        Problem(f"{name} is not in {needs.cwd}", "put it on every node")
+        for name in needs.files
+        if not Path(needs.cwd, name).exists()
+    ]
+    if not shutil.which(program, path=needs.search_path):
+        problems.insert(
+            0, Problem(f"the program {needs.program!r} was not found", "activate the trainer's environment first")
+        )
+    return problems

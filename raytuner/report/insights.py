@@ -1,0 +1,65 @@
+"""The part of the report that explains the winner: where its time and memory go, and how sure the search is."""
+
+from html import escape
+from typing import Any
+
+from raytuner.core.history import History
+from raytuner.core.labels import layout_label
+from raytuner.report import formatting
+
+_LEADERS_SHOWN = 5
+_SMALLEST_SHARE_SHOWN = 0.005
+
+
+def insights(history: History, explanation: dict[str, Any] | None) -> str:
+    """`explanation` is the journal's, which a run that has not ended lacks."""
+    cards = [_leaders(history)] if history.contenders() else []
+    if explanation:
+        mfu = "" if explanation["mfu"] is None else f" The measured speed is an MFU of {explanation['mfu']:.0%}."
+        note = "By the estimates, calibrated on the trials. It was not profiled."
+        cards += [
+            _certainty(explanation),
+            _shares("Where the winner's step time goes", explanation["time_shares"], note + mfu),
+            _shares("Where its memory goes", explanation["memory_shares"], note),
+        ]
+    return "".join(cards)
+
+
+def _card(title: str, note: str, rows: list[list[str]]) -> str:
+    """The cells are HTML already. The first of each row is text, and the others are numbers."""
+    body = "".join(
+        f"<tr><td>{first}</td>" + "".join(f'<td class="number">{cell}</td>' for cell in rest) + "</tr>"
+        for first, *rest in rows
+    )
+    return f'<section><h3>{escape(title)}</h3><p class="note">{escape(note)}</p><table>{body}</table></section>'
+
+
+def _leaders(history: History) -> str:
+    rows = [
+        [
+            escape(layout_label(leader.layout)),
+            formatting.figure(leader.metric),
+            "" if leader.error is None else f"&plusmn; {2 * leader.error:.1%}",
+        ]
+        for leader in history.contenders()[:_LEADERS_SHOWN]
+    ]
+    return _card("The leaders", "With two standard errors, from the readings within their runs.", rows)
+
+
+def _certainty(explanation: dict[str, Any]) -> str:
+    chance, rows = explanation["chance_of_gain"], explanation["untried"]
+    note = "Every layout was tried or ruled out."
+    if rows:
+        note = "" if chance is None else f"The most promising one has a {chance:.0%} chance to be over 2% better. "
+        note += "These are their expected speeds against the winner's, and their chances to fit."
+    cells = [[escape(label), f"{share:.0%} &plusmn; {error:.0%}", f"{fits:.0%}"] for label, share, error, fits in rows]
+    return _card("The best untried layouts", note, cells)
+
+
+def _shares(title: str, shares: dict[str, float], note: str) -> str:
+    shown = sorted(((share, name) for name, share in shares.items() if share >= _SMALLEST_SHARE_SHOWN), reverse=True)
+    rows = [
+        [f'{escape(name.replace("_", " "))}<div class="bar" style="width: {share:.1%}"></div>', f"{share:.0%}"]
+        for share, name in shown
+    ]
+    return _card(title, note, rows)
