@@ -6,7 +6,7 @@ INSTALL := .venv/bin/pip install --quiet --no-compile
 # A few files are for a newer Python and do not compile; pip passes over those too.
 COMPILE := .venv/bin/python -m compileall -qq -j0 -x '/tests/|/ray/rllib/' .venv/lib raytuner || true
 
-.PHONY: demo lint test test-cluster test-gpu test-gpu-on-cpu test-install
+.PHONY: demo lint test test-cluster test-gpu test-gpu-on-cpu test-install test-slow
 
 demo: .venv/demo-installed
 	rm -rf raytuner-results/demo
@@ -19,7 +19,10 @@ lint: .venv/dev-installed
 	lint-imports --no-logo
 
 test: lint
-	pytest -n 2 --dist loadgroup
+	pytest -n 2 --dist loadgroup -m "not slow"
+
+test-slow: .venv/dev-installed
+	pytest -n 2 --dist loadgroup -m slow
 
 # This needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
 test-cluster: .venv/dev-installed

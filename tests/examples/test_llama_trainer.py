@@ -163,18 +163,21 @@ def test_the_loss_falls(single_process_losses):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_layout_matches_a_single_process(layout, rank_reports, single_process_losses):
     for report in rank_reports:
         assert report["losses"][layout] == pytest.approx(single_process_losses, abs=3e-6)
 
 
 @pytest.mark.parametrize("series", MEMORY_SERIES)
+@pytest.mark.slow
 def test_layout_saves_memory(series, rank_reports):
     peaks_mib = [max(report["peak_mib"][layout] for report in rank_reports) for layout in MEMORY_SERIES[series]]
     for index in range(1, len(peaks_mib)):
         assert 0 < peaks_mib[index] < 0.97 * peaks_mib[index - 1]
 
 
+@pytest.mark.slow
 def test_the_memory_estimate_matches_the_real_tensors(rank_reports):
     import raytuner
 
@@ -210,6 +213,7 @@ def test_one_rank_prints_steps_and_every_rank_its_memory(single_process_losses):
         assert re.fullmatch(rf"rank {index} peak_tensor_mib: [\d.]+", rank.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_the_memory_cap_fails_only_the_layout_that_is_too_large():
     flags = f"{MODEL} --intermediate-size 4096 --seq-length 128 --steps 1 --memory-cap-mib 200"
     (too_large,) = launch(TRAIN, f"{flags} --micro-batch-size 8")

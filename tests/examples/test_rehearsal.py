@@ -38,6 +38,7 @@ for step in range(50):
     "axes",
     [{"pp_degree": 2, "micro_batch_size": 4}, {"sharding_degree": 2, "sharding_stage": 3, "micro_batch_size": 4}],
 )
+@pytest.mark.slow
 def test_the_example_trainer_reaches_its_real_peak_alone(tmp_path, axes):
     command = [word for word in raytuner.load_job(LLAMA).command if word not in ("--memory-cap-mib", "42")]
     job = raytuner.load_job(LLAMA, {"command": command, "gpus_per_node": 2, "current_layout": {}})

@@ -38,6 +38,7 @@ def places(launches):
     return {(launch["env"]["STUB_NODE"], launch["env"]["CUDA_VISIBLE_DEVICES"]) for launch in launches}
 
 
+@pytest.mark.slow
 def test_a_real_training_spans_two_nodes_of_one_gpu_type(attached):
     flags = [
         "--nodes",
@@ -110,6 +111,7 @@ def test_an_address_where_nothing_listens(stub):
     assert "no Ray head answers" in stub.run("--address", f"127.0.0.1:{free_ports(1)[0]}", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_trial_outlives_its_worker_its_trainable_and_its_node(attached, cluster):
     """Last in this file, as it takes a node away."""
     attached.write(nodes=1, mp_degree=2, micro_batch_size=[1, 2], max_retries=3, max_concurrent_trials=1)

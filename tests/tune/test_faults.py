@@ -100,6 +100,7 @@ def test_busy_gpus_and_host_memory_are_not_held_against_a_layout(stub):
 
 
 @pytest.mark.usefixtures("on_shared_ray")
+@pytest.mark.slow
 def test_a_flood_of_output_leaves_the_memory_flat(stub):
     stub.write(gpus_per_node=1, model_cfg={"num_layers": 1, "global_batch_size": 4}, max_stall_time=5)
     stub.script(

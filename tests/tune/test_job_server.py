@@ -3,9 +3,12 @@
 import os
 import subprocess
 
+import pytest
+
 from tests.ray_cluster import running_cluster
 
 
+@pytest.mark.slow
 def test_ray_job_submit(stub):
     stub.write(task_limit=2, gpus_per_node=None)
     with running_cluster({"num_gpus": 2, "devices": "0,1"}, job_server=True) as cluster:

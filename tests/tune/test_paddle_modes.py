@@ -50,6 +50,7 @@ def test_etcd_gets_an_explanation(stub):
 
 
 @pytest.mark.usefixtures("on_shared_ray")
+@pytest.mark.slow
 def test_gbs_probes_and_then_searches_with_the_batch_found(stub):
     command = [*stub.command, "--pp", "{pp_degree}", "--mbs", "{micro_batch_size}", "--gbs", "{global_batch_size}"]
     stub.write(command=command, mp_degree=1, model_cfg={"num_layers": 4, "global_batch_size": "auto"})
@@ -64,6 +65,7 @@ def test_gbs_probes_and_then_searches_with_the_batch_found(stub):
 
 
 @pytest.mark.usefixtures("on_shared_ray")
+@pytest.mark.slow
 def test_dp_estimation_times_replicas_on_the_gpus_they_need(stub):
     algo = {
         "name": "dp_estimation",
@@ -115,6 +117,7 @@ def test_a_saved_plan_is_reused_and_a_history_feeds_customize(stub):
     assert [launch["flags"]["mbs"] for launch in stub.launches()[6:]] == ["4", "2", "2", "1", "1"]
 
 
+@pytest.mark.slow
 def test_a_real_paddle_training(stub):
     shutil.copytree(ROOT / "examples/paddle", stub.folder, dirs_exist_ok=True)
     result = stub.run(
