@@ -41,7 +41,7 @@ def test_the_kind_of_a_trial_decides_whether_it_is_charged_and_whether_it_may_wi
         history.add(measured(mbs, Outcome("ok", float(mbs)), kind))
         charged |= {kind} if history.trials_left < trials_left else set()
         ranked |= {kind} if history.best().metric == mbs else set()
-    assert set(Kind) - charged == {Kind.PROBE, Kind.EARLIER}
+    assert set(Kind) - charged == {Kind.PROBE, Kind.EARLIER, Kind.REHEARSAL}
     assert ranked == {Kind.SEARCH, Kind.REPEAT, Kind.RECHECK, Kind.CONFIRM, Kind.REPLICA}
 
 
