@@ -25,10 +25,9 @@ _HEAD_CHECK_INTERVAL_S = 1
 _LONGEST_TEMP_DIR_CHARS = 16
 """Ray's sockets lie below it, and a socket's whole path may have 107 bytes."""
 _TOKEN = secrets.token_hex(32)
-SPANS_HOSTS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 _PRIVATE = {
     # Keeps Ray on loopback; otherwise it finds its address by a route to a public DNS server.
-    SPANS_HOSTS: "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_AUTH_MODE": "token",
@@ -78,7 +77,7 @@ def scratch_folder() -> str:
 def own_cluster(address: str) -> Iterator[None]:
     """Joins a head that this process started on this machine's own address, with `private_head_environment`."""
     joined = _connection(address, _node_ip_address=address.rpartition(":")[0])
-    with environment(_PRIVATE | {SPANS_HOSTS: "1"}), _driver_settings(spans_hosts=True), joined:
+    with environment(_PRIVATE), _driver_settings(), joined:
         yield
 
 
@@ -97,7 +96,7 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
     head = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], scratch)
     _user_environment = dict(os.environ)
     try:
-        with environment(_PRIVATE), _driver_settings(spans_hosts=False), _connection(_await_address(head)):
+        with environment(_PRIVATE), _driver_settings(), _connection(_await_address(head)):
             yield
     finally:
         _user_environment = None
@@ -105,7 +104,7 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
 
 
 @contextlib.contextmanager
-def _driver_settings(spans_hosts: bool) -> Iterator[None]:
+def _driver_settings() -> Iterator[None]:
     """Ray reads its settings once, and may have been imported before we set them."""
     import ray.tune  # noqa: F401  (slow, so it loads while the head starts)
 
@@ -121,7 +120,7 @@ def _driver_settings(spans_hosts: bool) -> Iterator[None]:
         )
         yield
         return
-    ray_constants.ENABLE_RAY_CLUSTER = spans_hosts
+    ray_constants.ENABLE_RAY_CLUSTER = False
     forget_token()
     try:
         yield

@@ -21,19 +21,12 @@ def address_towards(host: str) -> str:
 
 
 def ray_start(ip: str, gpus: int, temp_dir: str) -> list[str]:
-    """Every port is chosen freely, so that two searches can share a node. Given its address, Ray looks for none."""
-    options = {"node-ip-address": ip, "num-gpus": gpus, "num-cpus": _PRESTARTED_WORKERS, "temp-dir": temp_dir}
+    """Every port is chosen freely, so that two searches can share a node."""
+    options = {"num-gpus": gpus, "num-cpus": _PRESTARTED_WORKERS, "temp-dir": temp_dir}
     options |= dict.fromkeys(("min-worker-port", "max-worker-port", "dashboard-agent-listen-port"), 0)
     options |= {"object-store-memory": 2**28, "include-log-monitor": "false"}
-    return [
-        sys.executable,
-        "-P",
-        "-m",
-        "ray.scripts.scripts",
-        "start",
-        "--block",
-        *(f"--{n}={v}" for n, v in options.items()),
-    ]
+    script = str(Path(__file__).with_name("addressed_start.py"))
+    return [sys.executable, "-P", script, ip, "--block", *(f"--{name}={value}" for name, value in options.items())]
 
 
 def main(address: str, temp_dir: str, logical_gpus: str) -> int:

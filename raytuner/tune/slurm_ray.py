@@ -62,7 +62,7 @@ def slurm_ray(allocation: Allocation, logical_gpus: int) -> Iterator[None]:
     """The head runs beside the driver, which may be on a login node, and offers no GPU. `logical_gpus` may be 0."""
     scratch, deadline = connection.scratch_folder(), time.monotonic() + _START_LIMIT_S
     ip, (port, client_port) = _own_address(allocation), free_ports(2)
-    head_env = connection.private_head_environment(Path(scratch)) | {connection.SPANS_HOSTS: "1"}
+    head_env = connection.private_head_environment(Path(scratch))
     head_flags = [
         "--head",
         f"--port={port}",
