@@ -51,6 +51,7 @@ def test_the_example_trainer_reaches_its_real_peak_alone(tmp_path, axes):
         assert report.peak_bytes == pytest.approx(real[stage], rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_job_for_512_gpus_is_rehearsed_through_ray_and_informs_the_plan(stub):
     (stub.folder / "train.py").write_text(DDP_TRAINER)
     model = {"num_layers": 4, "hidden_size": 512, "seq_length": 256, "global_batch_size": 2048, "precision": "fp32"}

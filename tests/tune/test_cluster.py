@@ -74,6 +74,7 @@ def test_rays_limit_of_one_thread_does_not_reach_the_trainer(attached):
     assert attached.launches()[0]["env"].get("OMP_NUM_THREADS") == os.environ.get("OMP_NUM_THREADS")
 
 
+@pytest.mark.slow
 def test_small_trials_run_side_by_side_up_to_the_cap(attached):
     attached.write(
         nodes=1, gpus_per_node=1, max_concurrent_trials=3, model_cfg={"num_layers": 1, "global_batch_size": 8}

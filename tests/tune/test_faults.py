@@ -58,6 +58,7 @@ def test_a_killed_search_leaves_nothing_and_resumes(stub):
 
 
 @pytest.mark.usefixtures("on_shared_ray")
+@pytest.mark.slow
 def test_a_taken_port_is_retried_and_failures_are_retried_on_request(stub):
     stub.write(mp_degree=2, max_retries=1)
     stub.script(
@@ -77,6 +78,7 @@ def test_a_taken_port_is_retried_and_failures_are_retried_on_request(stub):
     assert [row["status"] for row in stub.history()] == ["ok"] * 3 and len(stub.launches()) == 7
 
 
+@pytest.mark.slow
 def test_busy_gpus_and_host_memory_are_not_held_against_a_layout(stub):
     (stub.folder / "fake").mkdir()
     (stub.folder / "fake/pynvml.py").write_text(FAKE_NVML)
@@ -125,6 +127,7 @@ def test_a_flood_of_output_leaves_the_memory_flat(stub):
 
 
 @pytest.mark.usefixtures("on_shared_ray")
+@pytest.mark.slow
 def test_a_full_disk_ends_the_search_with_its_results_kept(stub):
     stub.script({"when": {"mp": 2, "mbs": 2}, "start_s": 1})
     search = stub.start()

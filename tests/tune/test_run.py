@@ -54,6 +54,7 @@ def test_a_search_finds_the_best_and_resumes(stub):
     assert len([*stub.out.glob("earlier/1/trials/*")]) == 4
 
 
+@pytest.mark.slow
 def test_limits_end_trials_that_do_not_end(stub):
     stub.write(max_time_per_task=4, max_stall_time=2.5, nodes=2, gpus_per_node=1)
     stub.script(
