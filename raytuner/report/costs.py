@@ -34,7 +34,7 @@ def cost_sentences(history: History, run: RunEntry) -> Iterator[str]:
     tokens = rounded_count(budget.tokens)
     yield f"Training on {tokens} tokens should take {rough(hours / 24)} days, or {spent(hours * gpus)}."
     current = next((each for each in history.standings() if each.layout.as_dict() == run.current_layout), None)
-    if current is winner or (current and current.layout == winner.layout):
+    if current and current.layout == winner.layout:
         yield "Your current layout is the winner, so there is nothing to save."
     elif current and (before := _training_hours(history, current, budget)):
         verb, saved = "saves" if before >= hours else "takes a further", abs(before - hours)
