@@ -17,6 +17,7 @@ from pathlib import Path
 from raytuner.core.errors import InputError, RunError
 from raytuner.node.gpus import visible_devices
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
+from raytuner.tune.background_watch import watching
 
 logger = logging.getLogger("raytuner")
 
@@ -207,9 +208,9 @@ def watching_the_head(is_ours: bool) -> Iterator[None]:
     """Without its head, Ray blocks for a minute and then ends this process with no word of what to do."""
     import ray
 
-    address, has_ended = ray.get_runtime_context().gcs_address, threading.Event()
+    address = ray.get_runtime_context().gcs_address
 
-    def watch() -> None:
+    def watch(has_ended: threading.Event) -> None:
         while not has_ended.wait(_HEAD_CHECK_INTERVAL_S):
             if has_head_ended(address) and not has_ended.is_set():
                 logger.warning(
@@ -221,8 +222,5 @@ def watching_the_head(is_ours: bool) -> Iterator[None]:
                     os._exit(1)
                 return
 
-    threading.Thread(target=watch, daemon=True).start()
-    try:
+    with watching(watch):
         yield
-    finally:
-        has_ended.set()

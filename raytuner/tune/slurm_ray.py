@@ -17,6 +17,7 @@ from raytuner.node.node_run import free_ports
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 from raytuner.node.slurm import Allocation
 from raytuner.tune import connection
+from raytuner.tune.background_watch import watching
 from raytuner.tune.slurm_node import address_towards, ray_start
 
 logger = logging.getLogger("raytuner")
@@ -98,9 +99,8 @@ def slurm_ray(allocation: Allocation, logical_gpus: int) -> Iterator[None]:
 @contextlib.contextmanager
 def stopping_in_time(allocation: Allocation) -> Iterator[None]:
     """Interrupts the search shortly before Slurm would kill it, so that it can write its report."""
-    has_ended = threading.Event()
 
-    def watch() -> None:
+    def watch(has_ended: threading.Event) -> None:
         while (left_s := allocation.seconds_left()) is not None:
             if left_s <= _TIME_TO_STOP_S + 1:
                 logger.warning(
@@ -111,11 +111,8 @@ def stopping_in_time(allocation: Allocation) -> Iterator[None]:
             if has_ended.wait(min(left_s - _TIME_TO_STOP_S, _LIMIT_CHECK_INTERVAL_S)):
                 return
 
-    threading.Thread(target=watch, daemon=True).start()
-    try:
+    with watching(watch):
         yield
-    finally:
-        has_ended.set()
 
 
 def _own_address(allocation: Allocation) -> str:
