@@ -106,3 +106,27 @@ def test_a_journal_alone_gives_each_result_its_context(stored, monkeypatch):
     winner = stored_history(content, content.run).best().deciding
     assert (winner.trial.cluster.gpus, winner.trial.model.layer_count) == (4, 8)
     assert winner.seconds_per_step == pytest.approx(16 * 256 / 38_200)
+
+
+@pytest.mark.parametrize("name", ["megatron", "trainer", "own"])
+def test_released_folders_of_jobs_with_a_framework_resume_with_nothing_rerun(stored, monkeypatch, capsys, name):
+    """The second has two config files, and the third an adapter that was written for the first release."""
+    monkeypatch.chdir(stored / "folder-2")
+    out = stored / f"folder-2/out-{name}"
+    history, best = (out / "history.csv").read_text(), json.loads((out / "best.json").read_text())
+    assert main(["run", f"{name}.yaml", "--cpu", "--out", str(out)]) == 0
+    printed = capsys.readouterr()
+    assert "Resuming after" in printed.out and "started" not in printed.out and printed.err == ""
+    assert (out / "history.csv").read_text() == history
+    now = json.loads((out / "best.json").read_text())
+    assert [now[key] for key in ("candidate", "metric")] == [best[key] for key in ("candidate", "metric")]
+    assert json.dumps(now["command"]) == json.dumps(best["command"]).replace(best["cwd"], now["cwd"])
+
+
+def test_the_plan_and_the_rehearsals_of_such_a_folder_are_reused(stored, monkeypatch, capsys):
+    monkeypatch.chdir(stored / "folder-2")
+    assert main(["run", "megatron.yaml", "--cpu", "--set", "tuner_load_path=plan.json"]) == 0
+    assert "no trial is needed" in capsys.readouterr().out
+    (stored / "folder-2/out-megatron/journal.jsonl").unlink()
+    assert main(["plan", "megatron.yaml", "--from", "out-megatron"]) == 0
+    assert "Took 2 rehearsals" in capsys.readouterr().out

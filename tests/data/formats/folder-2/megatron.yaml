@@ -1,0 +1,9 @@
+framework: megatron
+command: python stub.py --grad-reduce-in-bf16 --recompute-activations --save checkpoints
+model_cfg: {num_layers: 4, hidden_size: 256, num_attention_heads: 4, seq_length: 64, global_batch_size: 8}
+gpus_per_node: 2
+dp_degree: auto
+micro_batch_size: auto
+mp_degree: auto
+current_layout: {mp_degree: 2}
+tuner_save_path: plan.json
