@@ -21,8 +21,8 @@ from pathlib import Path
 
 import raytuner
 from raytuner import cli
-from raytuner.core.labels import layout_label
-from raytuner.wiring.public_search import engine_of
+from raytuner.api import engine_of
+from raytuner.core.candidate import layout_label
 
 ERRORS = ("speed", "memory")
 

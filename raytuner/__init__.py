@@ -4,13 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raytuner.api import Search, read_log
+    from raytuner.build import load_job
     from raytuner.core.candidate import Candidate
     from raytuner.core.errors import InputError
     from raytuner.job.schema import Job
     from raytuner.session.flow import tune_job
-    from raytuner.wiring.loading import load_job
-    from raytuner.wiring.log_reading import read_log
-    from raytuner.wiring.public_search import Search
 
 __version__ = "0.1.0"
 __all__ = ["Candidate", "InputError", "Job", "Search", "load_job", "read_log", "tune_job"]
@@ -20,9 +19,9 @@ _HOMES = {
     "Candidate": "core.candidate",
     "InputError": "core.errors",
     "Job": "job.schema",
-    "Search": "wiring.public_search",
-    "load_job": "wiring.loading",
-    "read_log": "wiring.log_reading",
+    "Search": "api",
+    "load_job": "build",
+    "read_log": "api",
     "tune_job": "session.flow",
 }
 

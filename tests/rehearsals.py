@@ -6,9 +6,9 @@ import subprocess
 import sys
 from importlib.resources import files
 
-from raytuner.frameworks.rehearsal import furthest_report, injected
+from raytuner.build import command_builder
 from raytuner.node.node_run import free_ports
-from raytuner.wiring.command_setup import command_builder
+from raytuner.rehearse.injection import furthest_report, injected
 
 # The CPU's allocator reports each call to a running profiler, which shares nothing with the rehearsal's own meter.
 _PROFILED = """
@@ -24,7 +24,7 @@ print("peak bytes", max(itertools.accumulate(e.nbytes() for e in events)))
 # For collectives in which gloo copies whole buffers, as NCCL does not. This counts the trainer's own tensors.
 _METERED = f"""
 import runpy, sys
-meter = runpy.run_path({str(files("raytuner.frameworks") / "injected/rehearsal_meters.py")!r})["CpuMeter"]()
+meter = runpy.run_path({str(files("raytuner") / "injected/rehearsal_meters.py")!r})["CpuMeter"]()
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 print("peak bytes", meter.peak_bytes)

@@ -4,14 +4,13 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from raytuner.core.measurement import measure
+from raytuner.build import log_format, search_engine
 from raytuner.job.splitting import limits_of
 from raytuner.logs.follower import LogFollower
 from raytuner.logs.verdict import has_finished_training, judge
+from raytuner.results.measurement import measure
 from raytuner.search.early_stop import has_run_long_enough, reason_to_stop
 from raytuner.search.trial_queue import TrialQueue
-from raytuner.wiring.command_setup import log_format
-from raytuner.wiring.search_setup import search_engine
 from tests.misbehaving_trainer import Crash, Hang
 
 

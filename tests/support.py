@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 
 import raytuner
+from raytuner.build import search_engine
 from raytuner.job.splitting import limits_of
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.session.resume import resume
 from raytuner.store.journal import Journal
-from raytuner.wiring.search_setup import search_engine
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"

@@ -10,9 +10,11 @@ import sys
 import pytest
 
 import raytuner
-from raytuner.cli import main, parse_arguments
-from raytuner.job.documents import parse_yaml
-from raytuner.job.schema import Job, ModelKeys
+from raytuner.cli import main
+from raytuner.cli.parser import parse_arguments
+from raytuner.core.documents import parse_yaml
+from raytuner.job.schema import Job
+from raytuner.model.keys import ModelKeys
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

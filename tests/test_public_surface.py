@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 import pytest
 
 import raytuner
-from raytuner.job.json_schema import SHIPPED_SCHEMA
+from raytuner.job.schema import SHIPPED_SCHEMA
 from tests import public_surface
 from tests.support import DATA, ROOT, make_job
 

@@ -8,7 +8,7 @@ from raytuner.command.config_files import ConfigFile
 from raytuner.command.launchers import starts_own_ranks
 from raytuner.command.placeholders import filled_command, filled_trial_args, passed_names
 from raytuner.command.rendered import Command, unescape_late
-from raytuner.command.slips import slips
+from raytuner.command.typos import slips
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.job.settings import CommandSettings

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytuner.core.errors import InputError
-from raytuner.core.wording import did_you_mean
-from raytuner.job.documents import MAX_JSON_BYTES, is_yaml, parse_json, parse_yaml
-from raytuner.job.text import read_text
+from raytuner.core.documents import MAX_JSON_BYTES, is_yaml, parse_json, parse_yaml, read_text
+from raytuner.core.errors import InputError, did_you_mean
 
 # Where a path can stand inside a longer argument: --config=a.json, @a.json, "python t.py 'a.json'".
 _PATH_IN_TEXT = re.compile(r"""[^\s'"=@,;:]+|(?<=')[^']+(?=')|(?<=")[^"]+(?=")""")

@@ -1,62 +1,18 @@
 """A command while it is being edited for one layout, with the files that go with it."""
 
 import json
-import os
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from raytuner.command.config_files import ConfigFile, yaml_text
+from raytuner.command.config_files import yaml_text
 from raytuner.command.flags import Flags
-from raytuner.command.installed import Version, command_environment, installed_version
 from raytuner.command.launchers import split_command
 from raytuner.command.rendered import Command, late
-from raytuner.command.scripts import launch_script, text_of
+from raytuner.command.sources import Sources
 from raytuner.command.wrappers import without_variables
+from raytuner.core.documents import is_yaml, parse_json, parse_yaml
 from raytuner.core.errors import InputError
-from raytuner.job.documents import is_yaml, parse_json, parse_yaml
-from raytuner.job.settings import CommandSettings
-
-
-class Sources:
-    """What a command takes from this machine, each read once: a trial may be rendered on a node that lacks it."""
-
-    def __init__(self, settings: CommandSettings) -> None:
-        self._settings, self._cwd = settings, settings.working_directory
-        environment = command_environment(settings)
-        self.python_path = environment.get("PYTHONPATH", "")
-        self.script = launch_script(settings.words, self._cwd)
-        self.files: dict[str, ConfigFile | None] = {}
-        """By the user's spelling; None for a file that does not exist."""
-        self.passed_over: set[str] = set()
-        cache = environment.get("HF_HOME") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-        default = Path(cache).expanduser() / "accelerate/default_config.yaml"
-        self.default_accelerate_config = str(default) if default.is_file() else None
-        self._existing: dict[str, bool] = {}
-        self._versions: dict[str, Version | None] = {}
-
-    def read(self, spelling: str) -> ConfigFile | None:
-        if spelling not in self.files:
-            path = self._cwd / Path(spelling).expanduser()
-            self.files[spelling] = ConfigFile.read(path.resolve()) if path.is_file() else None
-        return self.files[spelling]
-
-    def text(self, spelling: str) -> str:
-        """Of a file that trials do not need. Empty if it cannot be read."""
-        return text_of(self._cwd / Path(spelling).expanduser()) or ""
-
-    def exists(self, spelling: str) -> bool:
-        return self._existing.setdefault(spelling, os.path.exists(self._cwd / spelling))  # noqa: PTH110
-
-    def version(self, package: str) -> Version | None:
-        if package not in self._versions:
-            self._versions[package] = installed_version(self._settings, package)
-        return self._versions[package]
-
-    def missing_files(self) -> list[str]:
-        """A message for each."""
-        absent = [spelling for spelling, file in self.files.items() if file is None]
-        return [f"the file {spelling!r} in the command does not exist in {self._cwd}" for spelling in absent]
 
 
 class Draft(Flags):

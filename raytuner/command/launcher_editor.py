@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from raytuner.command.builder import CommandEditor
-from raytuner.command.draft import Draft, Sources, rendered
+from raytuner.command.draft import Draft, rendered
 from raytuner.command.flags import Flags
 from raytuner.command.launchers import cluster_launcher_in, other_subcommand, split_command
 from raytuner.command.placeholders import filled_command
 from raytuner.command.placement import MEETING_POINT, TORCHRUN_PLACEMENT, place_launcher
 from raytuner.command.rendered import Command, late
+from raytuner.command.sources import Sources
 from raytuner.command.wrappers import Runnable, run_script_advice
 from raytuner.core.candidate import Candidate
 from raytuner.job.settings import CommandSettings

@@ -10,8 +10,7 @@ from raytuner.command.builder import CommandEditor
 from raytuner.command.flags import Flags
 from raytuner.command.rendered import Command, late
 from raytuner.command.scripts import launch_script
-from raytuner.core.candidate import Candidate
-from raytuner.core.labels import safe_name
+from raytuner.core.candidate import Candidate, safe_name
 from raytuner.job.settings import CommandSettings
 
 _PLACE = r"(?:dir|directory|folder|path|root)"

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytuner.command.flags import flag_name
+from raytuner.core.documents import MAX_JSON_BYTES, read_text
 from raytuner.core.errors import InputError
-from raytuner.job.documents import MAX_JSON_BYTES
-from raytuner.job.text import read_text
 
 SHELLS = {"sh", "bash", "zsh"}
 _COMMAND_OPTION = re.compile(r"-[leux]*c")

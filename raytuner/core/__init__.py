@@ -1,1 +1,1 @@
-"""The values that all other packages share: axes, layouts, models, clusters, measurements and their history."""
+"""What all other packages share: axes, layouts, clusters, errors, and the readers of users' files."""

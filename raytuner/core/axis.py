@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from raytuner.core.values import parse_bool, parse_choice, parse_whole
 
@@ -137,3 +137,15 @@ class Axis:
 
     def is_in_use(self, value: Any) -> bool:
         return value is not None and value != self.neutral
+
+
+@dataclass(frozen=True)
+class Range:
+    """Its repr goes into the fingerprint of saved plans, so its name and its fields must stay as they are."""
+
+    min: int
+    max: int
+
+
+Selector = Literal["auto"] | Range | tuple[Any, ...] | None
+"""What a job says of one axis. None means that it leaves the axis out."""

@@ -7,8 +7,7 @@ from typing import Any
 
 from raytuner.core.axis import Axis
 from raytuner.core.axis_table import AXES
-from raytuner.core.errors import InputError
-from raytuner.core.wording import did_you_mean
+from raytuner.core.errors import InputError, did_you_mean
 
 MAX_EXPRESSION_CHARS = 2000
 _MAX_MAGNITUDE = 1e30

@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any, cast
 
-from raytuner.core.errors import InputError
-from raytuner.core.wording import brief
+from raytuner.core.errors import InputError, brief
 
 MAX_WHOLE_NUMBER = 10**9
 

@@ -3,8 +3,7 @@
 import re
 
 from raytuner.discovery.arguments import Arguments, Fact
-from raytuner.job.config_layers import BLOCK_OF_LETTER
-from raytuner.job.layer_pattern import LayerKind, shortest_pattern
+from raytuner.model.layer_pattern import BLOCK_OF_LETTER, LayerKind, shortest_pattern
 
 _LATENT_DEFAULTS = {"kv_lora_rank": 32, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128}
 _MAMBA_DEFAULTS = {"mamba_state_dim": 128, "mamba_num_groups": 8, "mamba_head_dim": 64}

@@ -4,12 +4,12 @@ import json
 import logging
 import subprocess
 from dataclasses import replace
-from importlib.resources import files
 
-from raytuner.command.installed import command_environment, programs_folder
+from raytuner.command.sources import command_environment, programs_folder
 from raytuner.core.errors import InputError
 from raytuner.discovery.arguments import Fact
 from raytuner.discovery.training import Training, as_written
+from raytuner.injected import source_of
 from raytuner.job.schema import Job
 from raytuner.job.splitting import command_settings
 
@@ -22,7 +22,7 @@ def with_recipe(job: Job, training: Training) -> Training:
     """Raises InputError if the recipe cannot be loaded on this machine."""
     call, settings = as_written(job), command_settings(job)
     name, programs = [call.get("--module") or "", call.get("--config") or ""], programs_folder(settings)
-    source = files("raytuner.frameworks").joinpath("injected/torchtitan_reader.py").read_text()
+    source = source_of("torchtitan_reader")
     words = [str(programs / "python3") if programs else "python3", "-c", source, *name, str(training.ranks.total)]
     try:
         done = subprocess.run(

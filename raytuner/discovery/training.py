@@ -15,9 +15,9 @@ from raytuner.discovery.resources import stated_resources
 from raytuner.frameworks.huggingface import dialect_of
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.trainer_arguments import TrainerArguments
-from raytuner.job.model_config import model_shape
 from raytuner.job.schema import Job
 from raytuner.job.splitting import command_settings
+from raytuner.model.config_keys import model_shape
 
 logger = logging.getLogger("raytuner")
 

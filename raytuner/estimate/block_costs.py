@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytuner.core.blocks import Attention, LatentAttention, Mlp, Recurrence
-from raytuner.core.model import Model
-from raytuner.estimate.groups import expert_tensor_ranks
+from raytuner.estimate.partition import expert_tensor_ranks
+from raytuner.model.blocks import Attention, LatentAttention, Mlp, Recurrence
+from raytuner.model.description import Model
 from raytuner.space.columns import Columns
 
 Amount = np.ndarray | float

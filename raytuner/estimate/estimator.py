@@ -8,11 +8,8 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.history import Objective
-from raytuner.core.measurement import KINDS_FROM_ELSEWHERE, Kind, Measurement, Trial
 from raytuner.estimate.hardware import hardware_of
 from raytuner.estimate.memory import MEMORY_PARTS
-from raytuner.estimate.memory_evidence import memory_observation
 from raytuner.estimate.memory_posterior import (
     MemoryForecast,
     MemoryInputs,
@@ -25,6 +22,8 @@ from raytuner.estimate.speed_calibration import SpeedCalibration
 from raytuner.estimate.speed_posterior import SpeedForecast, SpeedPriors, draw_multipliers
 from raytuner.estimate.step_time import log_step_time, peak_flop_s, time_parts_s
 from raytuner.job.settings import SpaceSettings
+from raytuner.results.history import Objective
+from raytuner.results.measurement import KINDS_FROM_ELSEWHERE, Kind, Measurement, Trial
 from raytuner.space.columns import Columns
 
 MOST_RESULTS = 80
@@ -32,6 +31,9 @@ MOST_RESULTS = 80
 _DRAWS = 63
 _KNOWN_TRAINER_WIDTH, _UNKNOWN_TRAINER_WIDTH, _WIDTH_PER_DOUBLING = 0.2, 0.5, 0.15
 """How far a log step time may be off before any trial on this cluster, beyond the doubt about the multipliers."""
+
+_SAME_SIZE = 0.05
+"""NVML gives a GPU's memory as a little less than its name does."""
 
 
 @dataclass(frozen=True)
@@ -224,3 +226,24 @@ class Estimator:
 
 def _scaled(parts: dict[str, float], total: float) -> dict[str, float]:
     return {name: float(value * total / sum(parts.values())) for name, value in parts.items()}
+
+
+def memory_observation(measurement: Measurement, own_mib: float | None) -> MemoryObservation | None:
+    """`own_mib` is the size of this search's GPUs."""
+    fitted, kind = measurement.status == "ok", measurement.trial.kind
+    if not fitted and measurement.status != "oom":
+        return None
+    if kind == Kind.REHEARSAL and measurement.gpu_peak_mib:
+        # A rank that runs alone has no buffers for its peers, so only its peak counts, and not that it fitted.
+        return MemoryObservation(None, measurement.gpu_peak_mib, is_certain=True)
+    peak_mib = measurement.gpu_peak_mib if fitted else None
+    if kind not in KINDS_FROM_ELSEWHERE or _carries(fitted, hardware_of(measurement.trial.cluster).memory_mib, own_mib):
+        return MemoryObservation(fitted, peak_mib)
+    return MemoryObservation(None, peak_mib) if peak_mib else None
+
+
+def _carries(fitted: bool, their_mib: float | None, own_mib: float | None) -> bool:
+    """A fit carries to a GPU that is no smaller, and an overflow to one that is no larger."""
+    if their_mib and own_mib and abs(math.log(their_mib / own_mib)) > _SAME_SIZE:
+        return (their_mib < own_mib) == fitted
+    return bool(their_mib) == bool(own_mib)

@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from raytuner.core.axis_table import AXES
-from raytuner.core.model import Model
 from raytuner.job.settings import AxisSettings
+from raytuner.model.description import Model
 from raytuner.space.columns import Columns
 from raytuner.space.space import are_numbers
 

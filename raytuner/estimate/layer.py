@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytuner.core.blocks import Block
-from raytuner.core.model import Model
 from raytuner.estimate.block_costs import block_cost, stream_values
-from raytuner.estimate.stages import layer_kinds
+from raytuner.estimate.partition import layer_kinds
+from raytuner.model.blocks import Block
+from raytuner.model.description import Model
 from raytuner.space.columns import Columns
 
 

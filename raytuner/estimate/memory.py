@@ -2,11 +2,19 @@
 
 import numpy as np
 
-from raytuner.core.model import Model
 from raytuner.estimate.block_costs import is_fused
-from raytuner.estimate.groups import expert_sharding_ranks, sharding_ranks, zero_stage
 from raytuner.estimate.layer import Layer, embedding_parameters, embeddings_per_stage, micro_batch_tokens
-from raytuner.estimate.stages import FIRST, LAST, MIDDLE, Stages, layer_kinds
+from raytuner.estimate.partition import (
+    FIRST,
+    LAST,
+    MIDDLE,
+    Stages,
+    expert_sharding_ranks,
+    layer_kinds,
+    sharding_ranks,
+    zero_stage,
+)
+from raytuner.model.description import Model
 from raytuner.space.columns import Columns
 
 MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "workspace")

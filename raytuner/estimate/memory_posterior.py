@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, softmax
 
-from raytuner.core.model import Model
 from raytuner.estimate.features import Features
+from raytuner.model.description import Model
 
 # A width is a standard deviation in natural logarithms. The parts are those of memory.MEMORY_PARTS.
 _PART_WIDTHS = np.array([0.1, 0.35, 0.2, 0.35, 0.5, 0.4])

@@ -6,16 +6,16 @@ from typing import Self
 
 import numpy as np
 
-from raytuner.core.model import Model
 from raytuner.estimate.features import Features
 from raytuner.estimate.hardware import Hardware
 from raytuner.estimate.layer import average_layer, layers_by_kind
 from raytuner.estimate.memory import memory_parts_mib
 from raytuner.estimate.memory_posterior import MemoryInputs
+from raytuner.estimate.partition import stages_of
 from raytuner.estimate.speed_posterior import SpeedInputs
-from raytuner.estimate.stages import stages_of
 from raytuner.estimate.step_time import TERMS, time_terms_s
 from raytuner.job.settings import AxisSettings
+from raytuner.model.description import Model
 from raytuner.space.columns import Columns
 
 

@@ -2,13 +2,19 @@
 
 import numpy as np
 
-from raytuner.core.model import Model
-from raytuner.estimate.groups import expert_sharding_ranks, sharding_ranks, zero_stage
+from raytuner.estimate.communication import (
+    INTRA_NODE_LATENCY_S,
+    SHARE_OF_BANDWIDTH,
+    Links,
+    data_parallel_traffic,
+    layer_traffic,
+    pipeline_traffic,
+    tensor_collectives,
+)
 from raytuner.estimate.hardware import Hardware
 from raytuner.estimate.layer import Layer, embedding_parameters, embeddings_per_stage, micro_batch_tokens
-from raytuner.estimate.links import INTRA_NODE_LATENCY_S, SHARE_OF_BANDWIDTH, Links
-from raytuner.estimate.stages import LAST, Stages
-from raytuner.estimate.traffic import data_parallel_traffic, layer_traffic, pipeline_traffic, tensor_collectives
+from raytuner.estimate.partition import LAST, Stages, expert_sharding_ranks, sharding_ranks, zero_stage
+from raytuner.model.description import Model
 from raytuner.space.columns import Columns
 
 # Rules of thumb. Each scales one term, whose true size the trials then teach.

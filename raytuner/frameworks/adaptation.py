@@ -5,12 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from raytuner.command.builder import CommandEditor
-from raytuner.command.draft import Sources, rendered
+from raytuner.command.draft import rendered
 from raytuner.command.launchers import starts_own_ranks
 from raytuner.command.placeholders import filled_command, passed_names
 from raytuner.command.placement import place_launcher
 from raytuner.command.rendered import Command
 from raytuner.command.scripts import shell_line
+from raytuner.command.sources import Sources
 from raytuner.command.wrappers import run_script_advice
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import Candidate

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.invocation import Invocation
 from raytuner.logs.formats import LogStyle
+from raytuner.space.rules import Rule
 
 TRIAL_LOSS_SCALE = 1024
 """Under fp16, trainers start far higher and skip their first steps, in which Adam's state does not exist yet."""

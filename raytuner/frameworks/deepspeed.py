@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 from raytuner.command.draft import Draft
 from raytuner.command.flags import Flags
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.deepspeed_config import set_batch_and_stage, sharding_in, shorten_config
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.state_sharding import StateSharding, checkpoint_cautions, sharding_rules
 from raytuner.logs.formats import LogStyle
+from raytuner.space.rules import Rule
 
 _CONFIG_FLAGS = ("--deepspeed_config", "--ds_config", "--deepspeed")
 _STEP_FLAGS = ("--steps", "--max_steps", "--train_steps", "--max_train_steps", "--train_iters")

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from raytuner.command.accelerate_settings import AccelerateSettings
 from raytuner.command.wrappers import assigned_variables
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation, script_of
 from raytuner.frameworks.state_sharding import checkpoint_cautions, sharding_rules
@@ -15,6 +14,7 @@ from raytuner.frameworks.trainer_arguments import TrainerArguments
 from raytuner.frameworks.trainer_engines import Engine, engine_of
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
+from raytuner.space.rules import Rule
 
 _OTHER_DEGREES = (
     *("sequence_parallel_size", "context_parallel_size", "tensor_parallel_size", "tp_size", "deepspeed_autotp_size"),

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from raytuner.command.draft import Draft, Sources, sources_of
+from raytuner.command.draft import Draft, sources_of
 from raytuner.command.scripts import LaunchScript
+from raytuner.command.sources import Sources
 from raytuner.core.errors import InputError
-from raytuner.job.paths import JobFile
 from raytuner.job.schema import Job
+from raytuner.job.settings import JobFile
 from raytuner.job.splitting import command_settings
 
 

@@ -1,18 +1,18 @@
 """PyTorch Lightning, through LightningCLI: `python main.py fit --config config.yaml`."""
 
 from collections.abc import Iterator
-from importlib.resources import files
 from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.lightning_settings import LightningSettings
 from raytuner.frameworks.state_sharding import StateSharding, checkpoint_cautions, sharding_rules
 from raytuner.frameworks.trainer_engines import fsdp_strategy
 from raytuner.frameworks.trainer_rules import is_sharded
+from raytuner.injected import source_of
 from raytuner.logs.formats import LogStyle
+from raytuner.space.rules import Rule
 
 _CALLBACK_MODULE = "raytuner_lightning"
 
@@ -52,7 +52,7 @@ class Lightning(Framework):
 
     def shorten(self, call: Invocation, layout: Candidate) -> None:
         settings = LightningSettings(call)
-        source = files("raytuner.frameworks").joinpath("injected/lightning_callback.py").read_text()
+        source = source_of("lightning_callback")
         sizes = f"GLOBAL_BATCH_SIZE = {call.trial_steps}, {layout.global_batch_size}"
         call.write_module(_CALLBACK_MODULE, source.replace("GLOBAL_BATCH_SIZE = 0, 0", sizes))
         call.words.append(f"--trainer.callbacks+={_CALLBACK_MODULE}.Trial")

@@ -8,12 +8,12 @@ from typing import Any
 from raytuner.command.config_files import flattened
 from raytuner.command.output_guard import named_values
 from raytuner.core.candidate import Candidate
+from raytuner.core.documents import parse_yaml
 from raytuner.core.errors import InputError
 from raytuner.frameworks.deepspeed_config import set_batch_and_stage, sharding_in, zero_sharding
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.state_sharding import StateSharding
 from raytuner.frameworks.trainer_engines import fsdp_sharding
-from raytuner.job.documents import parse_yaml
 
 _MICRO_BATCH_NAMES = ("micro_batch_size", "per_device_train_batch_size", "train_batch_size", "batch_size")
 _STRATEGY = "trainer.strategy"

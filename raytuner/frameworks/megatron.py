@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 
 from raytuner.command.scripts import LaunchScript
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.base import TRIAL_LOSS_SCALE, Framework
 from raytuner.frameworks.invocation import Invocation, script_of
 from raytuner.frameworks.megatron_checkpoints import checkpoint_cautions, goes_on_from_checkpoint
 from raytuner.frameworks.megatron_layout import PIPELINE_SPLITS, set_experts, set_pipeline, set_recompute, set_sharding
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
+from raytuner.space.rules import Rule
 
 _STEP_TIME = "elapsed time per iteration (ms)"
 _BATCH_SCHEDULES = ("--rampup-batch-size", "--step-batch-size-schedule")

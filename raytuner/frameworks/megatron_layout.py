@@ -4,8 +4,8 @@ from itertools import accumulate, pairwise
 
 from raytuner.core.axis_table import layers_per_chunk
 from raytuner.core.candidate import Candidate
-from raytuner.core.pipeline import chunk_layers
 from raytuner.frameworks.invocation import Invocation
+from raytuner.model.description import chunk_layers
 
 PIPELINE_SPLITS = (
     *("--num-virtual-stages-per-pipeline-rank", "--num-layers-per-virtual-pipeline-stage"),

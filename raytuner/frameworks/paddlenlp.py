@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.base import TRIAL_LOSS_SCALE, Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.trainer_arguments import TrainerArguments
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
+from raytuner.space.rules import Rule
 
 
 class PaddleNLP(Framework):

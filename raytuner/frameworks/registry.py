@@ -8,12 +8,11 @@ from types import ModuleType
 from typing import Any
 
 from raytuner.core.axis_table import AXIS_BY_NAME
-from raytuner.core.errors import InputError
-from raytuner.core.wording import did_you_mean
+from raytuner.core.documents import read_text
+from raytuner.core.errors import InputError, did_you_mean
 from raytuner.frameworks.base import Framework
-from raytuner.job.paths import JobFile
 from raytuner.job.schema import Job
-from raytuner.job.text import read_text
+from raytuner.job.settings import JobFile
 
 _CLASSES = {
     "megatron": "Megatron",

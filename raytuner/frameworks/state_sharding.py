@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.job.schema import Job
+from raytuner.space.rules import Rule
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from pprint import pformat
 from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.logs.formats import LogStyle
+from raytuner.space.rules import Rule
 
 _MODULE = "raytuner_recipe"
 _RECIPE = '''"""Written by raytuner: the recipe {module}.{function} in one layout."""

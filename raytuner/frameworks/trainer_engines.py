@@ -11,7 +11,6 @@ from raytuner.command.accelerate_settings import AccelerateSettings
 from raytuner.command.config_files import flattened
 from raytuner.command.draft import sources_of
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.deepspeed_config import (
     is_offload_device,
     set_batch_and_stage,
@@ -22,6 +21,7 @@ from raytuner.frameworks.deepspeed_config import (
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.state_sharding import StateSharding
 from raytuner.frameworks.trainer_arguments import TrainerArguments
+from raytuner.space.rules import Rule
 
 _SWIFT_PRESET = re.compile(r"zero(?P<stage>[0-3])|zero(?P<offloading_stage>[23])_offload")
 _SWIFT_FSDP_PRESET = {

@@ -7,12 +7,11 @@ from typing import Any
 from raytuner.core.axis import Axis
 from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER, AXIS_BY_NAME, is_inert
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.job.schema import Job
 from raytuner.space.enumeration import OUTER_AXES
-from raytuner.space.rule_book import TrainerRules
+from raytuner.space.rules import Rule, TrainerRules
 
 
 def is_sharded(c: Candidate) -> bool:

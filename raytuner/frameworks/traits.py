@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from raytuner.core.errors import InputError
-from raytuner.core.trainer_traits import TrainerTraits
 from raytuner.frameworks.huggingface import trainer_engine
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.megatron_checkpoints import with_scripts_flags
 from raytuner.frameworks.megatron_layout import splits_optimizer_over_context
 from raytuner.frameworks.trainer_arguments import TrainerArguments
 from raytuner.job.schema import Job
+from raytuner.model.traits import TrainerTraits
 
 _PLAIN_PYTORCH = TrainerTraits(
     is_known=True, has_fused_kernels=False, has_fastest_attention=False, frees_gradients=True, overlaps_gradients=True

@@ -1,1 +1,1 @@
-"""The job file, the settings that it is split into, and the readers of the other files that users write."""
+"""The job file: its schema, its reader, and the settings that it is split into."""

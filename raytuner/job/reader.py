@@ -9,18 +9,18 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
-from raytuner.core.errors import InputError
-from raytuner.core.wording import did_you_mean
-from raytuner.job.documents import read_document
-from raytuner.job.field_types import Section
-from raytuner.job.paths import JobFile
-from raytuner.job.ready_made import ready_made_jobs
+from raytuner.core.documents import read_document
+from raytuner.core.errors import InputError, did_you_mean
+from raytuner.core.field_types import Section
 from raytuner.job.schema import CustomAxisKeys, Job
+from raytuner.job.settings import JobFile
 from raytuner.job.splitting import max_memory_mib, strategy_settings
 
 logger = logging.getLogger("raytuner")
 
 _MOST_PROBLEMS_SHOWN = 10
+
+_PACKAGE = Path(__file__).parent.parent
 
 
 def read_keys(
@@ -151,3 +151,9 @@ def warn_of_guesses(job: Job) -> None:
         logger.warning("%s: schedule_mode %r is not 'performance', so it means memory", label, job.schedule_mode)
     if strategy.sampler != "physics" and strategy.name != "optuna":
         logger.warning("%s: search_algo.sampler has no effect under %s; only optuna uses it", label, strategy.name)
+
+
+def ready_made_jobs() -> dict[str, Path]:
+    # Inside the package once installed, and beside it in a checkout.
+    folder = _PACKAGE / "search_spaces" if (_PACKAGE / "search_spaces").is_dir() else _PACKAGE.parent / "search_spaces"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -1,19 +1,23 @@
 """The job file: Paddle's auto_tuner schema, with additions. Field docstrings become the JSON Schema."""
 
+import ast
+import inspect
 import re
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from raytuner.core import field_types as f
+from raytuner.core.axis import Selector
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
-from raytuner.core.wording import brief
-from raytuner.job import field_types as f
-from raytuner.job.field_types import Section
-from raytuner.job.metric_units import is_rate_name
-from raytuner.job.model_keys import ModelKeys
-from raytuner.job.settings import Selector
+from raytuner.core.errors import brief
+from raytuner.core.field_types import Section
+from raytuner.model.keys import ModelKeys
+from raytuner.results.metric import is_rate_name
 
 STRATEGIES = ("optuna", "grid", "random", "rule_based", "gbs", "dp_estimation", "customize")
 
@@ -25,6 +29,9 @@ _RESERVED_NAMES = {
     *("job_id", "status", "exec_time", "max_mem_usage", "error_info", "estimated_dp_degree"),
     *("sharding_overlap", "refined_recompute", "search_stage", "run_best_stage"),
 }
+
+SHIPPED_SCHEMA = Path(__file__).parent.parent / "config" / "job.schema.json"
+"""The job files that `init` has written link to this path, so it must not move."""
 
 
 def _direction(value: Any) -> str:
@@ -280,3 +287,29 @@ class Job(_AxisKeys):
             if not name or "=" in name or "\0" in name:
                 raise ValueError(f"env: {brief(name)} is not a variable name")
         return self
+
+
+def job_json_schema() -> dict[str, Any]:
+    schema = Job.model_json_schema()
+    sections = {"Job": schema, **schema["$defs"]}
+    for section in sections.values():
+        for field in section["properties"].values():
+            field.pop("title", None)
+    for section_name, key, description in _field_docstrings():
+        sections[section_name]["properties"].get(key, {})["description"] = description
+    # The short forms that the reader also takes.
+    names = schema["$defs"]["SearchKeys"]["properties"]["name"]["anyOf"][0]
+    schema["properties"]["search_algo"] = {"anyOf": [schema["properties"]["search_algo"], names]}
+    custom = schema["properties"]["custom_search_dim"]
+    custom["additionalProperties"] = {"anyOf": [custom["additionalProperties"], {"type": "array", "minItems": 1}]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "raytuner job"}
+
+
+def _field_docstrings() -> Iterator[tuple[str, str, str]]:
+    """pydantic can collect these too, but only as each class is made, which slows every command by 0.1 s."""
+    for section in ast.parse(Path(inspect.getfile(Job)).read_text(encoding="utf-8")).body:
+        if isinstance(section, ast.ClassDef):
+            for pair in pairwise(section.body):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(value=ast.Constant(value=str(text))):
+                        yield section.name, key, text

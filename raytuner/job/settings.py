@@ -1,29 +1,47 @@
 """The small, frozen values that a job is split into. Each part of raytuner takes only those that it needs."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from raytuner.core.axis import Axis
+from raytuner.core.axis import Axis, Selector
 from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER
 from raytuner.core.cluster import Cluster
-from raytuner.core.model import Model
-from raytuner.job.paths import JobFile
+from raytuner.core.errors import InputError
+from raytuner.model.description import Model
 
 
 @dataclass(frozen=True)
-class Range:
-    """Its repr goes into the fingerprint of saved plans, so its name and its fields must stay as they are."""
+class JobFile:
+    """The file that a job came from. As text, it is what messages about the job begin with."""
 
-    min: int
-    max: int
+    path: Path | None = None
 
+    def __str__(self) -> str:
+        return str(self.path or "job")
 
-Selector = Literal["auto"] | Range | tuple[Any, ...] | None
-"""What a job says of one axis. None means that it leaves the axis out."""
+    def path_choices(self, name: str) -> list[Path]:
+        """A path is tried beside the job file, and then in the working directory."""
+        path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+        folders = [self.path.absolute().parent] if self.path else []
+        return [folder / path for folder in (*folders, Path.cwd())]
+
+    def find(self, key: str, name: str) -> Path:
+        """The existing file or folder that the job's `key` names."""
+        choices = self.path_choices(name)
+        if found := next(filter(os.path.exists, choices), None):
+            return found
+        tried = " and ".join(dict.fromkeys(str(path) for path in choices))
+        raise InputError(f"{self}: {key}: {name!r} does not exist; tried {tried}")
+
+    def output_path(self, name: str) -> Path:
+        """A file that may not exist yet is taken from where it is found, or else put in the working directory."""
+        choices = self.path_choices(name)
+        return next(filter(os.path.exists, choices), choices[-1])
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,19 @@ from typing import Any
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError
-from raytuner.core.metric import Metric
-from raytuner.core.trainer_traits import TrainerTraits
-from raytuner.job.metric_units import may_count_micro_batches, unit_from_name
-from raytuner.job.model_blocks import model_of
-from raytuner.job.paths import JobFile
 from raytuner.job.schema import Job
-from raytuner.job.settings import AxisSettings, CommandSettings, CustomAxis, Limits, SpaceSettings, StrategySettings
+from raytuner.job.settings import (
+    AxisSettings,
+    CommandSettings,
+    CustomAxis,
+    JobFile,
+    Limits,
+    SpaceSettings,
+    StrategySettings,
+)
+from raytuner.model.keys import model_of
+from raytuner.model.traits import TrainerTraits
+from raytuner.results.metric import Metric, may_count_micro_batches, unit_from_name
 
 _MAX_GPUS = 1_000_000
 _USUAL_TRIAL_STEPS, _STEPS_AFTER_WARMUP, _USUAL_LONG_RUN_STEPS = 20, 11, 60

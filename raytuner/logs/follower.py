@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from raytuner.core.secrets import hide_secrets
 from raytuner.logs import trouble
-from raytuner.logs.figures import FigureReader, parse_figure, speed_labels
 from raytuner.logs.formats import LogFormat, LogStyle
+from raytuner.logs.logged_values import FigureReader, parse_figure, speed_labels
 from raytuner.logs.series import Recorder, Series
 from raytuner.logs.training_health import Health, HealthWatch
 from raytuner.logs.trouble import Sign

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from raytuner.job.metric_units import is_rate_name
 from raytuner.logs.averaging import Averaging
-from raytuner.logs.figures import FigureReader, RateReader
+from raytuner.logs.logged_values import FigureReader, RateReader
+from raytuner.results.metric import is_rate_name
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from raytuner.logs.figures import FigureReader, RateReader
+from raytuner.logs.logged_values import FigureReader, RateReader
 
 _READINGS_KEPT = 500
 _STEPS_REMEMBERED = 20

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from raytuner.core.documents import log_codec
 from raytuner.core.errors import InputError
-from raytuner.core.measurement import Outcome
-from raytuner.job.text import log_codec
 from raytuner.logs import trouble
 from raytuner.logs.averaging import summarise
 from raytuner.logs.follower import Clue, Findings, LogFollower
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.trouble import Sign
+from raytuner.results.measurement import Outcome
 
 NOT_FINITE = "the loss or the gradient norm stays NaN"
 _SIGKILL_CODES = (-9, 137)

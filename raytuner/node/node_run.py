@@ -14,11 +14,10 @@ from pathlib import Path
 from raytuner.core.errors import RunError
 from raytuner.core.secrets import secrets_in
 from raytuner.logs.follower import Findings, LogFollower
-from raytuner.node.environment import Rendezvous, process_environments
 from raytuner.node.gpus import Gpu, find_gpus, installed_uuids
 from raytuner.node.orders import Orders
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
-from raytuner.node.rank_count import launched_ranks, mismatch
+from raytuner.node.ranks import Rendezvous, launched_ranks, mismatch, process_environments
 
 LOG_HEAD_BYTES = 16 * 1024 * 1024
 LOG_TAIL_BYTES = 1024 * 1024

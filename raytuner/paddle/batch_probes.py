@@ -6,14 +6,14 @@ from dataclasses import replace
 from raytuner.core.axis_table import divisors
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
-from raytuner.core.history import History
-from raytuner.core.measurement import Kind
 from raytuner.job.settings import SpaceSettings
+from raytuner.results.history import History
+from raytuner.results.measurement import Kind
 from raytuner.search.availability import Availability
 from raytuner.search.strategies import Strategy
-from raytuner.space.rule_book import RuleBook
+from raytuner.space.enumeration import Tally
+from raytuner.space.rules import RuleBook
 from raytuner.space.space import Space
-from raytuner.space.tally import Tally
 
 _MICRO_BATCHES = [2**power for power in range(10)]
 

@@ -11,16 +11,15 @@ from pathlib import Path
 from raytuner.core import values
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
-from raytuner.core.measurement import STATUSES, Outcome
-from raytuner.job.paths import JobFile
-from raytuner.job.settings import CustomAxis, SpaceSettings
-from raytuner.job.tables import Row, read_table
+from raytuner.core.tables import Row, read_table
+from raytuner.job.settings import CustomAxis, JobFile, SpaceSettings
 from raytuner.logs.follower import printable
 from raytuner.paddle.mode_settings import PaddleSettings
 from raytuner.paddle.output_files import PaddleFiles
-from raytuner.space.layout_parsing import candidate_from_values, custom_value
-from raytuner.store.digests import digest
-from raytuner.store.safe_writes import write_failure
+from raytuner.results.measurement import STATUSES, Outcome
+from raytuner.space.given_layouts import candidate_from_values, custom_value
+from raytuner.store.entries import digest
+from raytuner.store.files import write_failure
 
 logger = logging.getLogger("raytuner")
 

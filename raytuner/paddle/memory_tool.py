@@ -11,8 +11,8 @@ from raytuner.core.axis_table import AXES
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.core.values import parse_number
+from raytuner.space.enumeration import AFTER_ALL_RULES
 from raytuner.space.space import Space
-from raytuner.space.tally import AFTER_ALL_RULES
 
 _MODEL_KEYS = (
     *("hidden_size", "num_attention_heads", "num_layers"),

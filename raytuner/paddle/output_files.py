@@ -1,18 +1,20 @@
 """The files that Paddle's tuner writes, under its names. All but history.csv belong to a mode or to the drop-in."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from raytuner.command.builder import CommandBuilder
-from raytuner.core.history import History, Standing
-from raytuner.core.measurement import Kind, Trial
-from raytuner.paddle.conversion import converted_columns, overlap_gains, projection, replica_key
-from raytuner.paddle.run_cmd_editor import RunCmdEditor
+from raytuner.core.secrets import hide_secrets
+from raytuner.paddle.dp_estimation import converted_columns, overlap_gains, projection, replica_key
+from raytuner.paddle.run_cmd import RunCmdEditor
+from raytuner.results.history import History, Standing
+from raytuner.results.measurement import Kind, Trial
 from raytuner.store.entries import RunEntry
+from raytuner.store.files import write_csv
 from raytuner.store.folder import OutputFolder
-from raytuner.store.history_csv import history_row, write_csv
 
 _PROBE_HISTORY = "tuner_gbs_history.csv"
 
@@ -82,3 +84,26 @@ def _rows(history: History, run: RunEntry, standings: list[Standing]) -> list[di
             columns["additional_metric_key"] = projection(run.conversion).name if is_first else None
         rows.append(history_row(standing, run, columns))
     return rows
+
+
+def history_row(standing: Standing, run: RunEntry, more_columns: Mapping[str, Any]) -> dict[str, Any]:
+    trial, outcome, layout = standing.deciding.trial, standing.deciding.outcome, standing.layout
+    is_gpu_oom = outcome.status == "oom" and outcome.exhausted in ("gpu", None)
+    memory_mib, tool_mib, metrics = standing.peak_memory_mib, trial.prediction.tool_memory_mib, standing.metrics
+    return {
+        "job_id": standing.first.trial.number,
+        **layout.as_dict(),
+        **({} if tool_mib is None else {"estimated_memory_usage": tool_mib}),
+        "acc_steps": layout.gradient_accumulation_steps,
+        "global_batch_size": layout.global_batch_size,
+        "exec_time": round(outcome.duration_s, 2),
+        run.metric: standing.metric,
+        "max_mem_usage": "OOM" if outcome.status == "oom" else memory_mib and round(memory_mib),
+        **({run.step_time_label: outcome.step_time_s} if run.step_time_label else {}),
+        **({"runs": len(metrics), "spread": round(max(metrics) - min(metrics), 5)} if len(metrics) > 1 else {}),
+        **more_columns,
+        "error_info": str(["Out of memory" if is_gpu_oom else hide_secrets(outcome.cause or "")])
+        if outcome.status != "ok"
+        else None,
+        "status": outcome.status,
+    }

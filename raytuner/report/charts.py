@@ -4,10 +4,9 @@ from html import escape
 from typing import Any
 
 from raytuner.core.axis_table import AXIS_BY_NAME, is_inert
-from raytuner.core.candidate import Candidate
-from raytuner.core.history import History, Standing
-from raytuner.core.labels import layout_label
-from raytuner.core.measurement import Kind, Measurement
+from raytuner.core.candidate import Candidate, layout_label
+from raytuner.results.history import History, Standing
+from raytuner.results.measurement import Kind, Measurement
 from raytuner.store.entries import RunEntry
 
 Figure = dict[str, Any]

@@ -2,7 +2,7 @@
 
 import math
 
-from raytuner.core.measurement import LONG_KINDS, Trial
+from raytuner.results.measurement import LONG_KINDS, Trial
 
 ENDINGS = {
     "steady": "ended once steady",

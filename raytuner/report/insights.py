@@ -1,14 +1,43 @@
-"""The part of the report that explains the winner: where its time and memory go, and how sure the search is."""
+"""What explains the winner in the report: where its time and memory go, and how sure the search is."""
 
 from html import escape
 from typing import Any
 
-from raytuner.core.history import History
-from raytuner.core.labels import layout_label
+from raytuner.core.candidate import layout_label
 from raytuner.report import formatting
+from raytuner.results.history import History
+from raytuner.search.engine import SearchEngine
+
+_UNTRIED_SHOWN = 5
 
 _LEADERS_SHOWN = 5
 _SMALLEST_SHARE_SHOWN = 0.005
+
+
+def explanation(engine: SearchEngine) -> dict[str, Any] | None:
+    """None where there is no winner, or the job does not describe its model."""
+    leaders = engine.history.contenders()
+    if not leaders or leaders[0].layout.role != "layout" or engine.space.settings.model.missing:
+        return None
+    winner, estimator = leaders[0].layout, engine.estimator()
+    own, metric = estimator.estimate(winner), engine.history.objective.metric
+    step_s = metric.seconds_per_step(leaders[0].metric, winner, estimator.model)
+    is_untried = engine.availability.available
+    untried: list[list[Any]] = []
+    for layout in engine.ranked_by_estimate():
+        if len(untried) == _UNTRIED_SHOWN:
+            break
+        if is_untried[engine.space.index_of(layout)]:
+            other = estimator.estimate(layout)
+            share = own.step_time_s / other.step_time_s
+            untried.append([layout_label(layout), share, other.step_time_uncertainty, other.chance_to_fit])
+    return {
+        "time_shares": {name: seconds / own.step_time_s for name, seconds in own.step_time_parts_s.items()},
+        "memory_shares": {name: mib / own.memory_mib for name, mib in own.memory_parts_mib.items()},
+        "mfu": estimator.mfu(winner, step_s) if step_s and estimator.hardware.is_known else None,
+        "chance_of_gain": engine.chance_of_gain if is_untried.any() else 0,
+        "untried": untried,
+    }
 
 
 def insights(history: History, explanation: dict[str, Any] | None) -> str:

@@ -6,17 +6,17 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from raytuner.core.history import History, Standing
-from raytuner.core.labels import layout_label
-from raytuner.core.measurement import Kind, Measurement
+from raytuner.core.candidate import layout_label
+from raytuner.core.errors import counted
 from raytuner.core.secrets import hide_secrets
-from raytuner.core.wording import counted
 from raytuner.report import charts, formatting
 from raytuner.report.costs import cost_sentences
 from raytuner.report.insights import insights
-from raytuner.report.margins import Margin, margins
+from raytuner.report.winner import Margin, margins
+from raytuner.results.history import History, Standing
+from raytuner.results.measurement import Kind, Measurement
 from raytuner.store.entries import RunEntry
-from raytuner.store.safe_writes import replace_file
+from raytuner.store.files import replace_file
 
 _TEMPLATE = Path(__file__).with_name("page.html")
 

@@ -2,10 +2,10 @@
 
 from rich.console import Console
 
-from raytuner.core.candidate import Candidate
-from raytuner.core.labels import layout_label
-from raytuner.core.wording import counted, model_size
+from raytuner.core.candidate import Candidate, layout_label
+from raytuner.core.errors import counted
 from raytuner.estimate.estimator import Estimate
+from raytuner.model.description import model_size
 from raytuner.report import formatting
 from raytuner.report.terminal import print_table
 from raytuner.search.engine import SearchEngine

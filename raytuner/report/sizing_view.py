@@ -1,17 +1,57 @@
 """What `raytuner plan` shows of cluster sizes: speed, days and cost, each with its range."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from raytuner.core.cost_basis import CostBasis
-from raytuner.core.labels import layout_label
-from raytuner.core.wording import counted, rounded_count
+from raytuner.core.candidate import Candidate, layout_label
+from raytuner.core.errors import counted
+from raytuner.model.description import rounded_count
 from raytuner.report import formatting
+from raytuner.report.costs import CostBasis
 from raytuner.report.terminal import print_table
-from raytuner.search.sizes import Size
+from raytuner.search.engine import SearchEngine
+
+if TYPE_CHECKING:
+    from raytuner.estimate.estimator import Estimate
+
+
+_LIKELY = 0.5
 
 _NUMBERS_WIDTH = 125
+
+
+@dataclass(frozen=True)
+class Size:
+    nodes: int
+    gpus: int
+    layout: Candidate | None = None
+    estimate: "Estimate | None" = None
+    tokens_per_s: float = 0
+    time_factors: tuple[float, float] = (1, 1)
+    """See `Estimator.step_time_factors`."""
+    problem: str = ""
+    """Why there is no layout."""
+
+    @property
+    def should_fit(self) -> bool:
+        return self.estimate is not None and self.estimate.chance_to_fit >= _LIKELY
+
+
+def best_size(engine: SearchEngine) -> Size:
+    layout, settings = engine.ranked_by_estimate()[0], engine.space.settings
+    estimate = engine.estimate(layout)
+    tokens_per_s = layout.global_batch_size * settings.model.tokens / estimate.step_time_s
+    return Size(
+        settings.cluster.nodes,
+        settings.cluster.gpus,
+        layout,
+        estimate,
+        tokens_per_s,
+        engine.estimator().step_time_factors(layout),
+    )
 
 
 def show_sizes(console: Console, sizes: Sequence[Size], cost_basis: CostBasis, knows_memory: bool) -> None:

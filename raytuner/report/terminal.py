@@ -13,14 +13,13 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from raytuner.core.candidate import Candidate
-from raytuner.core.history import History
-from raytuner.core.labels import layout_label
-from raytuner.core.measurement import Measurement, Trial
+from raytuner.core.candidate import Candidate, layout_label
+from raytuner.core.errors import counted, short_path
 from raytuner.core.secrets import hide_secrets
-from raytuner.core.wording import counted, short_path
 from raytuner.report import formatting
-from raytuner.report.margins import Margin
+from raytuner.report.winner import Margin
+from raytuner.results.history import History
+from raytuner.results.measurement import Measurement, Trial
 
 _STYLES = {"ok": "green", "oom": "yellow"}
 _EXHAUSTED = {

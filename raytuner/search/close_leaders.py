@@ -3,8 +3,8 @@
 import math
 import statistics
 
-from raytuner.core.history import Standing
-from raytuner.core.measurement import LONG_KINDS
+from raytuner.results.history import Standing
+from raytuner.results.measurement import LONG_KINDS
 
 _MOST_LEADERS = 3
 _RUN_TO_RUN = 0.005

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.history import History, Standing
-from raytuner.core.measurement import DISAGREEMENT, LONG_KINDS, Kind
 from raytuner.job.settings import Limits
 from raytuner.logs.verdict import NOT_FINITE
+from raytuner.results.history import History, Standing
+from raytuner.results.measurement import DISAGREEMENT, LONG_KINDS, Kind
+from raytuner.results.metric_evidence import apart_from_micro_batch, counted_unit
 from raytuner.search.close_leaders import next_to_remeasure
-from raytuner.search.counted_unit import apart_from_micro_batch, counted_unit
 from raytuner.search.engine import SearchEngine
 
 _MOST_CONFIRMATIONS = 5

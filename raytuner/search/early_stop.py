@@ -2,8 +2,8 @@
 
 import math
 
-from raytuner.core.history import Objective, Standing
-from raytuner.core.measurement import Measurement, Outcome
+from raytuner.results.history import Objective, Standing
+from raytuner.results.measurement import Measurement, Outcome
 
 _READINGS_IF_FAR_BEHIND, _READINGS = 3, 6
 """Both are counted after the warm-up, during which a trainer that is compiling can look slow and steady."""

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
-from raytuner.core.history import History
-from raytuner.core.measurement import LONG_KINDS, Kind, Measurement, Outcome, Trial, measure
-from raytuner.core.metric import Metric
 from raytuner.job.settings import StrategySettings
+from raytuner.results.history import History
+from raytuner.results.measurement import LONG_KINDS, Kind, Measurement, Outcome, Trial, measure
+from raytuner.results.metric import Metric
 from raytuner.search.availability import Availability
-from raytuner.search.crashes import most_unlike
+from raytuner.search.failures import most_unlike
 from raytuner.search.strategies import EXHAUSTED, GridStrategy, RandomStrategy, RuleBasedStrategy, Strategy
 from raytuner.search.told_layouts import Layout, trial_of, warn_of_guessed_context
 from raytuner.space.space import Space
@@ -198,13 +198,13 @@ class SearchEngine:
 
     def different_leaders(self, count: int) -> list[Candidate]:
         """The first is the best by estimate."""
-        from raytuner.search.different_layouts import different_leaders
+        from raytuner.search.acquisition import different_leaders
 
         leaders = different_leaders(self.estimator(), self.availability.columns, self._ranking(), count)
         return [self.space.candidates[index] for index in leaders]
 
     def _ranking(self) -> list[int]:
-        from raytuner.search.prospects import rank_by_estimate
+        from raytuner.search.acquisition import rank_by_estimate
 
         # The twins of dp_estimation only serve to measure, and cannot win.
         eligible = self.availability.is_distinct & (self.availability.columns.overlap < 0)

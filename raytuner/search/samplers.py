@@ -14,12 +14,12 @@ from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from raytuner.core.errors import InputError
-from raytuner.core.history import History
-from raytuner.core.measurement import Kind, Measurement, Trial, measure
 from raytuner.estimate.estimator import Estimator
+from raytuner.results.history import History
+from raytuner.results.measurement import Kind, Measurement, Trial, measure
+from raytuner.search.acquisition import Prospects, Situation, can_hold_weights, weigh
 from raytuner.search.availability import Availability
-from raytuner.search.crashes import chance_to_run
-from raytuner.search.prospects import Prospects, Situation, can_hold_weights, weigh
+from raytuner.search.failures import chance_to_run
 from raytuner.search.study_link import OVERRULES, LayoutParameters, outcome_of
 from raytuner.space.space import are_numbers
 

@@ -14,8 +14,8 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.history import Objective
-from raytuner.core.measurement import LONG_KINDS, STATUSES, Kind, Measurement, Outcome
+from raytuner.results.history import Objective
+from raytuner.results.measurement import LONG_KINDS, STATUSES, Kind, Measurement, Outcome
 from raytuner.search.told_layouts import trial_of
 from raytuner.space.space import Space
 

@@ -6,12 +6,12 @@ from importlib.util import find_spec
 from optuna.samplers import BaseSampler
 
 from raytuner.core.errors import InputError
-from raytuner.core.history import History
-from raytuner.core.measurement import Kind
 from raytuner.estimate.estimator import Estimator
 from raytuner.job.settings import StrategySettings
+from raytuner.results.history import History
+from raytuner.results.measurement import Kind
+from raytuner.search.acquisition import WORTHWHILE_GAIN
 from raytuner.search.availability import Availability
-from raytuner.search.prospects import WORTHWHILE_GAIN
 from raytuner.search.samplers import LayoutChoice, LayoutSampler, NearestValidSampler, PhysicsSampler
 from raytuner.search.strategies import CONVERGED, Strategy
 from raytuner.search.study_link import StudyLink

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from raytuner.core.candidate import Candidate
-from raytuner.core.errors import InputError
-from raytuner.core.labels import layout_label
-from raytuner.core.measurement import Kind, Trial
+from raytuner.core.candidate import Candidate, layout_label
+from raytuner.core.errors import InputError, counted, did_you_mean
 from raytuner.core.values import is_blank, parse_whole
-from raytuner.core.wording import counted, did_you_mean
 from raytuner.job.settings import SpaceSettings
-from raytuner.space.layout_parsing import candidate_from_values
+from raytuner.results.measurement import Kind, Trial
+from raytuner.space.given_layouts import candidate_from_values
 from raytuner.space.space import Space
 
 logger = logging.getLogger("raytuner")

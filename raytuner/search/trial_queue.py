@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from raytuner.core.candidate import Candidate
-from raytuner.core.labels import trial_name
-from raytuner.core.measurement import (
+from raytuner.core.candidate import Candidate, trial_name
+from raytuner.job.settings import Limits
+from raytuner.results.measurement import (
     LONG_KINDS,
     SECONDS_PER_UNIT,
     Kind,
@@ -16,11 +16,10 @@ from raytuner.core.measurement import (
     Trial,
     measure,
 )
-from raytuner.job.settings import Limits
+from raytuner.results.metric_evidence import metric_by_evidence
 from raytuner.search.closing_checks import Check, early_check, next_check
-from raytuner.search.counted_unit import metric_by_evidence
 from raytuner.search.engine import SearchEngine
-from raytuner.search.giving_up import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
+from raytuner.search.failures import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
 
 
 @dataclass(frozen=True)

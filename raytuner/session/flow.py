@@ -9,49 +9,53 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raytuner.command.builder import CommandBuilder
-from raytuner.command.visibility import warn_of_unseen_axes
-from raytuner.core.candidate import Candidate
-from raytuner.core.errors import InputError, RunError
-from raytuner.core.secrets import secrets_in
-from raytuner.core.wording import counted, short_path
-from raytuner.discovery.training import warn_of_contradictions
-from raytuner.job.paths import JobFile
-from raytuner.job.schema import Job
-from raytuner.job.splitting import cluster_request, limits_of, require_job, with_batch, with_cluster
-from raytuner.node.orders import OrderWriter
-from raytuner.paddle.history_import import history_to_take_over
-from raytuner.paddle.mode_settings import paddle_settings
-from raytuner.paddle.output_files import PaddleFiles
-from raytuner.paddle.replicas import scaled_up, target_nodes
-from raytuner.report.caveats import caveats
-from raytuner.report.costs import cost_sentences
-from raytuner.report.margins import Margin, margins
-from raytuner.report.page import write_report
-from raytuner.report.terminal import Terminal
-from raytuner.search.explanation import explanation
-from raytuner.search.trial_queue import TrialQueue
-from raytuner.session.options import Options, output_files
-from raytuner.session.progress import Progress
-from raytuner.session.resume import cluster_entry, reason_it_converged, resume, take_over
-from raytuner.store.best_json import MEASURED_KEYS, export_command, measured_entries, rank_mesh, without_secrets
-from raytuner.store.digests import Fingerprint, cluster_fingerprint
-from raytuner.store.entries import RunEntry
-from raytuner.store.journal import Journal
-from raytuner.store.safe_writes import replace_file
-from raytuner.store.saved_plan import load_plan, save_plan
-from raytuner.store.sbatch_script import write_sbatch
-from raytuner.tune.private_ray import user_environment
-from raytuner.tune.site import Site, is_ray_running
-from raytuner.wiring.command_setup import (
+from raytuner.build import (
     check_launchable,
     check_program_exists,
     command_builder,
     log_format,
+    search_engine,
     warn_of_command,
 )
-from raytuner.wiring.job_fingerprint import job_fingerprint, space_fingerprint
-from raytuner.wiring.search_setup import search_engine
+from raytuner.command.builder import CommandBuilder
+from raytuner.command.visibility import warn_of_unseen_axes
+from raytuner.core.candidate import Candidate
+from raytuner.core.errors import InputError, RunError, counted, short_path
+from raytuner.core.secrets import secrets_in
+from raytuner.discovery.training import warn_of_contradictions
+from raytuner.job.schema import Job
+from raytuner.job.settings import JobFile
+from raytuner.job.splitting import cluster_request, limits_of, require_job, with_batch, with_cluster
+from raytuner.node.orders import OrderWriter
+from raytuner.paddle.dp_estimation import scaled_up, target_nodes
+from raytuner.paddle.history_import import history_to_take_over
+from raytuner.paddle.mode_settings import paddle_settings
+from raytuner.paddle.output_files import PaddleFiles
+from raytuner.report.costs import cost_sentences
+from raytuner.report.insights import explanation
+from raytuner.report.page import write_report
+from raytuner.report.terminal import Terminal
+from raytuner.report.winner import Margin, caveats, margins
+from raytuner.search.trial_queue import TrialQueue
+from raytuner.session.fingerprint import job_fingerprint, space_fingerprint
+from raytuner.session.options import Options, output_files
+from raytuner.session.progress import Progress
+from raytuner.session.resume import cluster_entry, reason_it_converged, resume, take_over
+from raytuner.store.best import (
+    MEASURED_KEYS,
+    export_command,
+    load_plan,
+    measured_entries,
+    rank_mesh,
+    save_plan,
+    without_secrets,
+    write_sbatch,
+)
+from raytuner.store.entries import Fingerprint, RunEntry, cluster_fingerprint
+from raytuner.store.files import replace_file
+from raytuner.store.journal import Journal
+from raytuner.tune.private_ray import user_environment
+from raytuner.tune.site import Site, is_ray_running
 
 logger = logging.getLogger("raytuner")
 
@@ -284,6 +288,6 @@ class _Session:
         self.terminal.say(f"Training with it; the logs are in {short_path(log_dir)}")
         self._site.connect()
         self.terminal.end_live_display()
-        from raytuner.tune.final_run import train
+        from raytuner.tune.direct_runs import train
 
         train(self._site, self._order_writer(), layout, log_dir)

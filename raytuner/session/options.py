@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytuner.core.cost_basis import CostBasis
-from raytuner.job.ready_made import ready_made_jobs
+from raytuner.job.reader import ready_made_jobs
 from raytuner.job.schema import Job
 from raytuner.node.slurm import Allocation, current_allocation
 from raytuner.paddle.output_files import PaddleFiles
+from raytuner.report.costs import CostBasis
 from raytuner.store.folder import OutputFolder
 
 logger = logging.getLogger("raytuner")

@@ -3,14 +3,19 @@
 from dataclasses import dataclass
 
 from raytuner.command.builder import CommandBuilder
-from raytuner.core.history import History
-from raytuner.core.measurement import Measurement, Trial
+from raytuner.core.candidate import layout_label
+from raytuner.core.errors import counted
 from raytuner.paddle.output_files import PaddleFiles
-from raytuner.report.live_lines import search_line, trial_line
+from raytuner.report import formatting
 from raytuner.report.terminal import Terminal
+from raytuner.results.history import History
+from raytuner.results.measurement import Measurement, Trial
 from raytuner.search.engine import SearchEngine
 from raytuner.search.trial_queue import Listener, TrialProgress
 from raytuner.store.entries import RunEntry
+
+_SILENT_FROM_S = 15
+_LONGEST_QUOTE_CHARS = 160
 
 
 @dataclass(frozen=True)
@@ -39,3 +44,26 @@ class Progress(Listener):
 
     def note(self, message: str) -> None:
         self.terminal.say(message, "yellow")
+
+
+def trial_line(trial: Trial, progress: TrialProgress, history: History) -> str:
+    so_far, metric, best = progress.so_far, history.objective.metric, history.best()
+    phase = "measuring" if so_far.settled_readings else "warming up" if so_far.readings else "starting"
+    parts = [phase, *([f"step {so_far.steps or so_far.readings}"] if so_far.readings else [])]
+    if (value := metric.per_optimizer_step(so_far.metric or progress.latest_reading, trial.layout)) is not None:
+        parts.append(f"{metric.name} {formatting.figure(value)}")
+        if best and best.metric and min(value, best.metric) > 0:
+            parts[-1] += f" ({value / best.metric if metric.maximize else best.metric / value:.0%} of the best)"
+    parts += [formatting.memory(so_far.peak_memory_mib)] if so_far.peak_memory_mib else []
+    if progress.silent_s > _SILENT_FROM_S:
+        quote = f", after: {progress.last_line[:_LONGEST_QUOTE_CHARS]}" if progress.last_line else ""
+        parts.append(f"silent for {progress.silent_s:.0f} s{quote}")
+    return f"{', '.join(parts)} | {trial.reason}"
+
+
+def search_line(history: History, trials_to_go: int) -> str:
+    left = f"about {counted(trials_to_go, 'more trial')} to go" if trials_to_go else "only the closing checks are left"
+    if (best := history.best()) is None:
+        return left
+    speed = f"{history.objective.metric.name} {formatting.figure(best.metric)}"
+    return f"best so far: #{best.first.trial.number} {layout_label(best.layout)}, {speed}; {left}"

@@ -4,18 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.cost_basis import CostBasis
-from raytuner.core.measurement import Outcome, measure
 from raytuner.job.schema import Job
 from raytuner.job.splitting import cluster_request
 from raytuner.paddle.mode_settings import paddle_settings
+from raytuner.report.costs import CostBasis
+from raytuner.results.measurement import Outcome, measure
 from raytuner.search.engine import SearchEngine
 from raytuner.search.strategies import CONVERGED
 from raytuner.search.trial_queue import TrialQueue
-from raytuner.store.digests import digest
-from raytuner.store.entries import RunEntry, TrialEntry
+from raytuner.session.fingerprint import space_fingerprint
+from raytuner.store.entries import RunEntry, TrialEntry, digest
 from raytuner.store.journal import Journal, JournalContent
-from raytuner.wiring.job_fingerprint import space_fingerprint
 
 
 def cluster_entry(job: Job) -> dict[str, object]:

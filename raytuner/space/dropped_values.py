@@ -7,9 +7,8 @@ from raytuner.core.axis import SWITCH, Axis
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
 from raytuner.core.candidate import Candidate
 from raytuner.job.settings import SpaceSettings
-from raytuner.space.axis_values import AxisValues, axis_values
-from raytuner.space.enumeration import Grid
-from raytuner.space.rule_book import RuleBook
+from raytuner.space.enumeration import AxisValues, Grid, axis_values
+from raytuner.space.rules import RuleBook
 
 logger = logging.getLogger("raytuner")
 

@@ -6,20 +6,24 @@ axes, from recompute on, so their combinations are made once and appended to eac
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, replace
 from math import prod
 from operator import attrgetter, itemgetter
 from types import SimpleNamespace
 from typing import Any, cast
 
-from raytuner.core.axis import Axis
+from raytuner.core.axis import Axis, GridOrder, Range, Selector, Sizes
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
-from raytuner.core.rule import WHOLE_CANDIDATE, Rule
 from raytuner.job.settings import SpaceSettings
-from raytuner.space.axis_values import AxisValues
-from raytuner.space.tally import Tally
+from raytuner.model.description import rounded_layers
+from raytuner.space.rules import WHOLE_CANDIDATE, Rule
+
+AFTER_ALL_RULES = 10**6
+"""The rank of a filter that is applied to the finished list of candidates."""
+
+AxisValues = dict[str, tuple[Any, ...]]
 
 MAX_CANDIDATES = 1_000_000
 _MAX_STEPS = 2_000_000
@@ -34,6 +38,64 @@ _FIELDS = [field.name for field in fields(Candidate)]
 _WALKED = [*AXIS_BY_NAME, "custom", "refined"]
 _UNWALKED = [name for name in _FIELDS if name not in _WALKED]
 _in_field_order = itemgetter(*map([*_WALKED, *_UNWALKED].index, _FIELDS))
+
+
+@dataclass
+class Tally:
+    """A combination of axis values counts for the first rule that it breaks."""
+
+    total: int = 0
+    removed: dict[str, int] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    last_rule: str | None = None
+    """The rule that removed the combinations which got furthest. It is the one to name if none is left."""
+    _last_rank: int = -1
+
+    def remove(self, name: str, reason: str, count: int, rank: int = -1) -> None:
+        """`rank` is the rule's place in the order of testing. Dropping mere repeats of a layout has none."""
+        if count:
+            self.removed[name] = self.removed.get(name, 0) + count
+            self.reasons[name] = reason
+            if rank > self._last_rank:
+                self.last_rule, self._last_rank = name, rank
+
+
+def axis_values(settings: SpaceSettings) -> AxisValues:
+    """An axis that the job leaves out has one value: 1, or None."""
+    model, axes = settings.model, settings.axes
+    sizes = Sizes(
+        gpus=settings.cluster.gpus,
+        layers=model.layer_count,
+        rounded_layers=rounded_layers(model.layer_count) if settings.interleaves_unevenly else model.layer_count,
+        experts=model.stated.get("num_experts", 1),
+        global_batch_size=settings.global_batch_size or 1,
+    )
+    values = {axis.name: _selected(axis, axes.selectors[axis.name], sizes, axes.is_fastest_first) for axis in AXES}
+    if not any(values["use_recompute"]):
+        # The granularity is then inert in every layout, so its values would only inflate the counts in a plan.
+        values["recompute_granularity"] = values["recompute_granularity"][:1]
+    return values
+
+
+def _selected(axis: Axis, selector: Selector, sizes: Sizes, is_fastest_first: bool) -> tuple[Any, ...]:
+    if not selector:
+        return (axis.left_out_value,)
+    if isinstance(selector, Range):
+        possible = {*axis.automatic(sizes), axis.neutral}
+        chosen = [value for value in possible if selector.min <= value <= selector.max] or [selector.min]
+    elif selector == "auto":
+        chosen = [*(axis.kind.choices or axis.automatic(sizes))]
+    elif axis.is_number:
+        chosen = [*selector]
+    else:
+        # Words are tried in the order in which the user lists them.
+        return selector
+    is_largest_first = {
+        GridOrder.LARGEST_FIRST: not is_fastest_first,
+        GridOrder.SMALLEST_FIRST: is_fastest_first,
+        GridOrder.ALWAYS_LARGEST_FIRST: True,
+    }[axis.grid_order]
+    return tuple(sorted(chosen, key=axis.number, reverse=is_largest_first))
 
 
 def _inner_key(draft: Any) -> tuple[Any, ...]:

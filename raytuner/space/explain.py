@@ -5,13 +5,11 @@ from typing import Any
 
 from raytuner.core.axis_table import AXIS_BY_NAME, AXIS_BY_SHORT_NAME, GRANULARITIES, built_in_axis
 from raytuner.core.candidate import Candidate
-from raytuner.core.errors import InputError
-from raytuner.core.rule import Rule
-from raytuner.core.wording import did_you_mean
+from raytuner.core.errors import InputError, did_you_mean
 from raytuner.job.settings import SpaceSettings
-from raytuner.space.axis_values import axis_values
-from raytuner.space.enumeration import Grid
-from raytuner.space.layout_parsing import candidate_from_values
+from raytuner.space.enumeration import Grid, axis_values
+from raytuner.space.given_layouts import candidate_from_values
+from raytuner.space.rules import Rule
 
 
 def parse_layout(settings: SpaceSettings, text: str, flag: str = "--why") -> dict[str, Any]:

@@ -6,15 +6,12 @@ from typing import Any
 
 from raytuner.core.axis_table import AXES, is_inert
 from raytuner.core.candidate import Candidate, identity
-from raytuner.core.errors import InputError
-from raytuner.core.rule import WHOLE_CANDIDATE, Rule, broken_rules
-from raytuner.core.wording import did_you_mean
+from raytuner.core.errors import InputError, did_you_mean
+from raytuner.core.tables import read_table
 from raytuner.job.settings import SpaceSettings
-from raytuner.job.tables import read_table
-from raytuner.space.enumeration import MAX_CANDIDATES
-from raytuner.space.general_rules import CANNOT_RUN, CAPS, MUST_ADD_UP
-from raytuner.space.layout_parsing import candidate_from_values
-from raytuner.space.tally import Tally
+from raytuner.space.enumeration import MAX_CANDIDATES, Tally
+from raytuner.space.given_layouts import candidate_from_values
+from raytuner.space.rules import CANNOT_RUN, CAPS, MUST_ADD_UP, WHOLE_CANDIDATE, Rule, broken_rules
 
 logger = logging.getLogger("raytuner")
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.rule import Rule
 from raytuner.job.settings import SpaceSettings
+from raytuner.space.rules import Rule
 
 MILD, STRICT = 1, 2
 _FEWEST_CONTEXT_TOKENS = {MILD: 1024, STRICT: 4096}

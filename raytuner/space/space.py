@@ -10,15 +10,12 @@ from typing import Any
 from raytuner.core.axis_table import layers_per_chunk
 from raytuner.core.candidate import Candidate, identity
 from raytuner.core.errors import InputError
-from raytuner.core.rule import Rule
 from raytuner.job.settings import SpaceSettings
-from raytuner.space.axis_values import axis_values
 from raytuner.space.dropped_values import warn_of_dropped_values
-from raytuner.space.enumeration import MAX_CANDIDATES, Grid, SpaceTooLargeError
+from raytuner.space.enumeration import MAX_CANDIDATES, Grid, SpaceTooLargeError, Tally, axis_values
 from raytuner.space.layouts_csv import read_candidates
 from raytuner.space.narrowing import MILD, STRICT, narrowing_rules
-from raytuner.space.rule_book import RuleBook
-from raytuner.space.tally import Tally
+from raytuner.space.rules import Rule, RuleBook
 
 _MOST_MILDLY_NARROWED = 20_000
 

@@ -8,21 +8,21 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from raytuner.core.cluster import LOGICAL_GPU_NAME, Cluster
-from raytuner.core.errors import InputError
-from raytuner.core.measurement import Kind, Measurement, Trial, measure
-from raytuner.core.metric import Metric
-from raytuner.core.model import Model
-from raytuner.core.wording import counted, short_path
-from raytuner.job.model_blocks import model_of
-from raytuner.job.model_keys import ModelKeys
+from raytuner.core.errors import InputError, counted, short_path
+from raytuner.core.tables import read_table
 from raytuner.job.settings import SpaceSettings
-from raytuner.store import rehearsals_csv
+from raytuner.model.description import Model
+from raytuner.model.keys import ModelKeys, model_of
+from raytuner.results.measurement import Kind, Measurement, Trial, measure
+from raytuner.results.metric import Metric
 from raytuner.store.earlier_table import PassedOverError, layout_in, table_results
-from raytuner.store.entries import RunEntry, TrialEntry
+from raytuner.store.entries import RunEntry, TrialEntry, digest
 from raytuner.store.folder import OutputFolder
 from raytuner.store.journal import read_journal
 
 _MOST_REASONS_SHOWN = 5
+
+REHEARSALS_FILE = "rehearsals.csv"
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def read_source(path: Path, settings: SpaceSettings, metric: Metric) -> Source:
 def _results_in(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str]:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path}: save the spreadsheet as CSV first")
-    journal, rehearsals = OutputFolder.at(path).journal, path / rehearsals_csv.FILE_NAME
+    journal, rehearsals = OutputFolder.at(path).journal, path / REHEARSALS_FILE
     if not path.is_dir():
         journal, rehearsals = (
             path.with_name(each.name) if path.name == each.name else each for each in (journal, rehearsals)
@@ -72,7 +72,7 @@ def _results_in(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator
 
 
 def _rehearsals(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str]:
-    models, own = rehearsals_csv.rehearsed_models(path), rehearsals_csv.model_digest(settings.model)
+    models, own = rehearsed_models(path), model_digest(settings.model)
     for result in table_results(path, settings, metric, Kind.REHEARSAL):
         yield result if models <= {own} else "they are of another model, or of another way to train it"
 
@@ -134,3 +134,15 @@ def _model_of(run: RunEntry, own: Model) -> Model:
     if (model.layers, model.hidden, model.vocabulary) != (own.layers, own.hidden, own.vocabulary):
         raise PassedOverError("they are of another model")
     return model
+
+
+def model_digest(model: Model) -> str:
+    """Equal for one model that is trained in one way, whatever the batch and the sequence length."""
+    sizes = (model.layer_count, model.hidden, model.vocabulary, round(model.parameters))
+    return "m" + digest(
+        [*sizes, model.value_bytes, model.gradient_bytes, model.optimizer_bytes, model.layer_weight_bytes]
+    )
+
+
+def rehearsed_models(path: Path) -> set[str]:
+    return {row.cells.get("model", "") for row in read_table(path, ["model", "status"]).rows} - {""}

@@ -11,13 +11,12 @@ from raytuner.core import values
 from raytuner.core.axis_table import AXES, GRANULARITIES
 from raytuner.core.candidate import Candidate
 from raytuner.core.cluster import Cluster
-from raytuner.core.errors import InputError
-from raytuner.core.measurement import STATUSES, Kind, Measurement, Outcome, Trial, measure
-from raytuner.core.metric import Metric
-from raytuner.core.wording import brief
+from raytuner.core.errors import InputError, brief
+from raytuner.core.tables import read_table
 from raytuner.job.settings import SpaceSettings
-from raytuner.job.tables import read_table
-from raytuner.space.layout_parsing import candidate_from_values
+from raytuner.results.measurement import STATUSES, Kind, Measurement, Outcome, Trial, measure
+from raytuner.results.metric import Metric
+from raytuner.space.given_layouts import candidate_from_values
 
 _OTHER_NAMES = {
     **{axis.name: axis.short_names for axis in AXES},

@@ -1,5 +1,7 @@
 """The entries of the journal, as docs/results.md describes them. A key may be added, but never changed or removed."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
@@ -7,9 +9,36 @@ from raytuner.core.axis import Axis
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import COLUMNS_OF_ROLE, Candidate
 from raytuner.core.cluster import Cluster
-from raytuner.core.measurement import LONG_KINDS, Kind, Measurement, Outcome, Prediction, Trial
-from raytuner.core.model import Model
 from raytuner.core.values import parse_custom_value
+from raytuner.model.description import Model
+from raytuner.results.measurement import LONG_KINDS, Kind, Measurement, Outcome, Prediction, Trial
+
+Fingerprint = dict[str, str]
+"""A digest for each part, under the name by which a message speaks of that part."""
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def cluster_facts(cluster: dict[str, Any]) -> dict[str, Any]:
+    memory_gib = cluster["gpu_memory_gib"]
+    return {
+        "GPU model": cluster["gpu_name"],
+        # In whole GiB, as drivers differ a little in what they report.
+        "GPU memory": memory_gib and round(memory_gib),
+        "node count": cluster["nodes"],
+        "GPU count": cluster["nodes"] * cluster["gpus_per_node"],
+    }
+
+
+def cluster_fingerprint(cluster: dict[str, Any]) -> Fingerprint:
+    return {part: digest(fact) for part, fact in cluster_facts(cluster).items()}
+
+
+def differences(stored: Fingerprint, current: Fingerprint) -> list[str]:
+    """Parts that a later release added are not compared."""
+    return [part for part, value in stored.items() if current.get(part, value) != value]
 
 
 @dataclass(frozen=True)

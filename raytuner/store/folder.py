@@ -1,21 +1,22 @@
 """The output folder: its paths, its lock, and the setting apart of results that no longer hold."""
 
+import contextlib
 import fcntl
 import itertools
 import logging
+import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from raytuner.core.candidate import safe_name
+from raytuner.core.documents import MAX_JSON_BYTES
 from raytuner.core.errors import InputError
-from raytuner.core.labels import safe_name
-from raytuner.job.documents import MAX_JSON_BYTES
-from raytuner.store.digests import Fingerprint, differences
+from raytuner.store.entries import Fingerprint, differences
+from raytuner.store.files import is_ours, replace_file, require_ours, write_failure
 from raytuner.store.journal import Journal
-from raytuner.store.ownership import is_ours, require_ours
-from raytuner.store.safe_writes import write_failure
 
 logger = logging.getLogger("raytuner")
 
@@ -119,3 +120,24 @@ class OutputFolder:
         except OSError as error:
             raise write_failure(target, error) from None
         return target
+
+
+class TrialFiles:
+    """Runs on the driver's node, so that the nodes need no shared file system."""
+
+    def begin(self, folder: str, files: dict[str, str], is_final: bool = False) -> None:
+        """An earlier attempt's logs are removed. Those of an earlier real training are kept, and added to."""
+        for stale in () if is_final else Path(folder).glob("workerlog.*"):
+            stale.unlink()
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            replace_file(Path(folder, name), text)
+
+    def note_command(self, folder: str, argv: list[str]) -> None:
+        replace_file(Path(folder, "command.txt"), shlex.join(argv) + "\n")
+
+    def append(self, folder: str, output: dict[int, bytes]) -> None:
+        for rank, data in output.items():
+            # The verdict does not depend on this copy, and the journal reports a full disk.
+            with contextlib.suppress(OSError), Path(folder, f"workerlog.{rank}").open("ab") as log:
+                log.write(data)

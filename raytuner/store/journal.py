@@ -12,10 +12,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from raytuner.core.errors import InputError
-from raytuner.core.measurement import STATUSES, Kind, Measurement
-from raytuner.store.digests import Fingerprint
-from raytuner.store.entries import RunEntry, TrialEntry
-from raytuner.store.safe_writes import write_failure
+from raytuner.results.measurement import STATUSES, Kind, Measurement
+from raytuner.store.entries import Fingerprint, RunEntry, TrialEntry
+from raytuner.store.files import write_failure
 
 logger = logging.getLogger("raytuner")
 

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raytuner.tune.layout_trial import trainable
-    from raytuner.tune.parameter_space import param_space
     from raytuner.tune.private_ray import local_ray
     from raytuner.tune.schedulers import OutOfMemoryScheduler, ShortTrialScheduler
-    from raytuner.tune.searcher import LayoutSearcher
+    from raytuner.tune.searcher import LayoutSearcher, param_space
 
 __all__ = ["LayoutSearcher", "OutOfMemoryScheduler", "ShortTrialScheduler", "local_ray", "param_space", "trainable"]
 
@@ -18,7 +17,7 @@ _HOMES = {
     "OutOfMemoryScheduler": "schedulers",
     "ShortTrialScheduler": "schedulers",
     "local_ray": "private_ray",
-    "param_space": "parameter_space",
+    "param_space": "searcher",
     "trainable": "layout_trial",
 }
 

@@ -1,14 +1,19 @@
-"""Connects this process to a running Ray."""
+"""Connects this process to a running Ray, and notices when its head ends, which Ray itself takes a minute to do."""
 
 import contextlib
 import logging
 import os
 import signal
 import socket
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from raytuner.core.errors import InputError
+
+logger = logging.getLogger("raytuner")
+
+_HEAD_CHECK_INTERVAL_S = 1
 
 
 @contextlib.contextmanager
@@ -70,3 +75,46 @@ def connected(address: str, **options: str) -> Iterator[None]:
     finally:
         ray.shutdown()
         ray._private.worker._worker_logs_enabled = True
+
+
+@contextlib.contextmanager
+def watching(watch: Callable[[threading.Event], None]) -> Iterator[None]:
+    """`watch` is given an event that is set when the block ends, and should then return."""
+    has_ended = threading.Event()
+    threading.Thread(target=watch, args=(has_ended,), daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+
+
+def has_head_ended(address: str) -> bool:
+    """A link that is merely down gives no refusal. Ray has its own limit for that."""
+    try:
+        require_listener(address, timeout_s=2)
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
+@contextlib.contextmanager
+def watching_the_head(is_ours: bool) -> Iterator[None]:
+    """Without its head, Ray blocks for a minute and then ends this process with no word of what to do."""
+    import ray
+
+    address = ray.get_runtime_context().gcs_address
+
+    def watch(has_ended: threading.Event) -> None:
+        while not has_ended.wait(_HEAD_CHECK_INTERVAL_S):
+            if has_head_ended(address) and not has_ended.is_set():
+                logger.warning(
+                    "Ray's head at %s has ended. Finished trials are kept, and the same command resumes", address
+                )
+                if is_ours:
+                    # No call into Ray would return. The guardians end all else, and the live display hid the cursor.
+                    print("\x1b[?25h" * sys.stdout.isatty(), end="", flush=True)
+                    os._exit(1)
+                return
+
+    with watching(watch):
+        yield

@@ -10,14 +10,12 @@ from typing import Any
 from ray import tune
 
 from raytuner.node.orders import OrderWriter
-from raytuner.search.trial_queue import TrialQueue
+from raytuner.search.trial_queue import TrialProgress, TrialQueue
 from raytuner.store.folder import OutputFolder
 from raytuner.tune.connection import environment
-from raytuner.tune.layout_trial import TrialSetup, placed_trainable
-from raytuner.tune.live_results import LiveResults
-from raytuner.tune.parameter_space import live_param_space
+from raytuner.tune.layout_trial import TrialSetup, outcome_of, placed_trainable
 from raytuner.tune.schedulers import EarlyStopScheduler, OutOfMemoryScheduler
-from raytuner.tune.searcher import QueueSearcher
+from raytuner.tune.searcher import QueueSearcher, live_param_space
 from raytuner.tune.site import Site
 from raytuner.tune.watchdog import Watchdog
 
@@ -82,3 +80,21 @@ def run_trials(
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
+
+
+class LiveResults(tune.Callback):
+    def __init__(self, queue: TrialQueue) -> None:
+        self._queue = queue
+
+    def on_trial_result(
+        self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
+        name, readings = trial.config["trial"]["name"], result.get("recent_readings") or [None]
+        for attempt in self._queue.running.values():
+            if attempt.trial.name == name and "silent_s" in result:
+                progress = TrialProgress(outcome_of(result), readings[-1], result["silent_s"], result["last_line"])
+                self._queue.listener.advanced(attempt.trial, progress)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Tune pickles its settings for Tuner.restore, which the journal replaces.
+        return {}

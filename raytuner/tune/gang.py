@@ -13,14 +13,14 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raytuner.core.measurement import Outcome
 from raytuner.logs.follower import Findings, printable
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.verdict import has_finished_training, judge, metric_rank
-from raytuner.node.environment import Rendezvous
 from raytuner.node.gpus import await_free_memory, find_gpus
 from raytuner.node.node_run import NodeReport, NodeRun, free_ports
 from raytuner.node.orders import Orders
+from raytuner.node.ranks import Rendezvous
+from raytuner.results.measurement import Outcome
 
 _ANSWER_LIMIT_S = 120
 """A node that is silent for this long is taken for lost."""

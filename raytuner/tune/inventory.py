@@ -12,8 +12,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytuner.core.errors import InputError, RunError
-from raytuner.core.wording import counted
+from raytuner.core.errors import InputError, RunError, counted
 from raytuner.node.gpus import find_gpus, visible_devices
 
 _TYPE_RESOURCE = "accelerator_type:"

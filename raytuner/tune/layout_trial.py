@@ -13,24 +13,21 @@ from ray import tune
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytuner.core.candidate import Candidate
+from raytuner.build import check_launchable, command_builder, job_space, log_format, rule_book, with_gpus_detected
+from raytuner.core.candidate import Candidate, safe_name
 from raytuner.core.errors import InputError
-from raytuner.core.labels import safe_name
-from raytuner.core.measurement import Outcome
-from raytuner.core.rule import broken_rules
 from raytuner.job.schema import Job
 from raytuner.job.settings import Limits, SpaceSettings
 from raytuner.job.splitting import limits_of, without_sampler
 from raytuner.node.orders import OrderWriter
+from raytuner.results.measurement import Outcome
 from raytuner.search.early_stop import has_run_long_enough
-from raytuner.space.layout_parsing import candidate_from_values
-from raytuner.space.rule_book import RuleBook
-from raytuner.store.trial_files import TrialFiles
-from raytuner.tune.bundles import Placement
+from raytuner.space.given_layouts import candidate_from_values
+from raytuner.space.rules import RuleBook, broken_rules
+from raytuner.store.folder import TrialFiles
 from raytuner.tune.gang import Gang, outcome_of_error
 from raytuner.tune.private_ray import user_environment
-from raytuner.wiring.command_setup import check_launchable, command_builder, log_format
-from raytuner.wiring.search_setup import job_space, rule_book, with_gpus_detected
+from raytuner.tune.site import Placement
 
 _REPORT_INTERVAL_S = 0.25
 _WRITE_LIMIT_S = 120

@@ -5,12 +5,12 @@ from typing import Any
 
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
-from raytuner.core.measurement import Kind, Trial, measure
+from raytuner.api import Search, engine_of
+from raytuner.results.measurement import Kind, Trial, measure
 from raytuner.search.early_stop import reason_to_stop
 from raytuner.search.engine import SearchEngine
-from raytuner.space.layout_parsing import candidate_from_values
+from raytuner.space.given_layouts import candidate_from_values
 from raytuner.tune.layout_trial import outcome_of
-from raytuner.wiring.public_search import Search, engine_of
 
 _SHORTEST_MEASUREMENT_S = 2.0
 """No trial is ended sooner after its first reading. Waiting this long is cheap, and may still show a failure."""

@@ -1,17 +1,24 @@
-"""The Tune Searcher over raytuner's search."""
+"""A job's axes as a Tune search space, and the Tune Searcher over raytuner's search."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from ray import tune
 from ray.tune.search import Searcher
 from ray.tune.search.sample import Categorical, Domain
 
+from raytuner.api import Search, engine_of
+from raytuner.build import search_engine, with_gpus_detected
+from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER
 from raytuner.core.errors import InputError
-from raytuner.core.measurement import Outcome
+from raytuner.job.schema import Job
 from raytuner.job.splitting import limits_of
+from raytuner.results.measurement import Outcome
 from raytuner.search.trial_queue import Attempt, TrialQueue
+from raytuner.space.enumeration import axis_values
+from raytuner.space.space import Space
 from raytuner.tune.layout_trial import outcome_of
-from raytuner.wiring.public_search import Search, engine_of
 
 
 class QueueSearcher(Searcher):
@@ -93,3 +100,29 @@ class LayoutSearcher(QueueSearcher):
             if any(layout[name] not in options for name, options in allowed.items()):
                 self._search.abandon(candidate)
         return super().set_search_properties(metric, mode, config, **spec)
+
+
+def param_space(job: Job) -> dict[str, Any]:
+    """For each axis, a `tune.choice` of the values that some valid candidate has.
+
+    Not every mix of them is valid. `LayoutSearcher` draws only the valid ones; under another searcher
+    the trainable turns an invalid mix down without launching it.
+    """
+    return _choices(search_engine(with_gpus_detected(job)).space.values_by_axis)
+
+
+def live_param_space(space: Space) -> dict[str, Any]:
+    """The same for a whole run, in which batch-size probes may be followed by a space that is not known yet."""
+    settings, values = space.settings, dict(space.values_by_axis)
+    if settings.global_batch_size is None:
+        # Every batch that the probes can find divides the largest, so its micro batches cover them all.
+        later = axis_values(replace(settings, global_batch_size=max(values["global_batch_size"])))
+        later = {axis.name: later[axis.name] for axis in AXES_IN_COLUMN_ORDER if later[axis.name] != (None,)}
+        later |= {name: axis.values for name, axis in settings.axes.custom.items()}
+        later |= {op: tuple(range(settings.model.layer_count + 1)) for op in settings.axes.refined_ops}
+        values |= {name: [*dict.fromkeys([*values.get(name, [None]), *more])] for name, more in later.items()}
+    return _choices(values)
+
+
+def _choices(values: dict[str, list[Any]]) -> dict[str, Any]:
+    return {name: tune.choice(options) for name, options in values.items()}

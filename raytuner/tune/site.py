@@ -5,24 +5,51 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.cluster import LOGICAL_GPU_NAME, ClusterRequest
-from raytuner.core.errors import InputError, RunError
-from raytuner.core.wording import counted
+from raytuner.core.errors import InputError, RunError, counted
 from raytuner.job.settings import Limits
 from raytuner.node.gpus import find_gpus, visible_devices, with_local_gpus
 from raytuner.node.slurm import Allocation
-from raytuner.tune.bundles import Placement
-from raytuner.tune.connection import attached_ray
-from raytuner.tune.head_watch import watching_the_head
-from raytuner.tune.private_ray import local_ray
+from raytuner.tune.connection import attached_ray, watching_the_head
+from raytuner.tune.private_ray import local_ray, user_environment
 
 logger = logging.getLogger("raytuner")
 
+NodeIds = tuple[str, ...]
+
 _USUAL_CONCURRENCY = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    node_ids: NodeIds = ()
+    """The only nodes that may be used, on a cluster with several types of GPU."""
+    racks: tuple[NodeIds, ...] = ()
+    """The groups of nodes that share NVLink, fullest first. Empty unless there are several."""
+
+    def bundles(self, candidate: Candidate) -> list[dict[str, float]]:
+        return [{"GPU": float(candidate.num_gpus // candidate.nodes)} for _ in range(candidate.nodes)]
+
+    def options(self, candidate: Candidate) -> dict[str, Any]:
+        # The logical nodes of a private Ray all lie on this one machine.
+        options: dict[str, Any] = {"strategy": "STRICT_SPREAD" if user_environment() is None else "PACK"}
+        choices = self._rack_of_each(candidate.nodes) or [self.node_ids] * candidate.nodes
+        if all(choices):
+            options["bundle_label_selector"] = [{"ray.io/node-id": f"in({','.join(ids)})"} for ids in choices]
+        return options
+
+    def _rack_of_each(self, nodes: int) -> list[NodeIds]:
+        """As few racks as can take equal shares, with neighbouring ranks together, so that all trials are alike."""
+        if not 1 < nodes <= sum(map(len, self.racks)):
+            return []
+        for count, emptiest in enumerate(self.racks, start=1):
+            if nodes % count == 0 and len(emptiest) >= nodes // count:
+                return [rack for rack in self.racks[:count] for _ in range(nodes // count)]
+        return [rack for rack in self.racks for _ in rack][:nodes]
 
 
 def is_ray_running() -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from raytuner.node.gpus import visible_devices
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
-from raytuner.tune.head_watch import has_head_ended
+from raytuner.tune.connection import has_head_ended
 
 _PRESTARTED_WORKERS = 2
 _HEAD_CHECK_INTERVAL_S = 2

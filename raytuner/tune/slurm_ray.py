@@ -17,7 +17,7 @@ from raytuner.node.node_run import free_ports
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 from raytuner.node.slurm import Allocation
 from raytuner.tune import private_ray
-from raytuner.tune.background_watch import watching
+from raytuner.tune.connection import watching
 from raytuner.tune.slurm_node import address_towards, ray_start
 
 logger = logging.getLogger("raytuner")

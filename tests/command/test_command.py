@@ -1,8 +1,8 @@
 import pytest
 
 from raytuner import Candidate
-from raytuner.store.best_json import export_command, rank_mesh
-from raytuner.wiring.command_setup import command_builder, warn_of_command
+from raytuner.build import command_builder, warn_of_command
+from raytuner.store.best import export_command, rank_mesh
 from tests.support import make_job
 
 LAYOUT = Candidate(mp_degree=2, dp_degree=4, micro_batch_size=2, global_batch_size=16, nodes=2)

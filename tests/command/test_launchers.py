@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 from raytuner import Candidate, InputError
-from raytuner.store.best_json import export_command
-from raytuner.wiring.command_setup import command_builder
+from raytuner.build import command_builder
+from raytuner.store.best import export_command
 from tests.support import make_job
 
 ALONE = "--node_rank=0 --master_addr=127.0.0.1 --master_port=29500"

@@ -4,7 +4,7 @@ import pytest
 
 import raytuner
 from raytuner import Candidate
-from raytuner.wiring.command_setup import command_builder
+from raytuner.build import command_builder
 from tests.support import make_job
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from raytuner import Candidate, InputError
-from raytuner.wiring.command_setup import command_builder
+from raytuner.build import command_builder
 from tests.support import make_job
 
 LAYOUT = Candidate(dp_degree=4, micro_batch_size=2, global_batch_size=64)

@@ -1,12 +1,12 @@
 import pytest
 
 from raytuner import Candidate
+from raytuner.build import search_engine
 from raytuner.core.cluster import Cluster
-from raytuner.core.history import History, Objective
-from raytuner.core.measurement import Kind, Outcome, Trial, measure
-from raytuner.core.metric import Metric
 from raytuner.job.splitting import space_settings
-from raytuner.wiring.search_setup import search_engine
+from raytuner.results.history import History, Objective
+from raytuner.results.measurement import Kind, Outcome, Trial, measure
+from raytuner.results.metric import Metric
 from tests.support import make_job
 
 RATE = Metric("speed", maximize=True, unit="samples/s")

@@ -7,7 +7,7 @@ import pytest
 
 import raytuner
 from raytuner.cli import main
-from raytuner.job.model_config import model_shape
+from raytuner.model.config_keys import model_shape
 
 BATCH = "per_device_train_batch_size: 2\ngradient_accumulation_steps: 4\n"
 FILES = {

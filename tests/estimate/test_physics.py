@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from raytuner import Candidate, Search
-from raytuner.core.model import Layers
 from raytuner.estimate.hardware import hardware_of
 from raytuner.estimate.physics import Physics
 from raytuner.job.splitting import cluster_of, metric_of, space_settings
+from raytuner.model.description import Layers
 from raytuner.space.columns import Columns
 from tests.support import make_job
 

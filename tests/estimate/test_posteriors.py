@@ -11,7 +11,7 @@ from raytuner.estimate import memory_posterior as memory
 from raytuner.estimate import speed_posterior as speed
 from raytuner.estimate.features import Features
 from raytuner.estimate.step_time import TERMS, log_step_time
-from raytuner.search.prospects import expected_improvement
+from raytuner.search.acquisition import expected_improvement
 
 RANDOM = np.random.default_rng(0)
 LAYOUTS = 9

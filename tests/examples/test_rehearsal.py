@@ -8,10 +8,10 @@ import pytest
 
 import raytuner
 from raytuner import Candidate
-from raytuner.core.measurement import Outcome
-from raytuner.frameworks.rehearsal import RankReport
-from raytuner.session.rehearsal_verdict import Venue, judge_layout, judge_rank
-from raytuner.wiring.command_setup import command_builder
+from raytuner.build import command_builder
+from raytuner.rehearse.injection import RankReport
+from raytuner.rehearse.results import Venue, judge_layout, judge_rank
+from raytuner.results.measurement import Outcome
 from tests.frameworks.support import job_for
 from tests.rehearsals import real_peaks_bytes, rehearsed
 from tests.support import ROOT, read_csv

@@ -4,7 +4,7 @@ import json
 
 import raytuner
 from raytuner import Candidate
-from raytuner.wiring.command_setup import command_builder
+from raytuner.build import command_builder
 
 MODEL = {"num_layers": 8, "num_attention_heads": 16, "seq_length": 1024, "global_batch_size": 32}
 

@@ -6,9 +6,9 @@ import shlex
 import pytest
 
 from raytuner import Candidate, InputError
-from raytuner.store.best_json import export_command
-from raytuner.wiring.command_setup import command_builder
-from raytuner.wiring.job_fingerprint import job_fingerprint
+from raytuner.build import command_builder
+from raytuner.session.fingerprint import job_fingerprint
+from raytuner.store.best import export_command
 from tests.frameworks.support import job_for, keys_of, line, render
 
 TITAN = "python -m torchtitan.train --module my.recipes --config big"

@@ -9,11 +9,11 @@ from dataclasses import replace
 import pytest
 
 import raytuner
+from raytuner.build import command_builder, log_format
 from raytuner.command.visibility import unseen_axes
 from raytuner.core.candidate import identity
 from raytuner.frameworks import BUILT_IN, find_framework
 from raytuner.node.orders import OrderWriter
-from raytuner.wiring.command_setup import command_builder, log_format
 from tests.frameworks.support import job_for, render
 from tests.support import ROOT
 

@@ -7,9 +7,9 @@ import pytest
 
 import raytuner
 from raytuner import InputError
+from raytuner.build import command_builder
 from raytuner.frameworks import find_framework
-from raytuner.wiring.command_setup import command_builder
-from raytuner.wiring.job_fingerprint import job_fingerprint
+from raytuner.session.fingerprint import job_fingerprint
 from tests.frameworks.support import MODEL, job_for, line, render, values_of
 from tests.support import ROOT
 

@@ -3,7 +3,7 @@
 import pytest
 
 from raytuner import InputError, Search
-from raytuner.wiring.command_setup import command_builder
+from raytuner.build import command_builder
 from tests.frameworks.support import job_for, values_of
 
 DP_MP = {"dp_degree": "auto", "mp_degree": "auto"}

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from raytuner import Candidate, InputError, load_job
-from raytuner.job.documents import parse_yaml
+from raytuner.build import command_builder, log_format
+from raytuner.core.documents import parse_yaml
 from raytuner.node.orders import OrderWriter
-from raytuner.wiring.command_setup import command_builder, log_format
 from tests.frameworks.support import job_for, keys_of, line, render, values_of
 
 ALL_AXES = {"dp_degree": "auto", "sharding_degree": "auto", "sharding_stage": "auto"}

@@ -9,15 +9,15 @@ import pytest
 
 import raytuner
 from raytuner import Candidate
+from raytuner.build import command_builder, log_format
 from raytuner.command.rendered import Command
-from raytuner.frameworks.rehearsal import furthest_report, injected
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.verdict import judge
-from raytuner.node.environment import Rendezvous
 from raytuner.node.gpus import find_gpus, visible_devices
 from raytuner.node.node_run import NodeRun, free_ports
 from raytuner.node.orders import Orders
-from raytuner.wiring.command_setup import command_builder, log_format
+from raytuner.node.ranks import Rendezvous
+from raytuner.rehearse.injection import furthest_report, injected
 from tests.support import ROOT, is_alive, wait_until
 
 HOLD = """

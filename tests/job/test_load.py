@@ -4,8 +4,8 @@ import pytest
 
 import raytuner
 from raytuner import InputError
-from raytuner.job.paths import JobFile
-from raytuner.job.settings import Range
+from raytuner.core.axis import Range
+from raytuner.job.settings import JobFile
 from raytuner.job.splitting import strategy_settings
 from tests.support import job_keys, make_job
 

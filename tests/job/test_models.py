@@ -7,11 +7,10 @@ import pytest
 
 import raytuner
 from raytuner.cli import main
-from raytuner.discovery import parameter_count
-from raytuner.discovery.parameter_count import CHECKED_TYPES, checked_shape
-from raytuner.job.layer_pattern import layer_runs, shortest_pattern
-from raytuner.job.model_blocks import model_of
-from raytuner.job.model_keys import ModelKeys
+from raytuner.model import parameter_count
+from raytuner.model.keys import ModelKeys, model_of
+from raytuner.model.layer_pattern import layer_runs, shortest_pattern
+from raytuner.model.parameter_count import CHECKED_TYPES, checked_shape
 from tests.job.model_configs import BASE, CONFIGS, PARAMETERS
 from tests.support import make_job
 

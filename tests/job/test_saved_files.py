@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 
 import raytuner
 from raytuner import InputError, Search
+from raytuner.build import command_builder
+from raytuner.core.tables import escape_formula, read_table
 from raytuner.core.values import parse_cell_number
-from raytuner.job.schema import Job, ModelKeys
-from raytuner.job.tables import escape_formula, read_table
+from raytuner.job.schema import Job
 from raytuner.logs.follower import LogFollower
 from raytuner.logs.formats import LogFormat
-from raytuner.store.history_csv import write_csv
-from raytuner.wiring.command_setup import command_builder
+from raytuner.model.keys import ModelKeys
+from raytuner.store.files import write_csv
 from tests.support import DATA, job_keys, make_job
 
 JOB = json.dumps(job_keys(mp_degree=[2, 4], use_recompute=True), indent=1)

@@ -15,9 +15,9 @@ from raytuner.core.errors import RunError
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.verdict import judge
 from raytuner.node import gpus
-from raytuner.node.environment import Rendezvous
 from raytuner.node.node_run import NodeRun
 from raytuner.node.orders import Orders
+from raytuner.node.ranks import Rendezvous
 from tests.support import is_alive, wait_until
 
 MIB = 1024 * 1024

@@ -3,8 +3,8 @@
 import os
 import subprocess
 
-from raytuner.node.environment import Rendezvous, process_environments
-from raytuner.store.sbatch_script import write_sbatch
+from raytuner.node.ranks import Rendezvous, process_environments
+from raytuner.store.best import write_sbatch
 
 MEETING = Rendezvous(["10.0.0.1", "10.0.0.2"], 1, [[2, 3], [4, 5]])
 OF_SRUN = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "9"}

@@ -2,8 +2,8 @@ import pytest
 
 from raytuner import Candidate
 from raytuner.core.cluster import Cluster
-from raytuner.core.measurement import Kind, Measurement, Outcome, Trial
-from raytuner.paddle.conversion import converted_columns
+from raytuner.paddle.dp_estimation import converted_columns
+from raytuner.results.measurement import Kind, Measurement, Outcome, Trial
 from raytuner.store.entries import ConversionEntry
 
 

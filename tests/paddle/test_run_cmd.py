@@ -3,7 +3,7 @@ import json
 import pytest
 
 from raytuner import Candidate, InputError
-from raytuner.wiring.command_setup import command_builder
+from raytuner.build import command_builder
 from tests.support import make_job
 
 LAYOUT = Candidate(mp_degree=2, sharding_degree=4, global_batch_size=16)

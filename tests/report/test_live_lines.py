@@ -2,10 +2,10 @@
 
 import pytest
 
-from raytuner.core.measurement import Outcome
 from raytuner.report import terminal
-from raytuner.report.live_lines import search_line, trial_line
+from raytuner.results.measurement import Outcome
 from raytuner.search.trial_queue import TrialProgress
+from raytuner.session.progress import search_line, trial_line
 from tests.support import make_job, stored_queue
 
 

@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from raytuner.cli import main
-from raytuner.core.measurement import Outcome
-from raytuner.search.explanation import explanation
+from raytuner.report.insights import explanation
+from raytuner.results.measurement import Outcome
 from tests.support import make_job, stored_queue
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><b>$rows</b>'

@@ -7,9 +7,9 @@ import pytest
 
 import raytuner
 from raytuner.core.cluster import LOGICAL_GPU_NAME
-from raytuner.core.measurement import Kind
 from raytuner.job.splitting import limits_of
-from raytuner.report.caveats import caveats
+from raytuner.report.winner import caveats
+from raytuner.results.measurement import Kind
 from tests.misbehaving_trainer import CASES, Crash, job_keys, log_lines
 from tests.simulated_cluster import SimulatedCluster
 from tests.simulated_runs import run_on_cluster, simulate

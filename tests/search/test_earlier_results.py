@@ -8,8 +8,8 @@ import pytest
 
 import raytuner
 from raytuner import InputError, Search
+from raytuner.api import engine_of
 from raytuner.cli import main
-from raytuner.wiring.public_search import engine_of
 from tests.simulated_cluster import CAPACITY_MIB, SimulatedCluster
 from tests.support import DATA, job_keys, make_job
 

@@ -1,6 +1,6 @@
 import pytest
 
-from raytuner.core.measurement import Outcome
+from raytuner.results.measurement import Outcome
 from tests.support import make_job, stored_queue
 
 CRASH = Outcome("error", cause="ImportError: no module named x")

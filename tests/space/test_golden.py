@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import raytuner
-from raytuner.wiring.command_setup import command_builder
+from raytuner.build import command_builder
 from tests.support import DATA, read_csv
 
 GOLDEN = DATA / "golden"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import raytuner
 from raytuner.cli import main
-from raytuner.core.pipeline import chunk_layers
+from raytuner.model.description import chunk_layers
 from raytuner.space import enumeration, space
 from tests.frameworks.support import job_for, line, render, values_of
 

@@ -3,10 +3,10 @@
 import pytest
 
 import raytuner
-from raytuner.core.labels import layout_label
-from raytuner.core.measurement import Outcome
+from raytuner.build import command_builder
+from raytuner.core.candidate import layout_label
+from raytuner.results.measurement import Outcome
 from raytuner.store.entries import TrialEntry
-from raytuner.wiring.command_setup import command_builder
 from tests.support import make_job
 
 

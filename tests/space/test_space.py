@@ -1,7 +1,7 @@
 import pytest
 
 from raytuner import InputError, Search
-from raytuner.wiring.search_setup import search_engine
+from raytuner.build import search_engine
 from tests.support import make_job
 
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from raytuner.cli import main
+from raytuner.cli.report import stored_history
 from raytuner.store.journal import read_journal
-from raytuner.wiring.stored_history import stored_history
 from tests.support import DATA
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from raytuner.wiring.command_setup import command_builder
-from raytuner.wiring.job_fingerprint import job_fingerprint
+from raytuner.build import command_builder
+from raytuner.session.fingerprint import job_fingerprint
 from tests.support import make_job
 
 

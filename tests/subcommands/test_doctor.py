@@ -8,10 +8,10 @@ import pynvml
 import pytest
 
 from raytuner.cli import main
+from raytuner.cli.doctor import differences
 from raytuner.node import inspection
 from raytuner.node.gpus import Gpu
 from raytuner.node.inspection import NodeFindings
-from raytuner.session.doctor import differences
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,10 @@ import pytest
 
 import raytuner
 from raytuner.cli import main
+from raytuner.core.documents import read_document
 from raytuner.frameworks import BUILT_IN, find_framework
-from raytuner.job.documents import read_document
-from raytuner.job.json_schema import SHIPPED_SCHEMA, job_json_schema
-from raytuner.job.ready_made import ready_made_jobs
+from raytuner.job.reader import ready_made_jobs
+from raytuner.job.schema import SHIPPED_SCHEMA, job_json_schema
 from tests.support import ROOT
 
 LLAMA = {"num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from raytuner.cli import main
-from raytuner.core.cost_basis import parse_price, parse_tokens
+from raytuner.report.costs import parse_price, parse_tokens
 
 JOB = "llama3-8b-1node"
 

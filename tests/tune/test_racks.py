@@ -3,8 +3,8 @@
 import pytest
 
 from raytuner.core.candidate import Candidate
-from raytuner.tune.bundles import Placement
 from raytuner.tune.inventory import GpuNode, racks
+from raytuner.tune.site import Placement
 from tests.ray_cluster import running_cluster
 
 

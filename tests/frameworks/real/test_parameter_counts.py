@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from raytuner.discovery.parameter_count import checked_shape, count_on_meta_device
+from raytuner.model.parameter_count import checked_shape, count_on_meta_device
 from tests.job.model_configs import BASE, CONFIGS, PARAMETERS
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import raytuner
+from raytuner.build import command_builder
 from raytuner.cli import main
-from raytuner.core.pipeline import chunk_layers
 from raytuner.frameworks import find_framework
-from raytuner.wiring.command_setup import command_builder
+from raytuner.model.description import chunk_layers
 from tests.support import ROOT
 
 PARSERS = Path(__file__).parent / "parsers"

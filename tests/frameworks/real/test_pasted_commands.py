@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from raytuner.job.documents import read_document
+from raytuner.core.documents import read_document
 from tests.support import ROOT, read_csv
 
 TRL_FILE = """\

@@ -1,1 +1,0 @@
-"""Modules that run inside the user's trainer. raytuner only copies their text, and never imports them."""

@@ -1,0 +1,1 @@
+"""`raytuner init`: from a training command or a launch script to a job file."""

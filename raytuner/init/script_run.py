@@ -1,0 +1,224 @@
+"""Learns the training command inside a launch script, by running the script up to that command and no further."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from raytuner.command.flags import Flags
+from raytuner.command.launchers import has_launcher, split_command
+from raytuner.command.scripts import launch_script, shell_line
+from raytuner.command.wrappers import PLACEMENT_VARIABLES, PYTHON, split_wrappers, without_variables
+from raytuner.core.documents import MAX_JSON_BYTES, read_text
+from raytuner.core.errors import InputError
+from raytuner.core.secrets import hide_secrets, secrets_in
+from raytuner.discovery.arguments import Fact
+from raytuner.discovery.resources import slurm_resources
+from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
+
+_LIMIT_S = 120
+_LOOK_INTERVAL_S = 0.01
+_PREPARES = re.compile(
+    r"(?:pip|venv|wandb|huggingface_hub)\b|(?:prep|download|convert|tokeniz|setup|check_)(?!.*train)"
+)
+"""The names of scripts and modules that are not the training."""
+_OF_THE_SHELL = re.compile(r"_|SHLVL|PWD|OLDPWD|RAYTUNER_.*|SLURM_.*|BASH_FUNC_.*|LC_CTYPE")
+
+RELEASE_SIGNAL = "USR1"
+"""Ends a waiting stand-in as if its program had succeeded."""
+LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "trl", "swift", "llamafactory-cli", "lmf", "axolotl", "tune", "uv")
+ELSEWHERE = ("ssh", "pdsh", "docker", "podman", "singularity", "apptainer", "enroot")
+"""These would run their command on another machine or in a container."""
+
+_WAIT = f"trap 'exit 0' {RELEASE_SIGNAL}\nwhile :; do sleep 0.05; done\n"
+# Scripts ask Python for small things, such as the number of GPUs or a free port.
+_PYTHON = 'case "$1" in -c|-V|--version|-|"") exec {python} "$@";; esac\n' + _WAIT
+_START_HERE = """exec {python} -c '
+import os, sys
+from raytuner.command.wrappers import split_wrappers
+wrappers, words = split_wrappers(sys.argv[1:])
+with open(os.path.join({folder}, "cluster-options"), "a") as options:
+    print(*(wrappers[0].words if wrappers else ()), file=options)
+words = sys.argv[1 + len(wrappers[0].words) :] if wrappers else ["true"]
+os.execvpe(words[0], words, os.environ | {{"SLURM_PROCID": "0", "SLURM_LOCALID": "0"}})
+' {name} "$@"
+"""
+_SCONTROL = 'if [ "$2" = hostnames ] || [ "$2" = hostname ]; then seq "${SLURM_NNODES:-1}" | sed s/.*/localhost/; fi\n'
+
+
+@dataclass
+class LearnedCommand:
+    words: list[str]
+    env: dict[str, str]
+    """The variables that the script set."""
+    cwd: Path
+    resources: dict[str, Fact] = field(default_factory=dict)
+    """What it asks Slurm for."""
+    notes: list[str] = field(default_factory=list)
+
+
+def learn_command(words: list[str]) -> LearnedCommand:
+    """`words` is the script with its arguments, behind a shell or sbatch or by itself."""
+    words, slurm_options = _as_local_command(without_variables(words, ()))
+    script = launch_script(words, Path.cwd())
+    if (text := shell_line(words) or (script.text if script else None)) is None:
+        raise InputError(f"--run-script needs a shell script that is on this machine, but got `{shlex.join(words)}`")
+    resources = slurm_resources(slurm_options)
+    with tempfile.TemporaryDirectory(prefix="raytuner-stand-ins-") as name:
+        write_stand_ins(folder := Path(name))
+        env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+        env |= _slurm_variables(slurm_options, resources) if slurm_options.words else {}
+        learned = _Watcher(folder, has_launcher(text)).run(words, env)
+        options = folder / "cluster-options"
+        if options.exists() and "--container" in options.read_text():
+            learned.notes.append("the script trains inside a container, which raytuner and Ray have to run in too")
+    learned.env = _set_by_script(learned, os.environ | env, name)
+    learned.resources = resources
+    return learned
+
+
+def _as_local_command(words: list[str]) -> tuple[list[str], Flags]:
+    """Returns the command without sbatch, and the options that sbatch would have been given."""
+    wrappers, rest = split_wrappers(words)
+    in_front, options = [word for each in wrappers for word in each.words], []
+    if Path(rest[0]).name == "sbatch":
+        start = next(
+            (
+                index
+                for index, word in enumerate(rest)
+                if index and Path(word[:250]).is_file() and rest[index - 1] not in ("-o", "-e")
+            ),
+            None,
+        )
+        if start is None:
+            raise InputError(f"--run-script found no script on this machine in `{shlex.join(rest)}`")
+        options, rest = rest[:start], ["bash", *rest[start:]]
+    elif Path(rest[0]).is_file() and (os.sep not in rest[0] or not os.access(rest[0], os.X_OK)):
+        rest = ["bash", *rest]
+    script = launch_script(rest, Path.cwd())
+    text = read_text(Path(script.name), MAX_JSON_BYTES) if script and script.text is not None else ""
+    directives = [word for line in re.findall(r"(?m)^#SBATCH\s+([^#\n]*)", text) for word in line.split()]
+    return [*in_front, *rest], Flags([*directives, *options])
+
+
+def _slurm_variables(options: Flags, resources: dict[str, Fact]) -> dict[str, str]:
+    nodes = resources["nodes"].value if "nodes" in resources else 1
+    variables = dict.fromkeys(("NNODES", "JOB_NUM_NODES"), nodes) | dict.fromkeys(("JOB_ID", "JOBID"), 1)
+    variables |= dict.fromkeys(("PROCID", "NODEID", "LOCALID"), 0) | dict.fromkeys(
+        ("NODELIST", "JOB_NODELIST"), "localhost"
+    )
+    per_node = options.get("--ntasks-per-node") or "1"
+    variables |= {
+        "NTASKS_PER_NODE": per_node,
+        "SUBMIT_DIR": Path.cwd(),
+        "JOB_NAME": options.get("--job-name", "-J") or "job",
+    }
+    variables["NTASKS"] = options.get("--ntasks", "-n") or nodes * int(per_node if per_node.isdecimal() else 1)
+    variables["CPUS_PER_TASK"] = options.get("--cpus-per-task", "-c") or 1
+    if gpus := resources["gpus_per_node"].value if "gpus_per_node" in resources else options.get("--gpus-per-task"):
+        variables |= dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), gpus)
+    return {f"SLURM_{name}": str(value) for name, value in variables.items()}
+
+
+def _set_by_script(learned: LearnedCommand, before: dict[str, str], stand_ins: str) -> dict[str, str]:
+    changed = {
+        name: value
+        for name, value in learned.env.items()
+        if before.get(name) != value and not _OF_THE_SHELL.fullmatch(name)
+    }
+    if "PATH" in changed:
+        changed["PATH"] = changed["PATH"].replace(f"{stand_ins}:", "")
+    for name in [name for name, value in changed.items() if secrets_in((), {name: value})]:
+        del changed[name]
+        learned.notes.append(f"{name} is a secret, so it is not in the job file; export it before you run the job")
+    # These count the GPUs for some launchers, so they stay where a pasted command would have them.
+    counting = {name: changed[name] for name in ("CUDA_VISIBLE_DEVICES", "NNODES", "NPROC_PER_NODE") if name in changed}
+    if counting and split_command(learned.words).kind not in (None, "torchrun"):
+        learned.words = ["env", *(f"{name}={value}" for name, value in counting.items()), *learned.words]
+    return {name: value for name, value in changed.items() if name not in (*PLACEMENT_VARIABLES, *counting)}
+
+
+class _Watcher:
+    """Looks at the script's processes. That also finds a launcher that it calls by a path, past the stand-ins."""
+
+    def __init__(self, stand_ins: Path, expects_launcher: bool) -> None:
+        self._stand_ins, self._expects_launcher = stand_ins, expects_launcher
+        self._skipped: dict[int, str] = {}
+
+    def run(self, words: list[str], env: dict[str, str]) -> LearnedCommand:
+        tree = ProcessTree([ProcessSpec(words, env, str(Path.cwd()))])
+        deadline, output, (output_fd,) = time.monotonic() + _LIMIT_S, b"", tree.output_fds
+        try:
+            while not tree.guardian_gone and time.monotonic() < deadline:
+                if is_readable(tree.events_fd, _LOOK_INTERVAL_S):
+                    tree.read_events()
+                if is_readable(output_fd, 0):
+                    output = (output + os.read(output_fd, 1 << 16))[-4000:]
+                # A script may put its training in the background, and end.
+                if not (processes := tree.processes()) and tree.exit_codes:
+                    break
+                for process in processes:
+                    with contextlib.suppress(psutil.Error):
+                        if learned := self._look_at(process):
+                            learned.notes += [f"the script's `{line}` was not run" for line in self._skipped.values()]
+                            return learned
+        finally:
+            tree.kill()
+            os.close(output_fd)
+        ending = f"ended with code {tree.exit_codes[0]}" if tree.exit_codes else f"ran for {_LIMIT_S} s"
+        last_lines = hide_secrets("\n".join(output.decode(errors="replace").strip().splitlines()[-5:]))
+        raise InputError(
+            f"`{shlex.join(words)}` {ending} without starting a training"
+            + f". Its last lines:\n{last_lines}" * bool(last_lines)
+        )
+
+    def _look_at(self, process: psutil.Process) -> LearnedCommand | None:
+        words = process.cmdline()
+        is_stand_in = len(words) > 1 and Path(words[1]).parent == self._stand_ins
+        if is_stand_in:
+            words = [Path(words[1]).name, *words[2:]]
+        elif len(words) > 1 and PYTHON.fullmatch(Path(words[0]).name) and Path(words[1]).name in LAUNCHERS:
+            words = words[1:]
+        name = Path(words[0]).name if words else ""
+        if process.pid in self._skipped or not (name in (*LAUNCHERS, *ELSEWHERE, "sbatch") or PYTHON.fullmatch(name)):
+            return None
+        if PYTHON.fullmatch(name) and words[1:2] in ([], ["-c"], ["-V"], ["--version"], ["-"]):
+            return None
+        if self._is_training(name, words):
+            return LearnedCommand(words, process.environ(), Path(process.cwd()))
+        if name in (*ELSEWHERE, "sbatch") and (name == "sbatch" or has_launcher(shlex.join(words))):
+            raise InputError(f"the script starts its training through {name}; give init the command that {name} runs")
+        # A stand-in that has not got as far as its first `sleep` would die of the signal.
+        if is_stand_in and process.children():
+            self._skipped[process.pid] = hide_secrets(shlex.join(words[:4]))
+            process.send_signal(signal.Signals[f"SIG{RELEASE_SIGNAL}"])
+        return None
+
+    def _is_training(self, name: str, words: list[str]) -> bool:
+        parts = split_command(words)
+        prepares = any(_PREPARES.match(Path(word).name) for word in parts.script[: 2 + ("-m" in parts.script[:2])])
+        if prepares or name in ("ssh", "pdsh", "sbatch", "docker", "podman"):
+            return False
+        runs_python = any(word == "-m" or word.endswith(".py") for word in parts.script[:3])
+        return bool(parts.kind) or (runs_python and not self._expects_launcher)
+
+
+def write_stand_ins(folder: Path) -> None:
+    """A launcher's stand-in only waits, so that its arguments and variables can be read from outside."""
+    python = shlex.quote(sys.executable)
+    scripts = dict.fromkeys((*LAUNCHERS, *ELSEWHERE, "sbatch"), _WAIT)
+    scripts |= dict.fromkeys(("python", "python3"), _PYTHON.format(python=python))
+    for name in ("srun", "mpirun", "mpiexec"):
+        scripts[name] = _START_HERE.format(python=python, name=name, folder=f'"{folder}"')
+    scripts |= {"scontrol": _SCONTROL, "scancel": "", "squeue": ""}
+    for name, text in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{text}")
+        (folder / name).chmod(0o700)

@@ -1,0 +1,1 @@
+"""`raytuner rehearse`: one rank of a layout runs alone, with its peers faked, to show whether the layout fits."""

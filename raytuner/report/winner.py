@@ -1,0 +1,116 @@
+"""How far the winner is ahead, and how far it can be trusted."""
+
+import math
+from typing import NamedTuple
+
+from raytuner.core.candidate import layout_label
+from raytuner.job.settings import Limits
+from raytuner.report import formatting
+from raytuner.results.history import History, Objective, Standing
+from raytuner.results.measurement import LONG_KINDS, Kind, Outcome
+from raytuner.results.metric_evidence import counted_unit
+from raytuner.store.entries import RunEntry
+
+_FEWEST_READINGS = 3
+_MOST_TRIALS_NAMED = 5
+
+
+class Margin(NamedTuple):
+    rival: str
+    lead: str
+    rival_label: str
+
+
+def margins(history: History, run: RunEntry) -> list[Margin]:
+    """Over the runner-up, and over the user's current layout."""
+    if not (ranked := history.contenders()):
+        return []
+    rivals = {"the runner-up": ranked[1]} if len(ranked) > 1 else {}
+    for standing in history.standings():
+        if standing.layout.as_dict() == run.current_layout:
+            rivals["your current layout"] = standing
+    return [
+        Margin(name, _lead(history.objective, ranked[0], rival), layout_label(rival.layout))
+        for name, rival in rivals.items()
+    ]
+
+
+def _lead(objective: Objective, winner: Standing, rival: Standing) -> str:
+    if rival == winner:
+        return "it is the winner"
+    if rival.metric is None or winner.metric is None:
+        return f"which failed: {rival.status}"
+    ours, theirs = winner.metric, rival.metric
+    if objective.projection:
+        ours, theirs = (objective.projection.of(each.deciding) or 0 for each in (winner, rival))
+    if min(ours, theirs) <= 0:
+        return f"{formatting.figure(ours)} against {formatting.figure(theirs)}"
+    return f"{(ours / theirs if objective.metric.maximize else theirs / ours) - 1:+.1%}"
+
+
+def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirmed: bool) -> list[str]:
+    # A result from elsewhere does not say how well it was measured.
+    ran = [each for each in history.ranking() if _last(each).settled_readings is not None]
+    found = []
+    if brief := [
+        each for each in ran if max(m.outcome.settled_readings or 0 for m in each.measurements) < _FEWEST_READINGS
+    ]:
+        found.append(
+            f"{_named(brief, winner)} gave too few readings after the warm-up for the ranking to be trusted. Have the "
+            "trainer log every step and run longer, raise max_time_per_task, or lower warmup_steps"
+        )
+    # A rival that was getting slower cannot overtake the winner.
+    if moving := [each for each in ran if _last(each).is_moving and (each == winner or _last(each).trend < 0)]:
+        found.append(
+            f"the figure of {_named(moving, winner)} was still moving when the trial ended, so the ranking cannot be "
+            "trusted yet. Set warmup_steps to where the speed settles, or raise confirm_steps"
+        )
+    found += [_set_aside(each, winner, history) for each in history.contenders()[:2] if _has_doubtful_repeat(each)]
+    if is_to_be_confirmed and winner in ran and winner.longest_run_steps < limits.confirm_steps:
+        found.append(_unconfirmed(winner, limits))
+    metric = history.objective.metric
+    accumulations = {each.layout.gradient_accumulation_steps for each in history.ranking()}
+    if metric.is_per_in_doubt and len(accumulations) > 1 and counted_unit(history) is None:
+        found.append(
+            f"the trials do not show whether {metric.name!r} counts optimizer steps or micro-batches. It was taken to "
+            "count steps; if it does not, set metric_cfg.per to micro_batch and run the same command again"
+        )
+    return found
+
+
+def _last(standing: Standing) -> Outcome:
+    return standing.measurements[-1].outcome
+
+
+def _has_doubtful_repeat(standing: Standing) -> bool:
+    """One was too slow to count, and no later run has borne the layout's figure out."""
+    latest = standing.runs[-1]
+    return latest.trial.kind == Kind.REPEAT and any(latest is each for each in standing.overruled)
+
+
+def _set_aside(standing: Standing, winner: Standing, history: History) -> str:
+    repeat = standing.runs[-1]
+    slowdown = history.objective.metric.slowdown(repeat.metric or 0, standing.metric or 0)
+    return (
+        f"#{repeat.trial.number} repeated {_named([standing], winner)} at only {math.exp(-slowdown):.0%} of its speed. "
+        "It was taken for a straggler and does not count. If other work disturbs the machines, search again without it"
+    )
+
+
+def _unconfirmed(winner: Standing, limits: Limits) -> str:
+    problem = f"the winner has run for only {winner.longest_run_steps} steps, so it may still fade or run out of memory"
+    ending, has_run_long = _last(winner).stopped, any(each.trial.kind in LONG_KINDS for each in winner.runs)
+    if ending == "time_limit":
+        return f"{problem}. Raise max_time_per_task for it to reach confirm_steps = {limits.confirm_steps}"
+    if has_run_long or (ending in (None, "hung_at_exit") and not limits.is_length_set):
+        return (
+            f"{problem}. Let the trainer run for {limits.confirm_steps} steps; trial_args can pass it {{trial_steps}}"
+        )
+    return f"{problem}. To confirm it, raise task_limit or max_search_time and run the same command again"
+
+
+def _named(standings: list[Standing], winner: Standing) -> str:
+    names = ["the winner" if each == winner else f"#{each.first.trial.number}" for each in standings]
+    if len(names) > _MOST_TRIALS_NAMED:
+        names[_MOST_TRIALS_NAMED:] = [f"{len(names) - _MOST_TRIALS_NAMED} more"]
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else names[0]

@@ -1,0 +1,1 @@
+"""What trials measure: the metric, each trial's outcome, and the history that ranks them."""

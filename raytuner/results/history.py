@@ -1,0 +1,174 @@
+"""All measurements of a search, with the one ranking of layouts and the one budget of trials."""
+
+import math
+import statistics
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raytuner.core.candidate import Candidate
+from raytuner.results.measurement import DISAGREEMENT, KINDS_FROM_ELSEWHERE, LONG_KINDS, Kind, Measurement, measure
+from raytuner.results.metric import Metric
+
+_LISTED = (Kind.SEARCH, Kind.REPEAT, *LONG_KINDS, Kind.REPLICA, Kind.TWIN)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A figure to rank by in place of the metric, where each trial only stands in for a larger training."""
+
+    name: str
+    of: Callable[[Measurement], float | None]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What makes one layout better than another."""
+
+    metric: Metric
+    memory_limit_mib: float | None = None
+    """The most that the winner may use."""
+    projection: Projection | None = None
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A layout with its measurements."""
+
+    measurements: list[Measurement]
+    """Those that count. A longer run takes the place of the earlier ones that it contradicts."""
+    overruled: tuple[Measurement, ...] = ()
+
+    @property
+    def runs(self) -> list[Measurement]:
+        return sorted([*self.overruled, *self.measurements], key=lambda each: each.trial.number)
+
+    @property
+    def first(self) -> Measurement:
+        return self.runs[0]
+
+    @property
+    def longest_run_steps(self) -> int:
+        return max(each.outcome.steps for each in self.measurements)
+
+    @property
+    def error(self) -> float | None:
+        """The standard error of the metric as a share of it, going by the readings within each run."""
+        errors = [each.outcome.noise for each in self.measurements if each.outcome.noise is not None]
+        return math.hypot(*errors) / len(errors) if errors else None
+
+    @property
+    def deciding(self) -> Measurement:
+        """The first failure, as a layout that failed even once cannot win. Without one, the first measurement."""
+        return next((each for each in self.measurements if each.status != "ok"), self.measurements[0])
+
+    @property
+    def layout(self) -> Candidate:
+        return self.deciding.layout
+
+    @property
+    def status(self) -> str:
+        return self.deciding.status
+
+    @property
+    def metrics(self) -> list[float]:
+        return [each.metric for each in self.measurements if each.metric is not None]
+
+    @property
+    def metric(self) -> float | None:
+        """The mean over the measurements."""
+        if self.status != "ok":
+            return None
+        metrics = self.metrics
+        return metrics[0] if len(metrics) == 1 else float(f"{statistics.fmean(metrics):.10g}")
+
+    @property
+    def peak_memory_mib(self) -> float | None:
+        return max(each.outcome.peak_memory_mib or 0 for each in self.runs) or None
+
+
+class History:
+    def __init__(
+        self, objective: Objective, measurements: Iterable[Measurement] = (), task_limit: int = sys.maxsize
+    ) -> None:
+        self.objective = objective
+        self.task_limit = task_limit
+        self.trials_left = task_limit
+        """The budget. Batch-size probes and results from other clusters use none of it."""
+        self.measurements: list[Measurement] = []
+        """In the order in which they ended."""
+        self.from_elsewhere: list[Measurement] = []
+        """Earlier results and rehearsals. They inform the estimates, and are in no table of this search."""
+        self.set_aside: list[Measurement] = []
+        """Stored results that no longer count, such as those of layouts that the job has stopped allowing."""
+        for measurement in measurements:
+            self.add(measurement)
+
+    def add(self, measurement: Measurement) -> None:
+        if measurement.trial.kind in KINDS_FROM_ELSEWHERE:
+            self.from_elsewhere.append(measurement)
+        else:
+            self.measurements.append(measurement)
+            self.trials_left -= measurement.trial.kind != Kind.PROBE
+
+    def use_metric(self, metric: Metric) -> None:
+        """Reads all the measurements again, as when it turns out that the printed figure counts micro-batches."""
+        self.objective = replace(self.objective, metric=metric)
+        self.measurements = [measure(each.trial, each.outcome, metric) for each in self.measurements]
+
+    def of_kind(self, *kinds: Kind) -> list[Measurement]:
+        return [each for each in (*self.from_elsewhere, *self.measurements) if each.trial.kind in kinds]
+
+    def standings(self) -> list[Standing]:
+        """Every layout of the search, as tables list them: by metric, and then the failures as they happened."""
+        by_layout: dict[tuple[Any, ...], list[Measurement]] = {}
+        for each in self.of_kind(*_LISTED):
+            by_layout.setdefault(each.layout_identity, []).append(each)
+        standings = [_standing(runs, self.objective.metric) for runs in by_layout.values()]
+        sign = -1 if self.objective.metric.maximize else 1
+        return sorted(standings, key=lambda standing: (standing.metric is None, sign * (standing.metric or 0)))
+
+    def ranking(self) -> list[Standing]:
+        """The layouts that ran, best first."""
+        ran = [each for each in self.standings() if each.status == "ok" and each.deciding.trial.kind != Kind.TWIN]
+        if (projection := self.objective.projection) is None:
+            return ran
+        return sorted(
+            ran,
+            key=lambda each: (projection.of(each.deciding) or 0, (each.metric or 0) / each.layout.num_gpus),
+            reverse=True,
+        )
+
+    def is_within_limit(self, standing: Standing) -> bool:
+        limit_mib = self.objective.memory_limit_mib
+        return limit_mib is None or (standing.peak_memory_mib or 0) <= limit_mib
+
+    def best(self) -> Standing | None:
+        """The first layout of the ranking that keeps within the memory limit."""
+        return next(filter(self.is_within_limit, self.ranking()), None)
+
+    def contenders(self) -> list[Standing]:
+        """The layouts that may win, best first. If all are over the memory limit, the one that is least so."""
+        ran = self.ranking()
+        return [*filter(self.is_within_limit, ran)] or sorted(ran, key=lambda each: each.peak_memory_mib or 0)[:1]
+
+
+def _standing(runs: list[Measurement], metric: Metric) -> Standing:
+    # A fault of the machine is shown only while there is nothing else to show for the layout.
+    runs = [each for each in runs if not each.outcome.fault] or runs
+    counting = runs[:1]
+    for run in runs[1:]:
+        earlier = [each for each in counting if each.metric is not None]
+        slowdown = 0.0
+        if run.metric is not None and earlier:
+            slowdown = metric.slowdown(run.metric, statistics.fmean(each.metric or 0 for each in earlier))
+        if run.trial.kind in LONG_KINDS and run.status == "ok":
+            # A long run that went well also makes up for a crash, but never for running out of memory.
+            is_contradiction = bool(run.outcome.trend) or abs(slowdown) > DISAGREEMENT
+            counting = [each for each in counting if each.status == "oom"] + ([] if is_contradiction else earlier)
+        elif run.trial.kind == Kind.REPEAT and slowdown > 2 * DISAGREEMENT:
+            # A repeat that straggled would cost a leader its place.
+            continue
+        counting.append(run)
+    return Standing(counting, tuple(run for run in runs if not any(run is each for each in counting)))

@@ -1,0 +1,168 @@
+"""A trial with the context in which it runs, and what was measured in it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from raytuner.core.candidate import Candidate, identity
+from raytuner.core.cluster import Cluster
+from raytuner.model.description import Model
+from raytuner.results.metric import Metric
+
+STATUSES = ("ok", "oom", "error", "timeout", "no_metric")
+SECONDS_PER_UNIT = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
+"""For the values of `Outcome.time_unit`."""
+
+
+class Kind(StrEnum):
+    """Why a layout was measured. That decides whether the result uses the budget, and whether it may win."""
+
+    SEARCH = "search"
+    REPEAT = "repeat"
+    """A leading layout, measured again to settle the ranking."""
+    RECHECK = "recheck"
+    """A longer second run of a layout that crashed, or that came out suspiciously slow."""
+    CONFIRM = "confirm"
+    """A longer run of the winner, which shows whether it fades or runs out of memory."""
+    PROBE = "probe"
+    """Only finds a global batch size."""
+    REPLICA = "replica"
+    """One data-parallel replica, which stands in for a layout of a larger cluster."""
+    TWIN = "twin"
+    """A sharded replica, which only shows what overlapping the communication gains."""
+    UNLISTED = "unlisted"
+    """Measured on this cluster with this batch size, but not in the job's space. It is charged, but cannot win."""
+    EARLIER = "earlier"
+    """Measured on another cluster or with another batch size. It only informs the estimates."""
+    REHEARSAL = "rehearsal"
+    """One rank that ran alone. It only informs the estimate of memory."""
+
+    @classmethod
+    def of_role(cls, role: str) -> "Kind":
+        return cls.SEARCH if role == "layout" else cls(role)
+
+
+LONG_KINDS = (Kind.RECHECK, Kind.CONFIRM)
+KINDS_FROM_ELSEWHERE = (Kind.EARLIER, Kind.REHEARSAL)
+DISAGREEMENT = 0.08
+"""Two runs of one layout that differ by more than this share did not measure the same thing."""
+
+
+class Prediction(NamedTuple):
+    """What was expected before a trial ran."""
+
+    metric: float | None = None
+    memory_mib: float | None = None
+    tool_memory_mib: int | None = None
+    """What the job's memory_estimation_tool said."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    layout: Candidate
+    model: Model | None
+    """None only for a result from a journal that does not record its model."""
+    cluster: Cluster
+    kind: Kind
+    number: int = 0
+    """Its place in a run, which the output files call job_id."""
+    name: str = ""
+    """Of its folder. Empty for a result that did not come from this run's trials."""
+    repeat_of: int | None = None
+    """The number of the trial that this one measures again."""
+    prediction: Prediction = Prediction()
+    reason: str = ""
+    """Why this layout was chosen. It is shown while the trial runs, and is not stored."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the logs and the GPUs showed, in the trainer's own terms. The journal stores these fields."""
+
+    status: str
+    metric: float | None = None
+    """Finite if the status is ok, and otherwise None."""
+    cause: str | None = None
+    """The root-cause line of a failure."""
+    log: str | None = None
+    """The file in the trial's folder that shows the cause or the metric."""
+    readings: int = 0
+    noise: float | None = None
+    """Standard error of the metric, as a share of it. None with too few readings."""
+    time_unit: str | None = None
+    """Of the metric, where the log writes one after each reading."""
+    step_time_s: float | None = None
+    """The figure that search_algo.conversion.step_time names in the log."""
+    peak_memory_mib: float | None = None
+    memory_source: str | None = None
+    """"nvml" (whole device), "rss" (resident memory of a rank) or "trainer" (its own report)."""
+    exhausted: str | None = None
+    """For oom: "gpu" or "host" memory, or "killed" for a SIGKILL that we did not send."""
+    duration_s: float = 0.0
+    stopped: str | None = None
+    """Why we ended the trainer: "time_limit", "stall", "hung_at_exit", "not_finite", "steady", "slow" or "enough"."""
+    fault: bool = False
+    """The machine failed, not the layout: nothing is learned, and the layout may be tried again."""
+    steps: int = 0
+    """The optimizer steps that the readings cover."""
+    settled_readings: int | None = None
+    """How many readings the metric is the mean of, after the warm-up. None for a result from elsewhere."""
+    trend: float = 0.0
+    """How much slower the steps were at the end than just after the warm-up, as a share. 0 if they were alike."""
+    is_moving: bool = False
+    """The figure had not settled when the trial ended."""
+    has_recent_pause: bool = False
+    """A single pause was left out of the metric, too near the end to tell whether it recurs."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A trial with its outcome. Make one with `measure`."""
+
+    trial: Trial
+    outcome: Outcome
+    metric: float | None
+    """The outcome's figure. One that counts micro-batches has been converted to count optimizer steps."""
+    seconds_per_step: float | None
+    """The metric, converted with the trial's own batch, model and GPUs. None if its unit is unknown."""
+
+    @property
+    def layout(self) -> Candidate:
+        return self.trial.layout
+
+    @cached_property
+    def layout_identity(self) -> tuple[Any, ...]:
+        return identity(self.layout)
+
+    @property
+    def status(self) -> str:
+        return self.outcome.status
+
+    @property
+    def error_s(self) -> float | None:
+        """The standard error of `seconds_per_step`, if the trial printed enough readings to show one."""
+        if self.seconds_per_step is None or self.outcome.noise is None:
+            return None
+        return self.seconds_per_step * self.outcome.noise
+
+    @property
+    def gpu_peak_mib(self) -> float | None:
+        """None where only a process's resident memory was measured, which says nothing about a GPU's."""
+        return self.outcome.peak_memory_mib if self.outcome.memory_source != "rss" else None
+
+    @property
+    def is_evidence(self) -> bool:
+        """Whether the search may learn from it. A machine's fault, or its host's memory, is not the layout's doing."""
+        outcome = self.outcome
+        # On logical GPUs the host's memory is all there is, so a failed allocation does count there.
+        is_host_oom = outcome.exhausted == "killed" or (
+            outcome.exhausted == "host" and outcome.memory_source in ("nvml", None)
+        )
+        # A probe that fails for any want of memory has still found a batch that is too large.
+        return not outcome.fault and (not is_host_oom or self.trial.kind == Kind.PROBE)
+
+
+def measure(trial: Trial, outcome: Outcome, metric: Metric) -> Measurement:
+    value = metric.per_optimizer_step(outcome.metric, trial.layout)
+    return Measurement(trial, outcome, value, metric.seconds_per_step(value, trial.layout, trial.model))

@@ -1,0 +1,84 @@
+"""The speed figure that a trainer prints, and what it means in seconds per optimizer step."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from raytuner.core.candidate import Candidate
+from raytuner.model.description import Model
+
+PER_GPU = "/gpu"
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    maximize: bool
+    unit: str | None = None
+    """`s`, `ms`, `steps/s`, `samples/s` or `tokens/s`; the last two may end in `/gpu`. None if it is unknown."""
+    per: str = "step"
+    """What the printed figure counts: `step` or `micro_batch`."""
+    is_per_in_doubt: bool = False
+    """The job does not say, and the name allows both. A live run then settles it from its trials."""
+
+    def per_optimizer_step(self, value: float | None, layout: Candidate) -> float | None:
+        # Tokens and samples per second are the same however they are batched.
+        if value is None or self.per == "step" or (self.unit or "").startswith(("tokens", "samples")):
+            return value
+        passes = max(layout.gradient_accumulation_steps, 1)
+        return float(f"{value / passes if self.maximize else value * passes:.10g}")
+
+    def slowdown(self, value: float, reference: float) -> float:
+        """How much worse the value is than the reference: about 0.1 for 10%, and negative if it is better."""
+        sign = -1 if self.maximize else 1
+        if min(value, reference) <= 0:
+            return sign * (value - reference) / (max(abs(value), abs(reference)) or 1)
+        return sign * math.log(value / reference)
+
+    def at_one_second(self, layout: Candidate, model: Model | None) -> float | None:
+        """What the trainer would print if a step of this layout took one second. None if that cannot be known."""
+        unit = self.unit or ""
+        amounts = {"s": 1.0, "ms": 1000.0, "steps/s": 1.0, "samples/s": float(layout.global_batch_size)}
+        if model and "seq_length" not in model.missing:
+            amounts["tokens/s"] = layout.global_batch_size * model.tokens
+        amount = amounts.get(unit.removesuffix(PER_GPU))
+        return amount / layout.num_gpus if amount and unit.endswith(PER_GPU) else amount
+
+    def seconds_per_step(self, value: float | None, layout: Candidate, model: Model | None) -> float | None:
+        at_one_second = self.at_one_second(layout, model)
+        if at_one_second is None or value is None or value <= 0:
+            return None
+        return at_one_second / value if self.maximize else value / at_one_second
+
+
+def unit_from_name(name: str, maximize: bool, framework: str | None = None) -> str | None:
+    """One of the units that `Metric` knows, or None if the name does not tell."""
+    if (framework, name.lower()) == ("torchtitan", "tps"):
+        return f"tokens/s{PER_GPU}"
+    words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    if not maximize:
+        if words & {"token", "tokens", "sample", "samples", "epoch", "loss"}:
+            return None
+        if words & {"ms", "milliseconds"}:
+            return "ms"
+        return "s" if words & {"s", "sec", "secs", "seconds", "time", "runtime"} else None
+    if not words & {"s", "sec", "second"}:
+        return None
+    per_gpu = PER_GPU if words & {"gpu", "device", "card", "chip", "rank"} else ""
+    if words & {"token", "tokens", "tok", "toks"}:
+        return f"tokens/s{per_gpu}"
+    if words & {"sample", "samples", "sequences", "seq"}:
+        return f"samples/s{per_gpu}"
+    return "steps/s" if words & {"it", "step", "steps", "iter", "iterations", "batch", "batches"} else None
+
+
+def is_rate_name(name: str) -> bool:
+    """False for what sounds like a duration, of which less is better."""
+    # In `s/it` the seconds are counted, but in `tokens/s/gpu` they divide.
+    is_duration = r"time|latency|cost|elapsed|duration|(?<!/)(?<!per )\b(m?s|sec\w*) ?(/|per )|(?<!per)_m?s$|\(m?s\)"
+    return not re.search(is_duration, name, re.IGNORECASE)
+
+
+def may_count_micro_batches(name: str) -> bool:
+    """A progress bar's `it/s` or `s/batch` counts what the training loop goes over, which is often micro-batches."""
+    return bool(re.search(r"(?:\b|_)(?:its?|batch(?:es)?)(?:\b|_)", name, re.IGNORECASE))

@@ -1,1 +1,0 @@
-"""Puts the lower floors together for one job. The public `load_job`, `Search` and `read_log` are defined here."""
