@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raytuner.api import Search, read_log
-    from raytuner.build import load_job
+    from raytuner.api import Search, load_job, read_log
     from raytuner.core.candidate import Candidate
     from raytuner.core.errors import InputError
     from raytuner.job.schema import Job
@@ -20,7 +19,7 @@ _HOMES = {
     "InputError": "core.errors",
     "Job": "job.schema",
     "Search": "api",
-    "load_job": "build",
+    "load_job": "api",
     "read_log": "api",
     "tune_job": "session.flow",
 }

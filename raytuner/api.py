@@ -2,17 +2,19 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raytuner.build import search_engine, with_gpus_detected
+from raytuner.build import JobParts, search_engine
+from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
-from raytuner.frameworks.registry import find_framework
+from raytuner.frameworks.registry import BUILT_IN, find_framework, source_file
+from raytuner.job.reader import read_keys, validate, warn_of_guesses
 from raytuner.job.schema import Job
-from raytuner.job.splitting import with_batch
+from raytuner.job.settings import JobFile
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.verdict import judge_file
 from raytuner.results.measurement import STATUSES, Outcome
@@ -25,6 +27,53 @@ if TYPE_CHECKING:
     from raytuner.estimate.estimator import Estimate
 
 
+def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Job:
+    """Reads a job from a JSON or YAML file, a ready-made job's name, or a mapping with the same keys.
+
+    `overrides` replaces keys, as `--set` does: `{"nodes": 2, "model_cfg.num_layers": 8}`.
+    Raises InputError for a bad job; warnings go to the `raytuner` logger.
+    """
+    keys, file = read_keys(source, overrides or {})
+    job = validate(keys, file)
+    if job.framework:
+        job = validate(_with_framework(keys, job, file), file)
+    elif job.uneven_pipeline:
+        raise InputError(f"{file}: uneven_pipeline needs a framework that can split the layers unevenly")
+    warn_of_guesses(job)
+    if job.num_gpus and not job.gpus_per_node and job.num_gpus % (job.nodes or 1) == 0:
+        job = job.model_copy(update={"gpus_per_node": job.num_gpus // (job.nodes or 1)})
+    return job
+
+
+def _with_framework(given: Mapping[str, Any], job: Job, file: JobFile) -> dict[str, Any]:
+    """The user's keys, laid over the framework's defaults."""
+    name = str(job.framework)
+    try:
+        framework = find_framework(name, job)
+    except InputError as error:
+        raise InputError(f"{file}: {str(error).removeprefix(f'{file}: ')}") from None
+    if job.uneven_pipeline and not framework.has_uneven_pipeline:
+        raise InputError(f"{file}: uneven_pipeline: {name} has no uneven pipeline stages; remove the key")
+    keys = _laid_over(given, framework.defaults)
+    if (style := framework.log_style) and job.metric_cfg.name in (None, style.metric, style.steps_metric):
+        direction = "Maximize" if style.maximize else "Minimize"
+        keys = _laid_over(keys, {"metric_cfg": {"name": style.metric, "OptimizationDirection": direction}})
+    if adapter_file := source_file(name, job):
+        # The path is made absolute, as trials run in another working directory.
+        keys["framework"] = f"{adapter_file}:{name.rpartition(':')[2]}"
+    elif name.lower() in BUILT_IN:
+        keys["framework"] = name.lower()
+    return keys
+
+
+def _laid_over(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    keys = {**defaults, **given}
+    for key in given.keys() & defaults.keys() - AXIS_BY_NAME.keys():
+        if isinstance(given[key], Mapping) and isinstance(defaults[key], Mapping):
+            keys[key] = _laid_over(given[key], defaults[key])
+    return keys
+
+
 class Search:
     """Chooses which layout to try next. It launches nothing, and needs neither Ray nor a command.
 
@@ -34,15 +83,14 @@ class Search:
     """
 
     def __init__(self, job: Job) -> None:
-        self._job = with_gpus_detected(job)
-        self._engine = search_engine(self._job)
+        self._parts = JobParts(job).with_gpus_detected()
+        self._engine = search_engine(self._parts)
 
     @property
     def job(self) -> Job:
         """The job, with what has been detected or probed filled in."""
-        if (batch := self._engine.space.settings.global_batch_size) != self._job.model_cfg.global_batch_size:
-            self._job = with_batch(self._job, batch)
-        return self._job
+        self._parts = self._parts.changed({"global_batch_size": self._engine.space.settings.global_batch_size})
+        return self._parts.job
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -52,7 +100,7 @@ class Search:
     @property
     def stop_reason(self) -> str | None:
         """Why the last `ask` gave None. None if it gave a candidate, or only waits for pending results."""
-        return self._engine.stop_reason
+        return self._engine.ending.message if self._engine.ending else None
 
     @property
     def best(self) -> Candidate | None:
@@ -104,6 +152,10 @@ class Search:
 def engine_of(search: Search) -> SearchEngine:
     """For raytuner's Tune classes. This is a function, as an attribute would become part of the public surface."""
     return search._engine  # noqa: SLF001
+
+
+def parts_of(search: Search) -> JobParts:
+    return search._parts  # noqa: SLF001
 
 
 def _finite(name: str, value: Any) -> float | None:

@@ -1,52 +1,51 @@
 """A job's parts, each put together once and then handed to the packages that do the work."""
 
+import contextlib
 import logging
-import os
-import shutil
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from raytuner.command.builder import CommandBuilder, CommandEditor
-from raytuner.command.launcher_editor import LauncherEditor
-from raytuner.command.launchers import split_command
+from raytuner.command.builder import CommandBuilder
 from raytuner.command.output_guard import OutputGuard
+from raytuner.command.sources import Runnable, Sources, runnable
 from raytuner.command.visibility import representatives
-from raytuner.command.wrappers import runnable
-from raytuner.core.axis_table import AXIS_BY_NAME
+from raytuner.core.axis_table import AXES
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
-from raytuner.frameworks.adaptation import FrameworkEditor
-from raytuner.frameworks.registry import BUILT_IN, find_framework, job_framework, source_file
+from raytuner.frameworks.adaptation import FrameworkEditor, LauncherEditor
+from raytuner.frameworks.arguments import Fact
+from raytuner.frameworks.base import Framework, usual_traits
+from raytuner.frameworks.invocation import Invocation, command_settings
+from raytuner.frameworks.launcher import Ranks
+from raytuner.frameworks.registry import job_framework, known_launchers
+from raytuner.frameworks.resources import stated_resources
 from raytuner.frameworks.trainer_rules import trainer_rules
-from raytuner.frameworks.traits import trainer_traits
-from raytuner.job.reader import read_keys, validate, warn_of_guesses
+from raytuner.frameworks.training import Training
 from raytuner.job.schema import Job
 from raytuner.job.settings import JobFile, SpaceSettings
 from raytuner.job.splitting import (
     cluster_request,
-    command_settings,
     limits_of,
-    metric_of,
     require_job,
     space_settings,
     strategy_settings,
-    with_batch,
-    with_cluster,
     without_sampler,
 )
 from raytuner.logs.averaging import Averaging
 from raytuner.logs.formats import LogFormat
+from raytuner.model.traits import TrainerTraits
 from raytuner.node.gpus import with_local_gpus
 from raytuner.paddle.batch_probes import ProbeStrategy, batch_found, probe_space
 from raytuner.paddle.dp_estimation import ReplicaStrategy, projection, replica_space, target_nodes
 from raytuner.paddle.memory_tool import without_too_large
-from raytuner.paddle.mode_settings import PaddleSettings, paddle_settings
 from raytuner.paddle.patterns import BaselineStrategy, forbidding_rules, in_paddles_order, warn_of_bad_patterns
 from raytuner.paddle.run_cmd import RunCmdEditor
+from raytuner.paddle.settings import PaddleSettings, paddle_settings
 from raytuner.results.history import History, Objective
+from raytuner.results.metric import Metric, may_count_micro_batches, unit_from_name
 from raytuner.search.availability import Availability
 from raytuner.search.engine import Phase, SearchEngine
 from raytuner.search.strategies import Strategy
@@ -57,86 +56,161 @@ from raytuner.store.earlier_results import read_source
 from raytuner.store.folder import OutputFolder
 
 logger = logging.getLogger("raytuner")
+_AXES_LEFT_TO_THE_COMMAND = ("use_recompute", "offload", "sequence_parallel")
+_KEYS_LEFT_TO_THE_COMMAND = ("precision", "fp32_gradients", "optimizer", "fused_loss", "flash_attention")
 
 
-def command_builder(job: Job, for_launch: bool = False) -> CommandBuilder:
-    command, framework = runnable(command_settings(job)), job_framework(job)
-    settings = command.settings
-    own_values = tuple((name, axis.value[0]) for name, axis in job.custom_search_dim.items())
-    example = Candidate(custom=own_values, refined=tuple((op, 0) for op in job.refined_recompute))
-    editors: list[CommandEditor] = [LauncherEditor(command, example)]
-    editors += [FrameworkEditor(without_sampler(job), settings, framework, example)] if framework else []
-    editors.append(RunCmdEditor(settings, paddle_settings(job)))
-    guard = OutputGuard(settings, CommandBuilder(replace(settings, trial_args=()), editors).render(example))
-    return CommandBuilder(settings, [*editors, guard], for_launch)
+class JobParts:
+    """Each part is made on first use. A job that changes, as when its GPUs are detected, gets parts of its own."""
 
+    def __init__(self, job: Job) -> None:
+        self.job, self.file = require_job(job), JobFile(job.source)
+        self.framework = job_framework(job)
+        self.limits, self.paddle = limits_of(job), paddle_settings(job)
 
-def log_format(job: Job) -> LogFormat:
-    metric, framework = job.metric_cfg, job_framework(job)
-    step_time_label = job.search_algo.conversion.step_time
-    own = LogFormat(metric.name or "", metric.pattern, job.oom_patterns, job.builtin_oom_patterns, step_time_label)
-    own = replace(own, given_averaging=Averaging(metric.maximize, job.warmup_steps, metric.running_average))
-    return own.in_style(framework.log_style if framework else None)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Rules hold closures, which cannot be pickled, and a Search can.
+        return JobParts, (self.job,)
 
+    def changed(self, model_cfg: dict[str, Any] | None = None, **keys: Any) -> "JobParts":
+        keys["model_cfg"] = self.job.model_cfg.model_copy(update=model_cfg)
+        is_same = all(getattr(self.job, key) == value for key, value in keys.items())
+        return self if is_same else JobParts(self.job.model_copy(update=keys))
 
-def check_launchable(job: Job) -> None:
-    if not job.command:
-        raise InputError(f"{JobFile(job.source)}: no command; add the key `command`, or end the line with -- COMMAND")
-    if not job.metric_cfg.name:
-        raise InputError(
-            f"{JobFile(job.source)}: metric_cfg.name is missing; give the label of the speed figure in your "
-            "trainer's log, and try it with `raytuner check-log`"
+    def with_gpus_detected(self) -> "JobParts":
+        """Looks at this machine only if the job does not say how many GPUs it has."""
+        return self if self.job.gpus_per_node else self.changed(**asdict(with_local_gpus(cluster_request(self.job))))
+
+    @cached_property
+    def command(self) -> Runnable:
+        return runnable(command_settings(self.job, known_launchers(self.framework)))
+
+    @cached_property
+    def sources(self) -> Sources:
+        return Sources(self.command.settings)
+
+    def call(self) -> Invocation:
+        """The command as the user wrote it. Each is a new one, as an adapter may edit it while it reads."""
+        return Invocation(self.job, self.command.settings.words, self.sources)
+
+    @cached_property
+    def builder(self) -> CommandBuilder:
+        settings = self.command.settings
+        editors = [
+            LauncherEditor(without_sampler(self.job), self.command, self._example),
+            *filter(None, [self._framework_editor]),
+            RunCmdEditor(settings, self.paddle),
+        ]
+        example = CommandBuilder(replace(settings, trial_args=()), editors).render(self._example)
+        return CommandBuilder(settings, [*editors, OutputGuard(settings, example)])
+
+    @cached_property
+    def log_format(self) -> LogFormat:
+        job, keys = self.job, self.job.metric_cfg
+        return LogFormat(
+            keys.name or "",
+            keys.pattern,
+            job.oom_patterns,
+            job.builtin_oom_patterns,
+            self.paddle.step_time_label,
+            given_averaging=Averaging(keys.maximize, job.warmup_steps, keys.running_average),
+        ).in_style(self.framework.log_style if self.framework else None)
+
+    @cached_property
+    def metric(self) -> Metric:
+        keys, style = self.job.metric_cfg, self.log_format.style
+        name = keys.name or "metric"
+        own_unit = style.unit if style and name.lower() == style.metric.lower() else None
+        unit = own_unit or unit_from_name(name, keys.maximize)
+        is_in_doubt = keys.per is None and may_count_micro_batches(name) and unit in (None, "steps/s", "s", "ms")
+        return Metric(name, keys.maximize, unit, keys.per or "step", is_in_doubt)
+
+    @cached_property
+    def stated_resources(self) -> dict[str, Fact]:
+        return stated_resources(self.call())
+
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.job.nodes or 1, self.job.gpus_per_node or 1)
+
+    @property
+    def stated_ranks(self) -> Ranks:
+        """As the command states them, and otherwise as the job does."""
+        stated = {key: fact.value for key, fact in self.stated_resources.items()}
+        return Ranks(stated.get("nodes", self.ranks.nodes), stated.get("gpus_per_node", self.ranks.per_node))
+
+    @cached_property
+    def training(self) -> Training:
+        """What the command trains on the ranks that it states, with its layout on the job's."""
+        read = (self.framework or Framework()).read_training
+        training = read(self.call(), self.stated_ranks)
+        return (
+            training
+            if self.stated_ranks == self.ranks
+            else replace(training, layout=read(self.call(), self.ranks).layout)
         )
 
+    @cached_property
+    def space(self) -> SpaceSettings:
+        traits, training = usual_traits(self.job), Training()
+        # A bad file is reported when the command is built.
+        with contextlib.suppress(InputError):
+            if self.framework:
+                traits, training = self.framework.trainer_traits(self.call()), self.training
+        facts = {key: training.model_cfg.get(key) for key in _KEYS_LEFT_TO_THE_COMMAND}
+        implied = {key: fact.value for key, fact in facts.items() if fact and not fact.is_guess}
+        implied |= {} if traits.has_flash_attention else {"flash_attention": False}
+        return space_settings(self.job, traits, implied, self._unsearched_values(training.layout))
 
-def check_program_exists(builder: CommandBuilder) -> None:
-    """Only meaningful where the trials run on this machine."""
-    program = builder.settings.words[0]
-    where = str(builder.cwd / program) if os.sep in program else program
-    if "{" not in program and not shutil.which(where, path=builder.settings.env.get("PATH")):
-        hint = "; start a script as `python script.py`" if program.endswith(".py") else ""
-        raise InputError(f"the command's program {program!r} was not found or is not executable{hint}")
+    @cached_property
+    def rules(self) -> RuleBook:
+        trainer = trainer_rules(self.framework, self.call()) if self.framework else TrainerRules()
+        return RuleBook(self.space, trainer, forbidding_rules(self.job.invalid_strategy))
+
+    def traits_of(self, layout: Candidate) -> TrainerTraits:
+        """Those of the command that is rendered for the layout."""
+        editor = self._framework_editor
+        has_traits = self.framework and type(self.framework).trainer_traits is not Framework.trainer_traits
+        return editor.traits(layout) if editor and has_traits and self.job.command else self.space.trainer
+
+    def representatives(self, space: Space) -> Sequence[int]:
+        # Without a command there is no telling what the trainer sees.
+        return representatives(self.builder, space.candidates) if self.job.command else range(len(space.candidates))
+
+    @cached_property
+    def _framework_editor(self) -> FrameworkEditor | None:
+        if self.framework is None:
+            return None
+        return FrameworkEditor(without_sampler(self.job), self.sources, self.framework, self._example)
+
+    @property
+    def _example(self) -> Candidate:
+        own_values = tuple((name, axis.value[0]) for name, axis in self.job.custom_search_dim.items())
+        return Candidate(custom=own_values, refined=tuple((op, 0) for op in self.job.refined_recompute))
+
+    def _unsearched_values(self, own_layout: dict[str, Any]) -> dict[str, Any]:
+        """An axis that the job leaves out stays as the command has it, and so do the axes that only refine it."""
+        job = self.job
+        left = [n for n in _AXES_LEFT_TO_THE_COMMAND if getattr(job, n) is None and n not in job.custom_search_dim]
+        values = {a.name: own_layout.get(a.name) for a in AXES if (a.name if a.needs not in left else a.needs) in left}
+        if "use_sequence_parallel" in job.model_fields_set:
+            values["sequence_parallel"] = job.use_sequence_parallel
+        return values
 
 
-def scripts_of(builder: CommandBuilder) -> tuple[str, ...]:
-    """The files that the command's program is given to run, as far as they are known before a trial."""
-    words = split_command([*builder.settings.words]).script[:2]
-    return tuple(word for word in words if word.endswith((".py", ".sh")) and "{" not in word)
-
-
-def warn_of_command(builder: CommandBuilder, on_cpu: bool, is_local: bool) -> None:
-    """Before trials or rehearsals are launched. `is_local` if that will be on this machine."""
-    for warning in builder.warnings:
-        logger.warning("%s", warning)
-    for name in scripts_of(builder) if is_local else ():
-        if not ((builder.cwd / name).exists() or shutil.which(name, path=builder.settings.env.get("PATH"))):
-            logger.warning("%s is not in %s, so trials may fail; correct the command, or set cwd", name, builder.cwd)
-    if on_cpu and builder.cpu_env:
-        logger.warning(
-            "the command is written for GPUs, so under --cpu it is run with %s. Sharded layouts may then run "
-            "unsharded, and the best command needs that variable too if it is to train on the CPU",
-            " ".join(f"{name}={value}" for name, value in builder.cpu_env.items()),
-        )
-
-
-def with_gpus_detected(job: Job) -> Job:
-    """Looks at this machine only if the job does not say how many GPUs it has."""
-    return job if require_job(job).gpus_per_node else with_cluster(job, with_local_gpus(cluster_request(job)))
-
-
-def search_engine(job: Job, say: Callable[[str], None] | None = None, own_folder: Path | None = None) -> SearchEngine:
+def search_engine(
+    parts: JobParts, say: Callable[[str], None] | None = None, own_folder: Path | None = None
+) -> SearchEngine:
     """`say` is told which earlier results were taken. Those in `own_folder` are left for the run to resume."""
-    limits, paddle = limits_of(job), paddle_settings(job)
+    job, limits, paddle = parts.job, parts.limits, parts.paddle
     warn_of_bad_patterns((*paddle.invalid_strategy, *paddle.schedule_prior))
     ranked_by = projection(paddle.conversion) if paddle.conversion else None
-    history = History(Objective(metric_of(job), limits.winner_memory_mib, ranked_by), task_limit=limits.trials)
-    phase = _probing_phase(job) if job.model_cfg.global_batch_size is None else _searching_phase(job, paddle)
-    for path in dict.fromkeys(
-        JobFile(job.source).find("earlier_results", name).resolve() for name in job.earlier_results
-    ):
+    history = History(Objective(parts.metric, limits.winner_memory_mib, ranked_by), task_limit=limits.trials)
+    phase = _probing_phase(parts) if job.model_cfg.global_batch_size is None else _searching_phase(parts)
+    for path in dict.fromkeys(parts.file.find("earlier_results", name).resolve() for name in job.earlier_results):
         if own_folder and path == own_folder.resolve() and OutputFolder.at(path).journal.exists():
             raise InputError(f"{path} is this run's own output folder; choose another --out, or leave it out of --from")
-        source = read_source(path, phase.space.settings, history.objective.metric)
+        source = read_source(path, parts.space, parts.metric)
         for measurement in source.taken:
             history.add(measurement)
         if say or source.passed_over or not source.taken:
@@ -144,63 +218,50 @@ def search_engine(job: Job, say: Callable[[str], None] | None = None, own_folder
     has_speeds = any(each.metric for each in history.from_elsewhere)
     if has_speeds and not any(each.seconds_per_step for each in history.from_elsewhere):
         (say or logger.warning)(
-            f"The name {history.objective.metric.name!r} gives no unit by which to convert the earlier speeds, so only "
+            f"The name {parts.metric.name!r} gives no unit by which to convert the earlier speeds, so only "
             "their memory is used."
         )
     return SearchEngine(phase, history, strategy_settings(job))
 
 
-def job_space(job: Job) -> SpaceSettings:
-    """The settings of the job's space, with what is known of its trainer."""
-    return space_settings(job, trainer_traits(job))
+# A Search can be pickled, so a Phase gets no closures.
 
 
-def rule_book(job: Job, settings: SpaceSettings) -> RuleBook:
-    framework = job_framework(job)
-    trainer = trainer_rules(job, framework) if framework else TrainerRules()
-    return RuleBook(settings, trainer, forbidding_rules(job.invalid_strategy))
-
-
-# A Search can be pickled, so a Phase gets only functions of this module, and no closures.
-def _probing_phase(job: Job) -> Phase:
-    def rules_for_batch(batch: int) -> RuleBook:
-        return rule_book(with_batch(job, batch), replace(settings, global_batch_size=batch))
-
-    settings = job_space(job)
-    space = probe_space(settings, rules_for_batch, has_framework=bool(job.framework))
+def _probing_phase(parts: JobParts) -> Phase:
+    space = probe_space(parts.space, lambda n: parts.changed({"global_batch_size": n}).rules, bool(parts.framework))
     all_distinct = partial(range, len(space.candidates))
-    return Phase(space, all_distinct, strategy=ProbeStrategy, next_phase=partial(_phase_after_probes, job))
+    return Phase(space, all_distinct, strategy=ProbeStrategy, next_phase=partial(_phase_after_probes, parts))
 
 
-def _phase_after_probes(job: Job, history: History) -> Phase | None:
+def _phase_after_probes(parts: JobParts, history: History) -> Phase | None:
     if (batch := batch_found(history)) is None:
         return None
     try:
-        return _searching_phase(with_batch(job, batch), paddle_settings(job))
+        return _searching_phase(parts.changed({"global_batch_size": batch}))
     except InputError as error:
         raise InputError(f"the probes found a global batch size of {batch}, but: {error}") from None
 
 
-def _searching_phase(job: Job, paddle: PaddleSettings) -> Phase:
-    settings, current = job_space(job), None
+def _searching_phase(parts: JobParts) -> Phase:
+    settings, paddle, current = parts.space, parts.paddle, None
     if paddle.mode == "dp_estimation":
         # On the large cluster, sharding stands in for all data parallelism.
-        large = job.model_copy(update={"nodes": target_nodes(settings, paddle), "dp_degree": None})
-        layouts = _valid_layouts(job_space(large), rule_book(large, job_space(large)), paddle)
+        large = parts.changed(nodes=target_nodes(settings, paddle), dp_degree=None)
+        layouts = _valid_layouts(large.space, large.rules, paddle)
         require_candidates(space := replica_space(layouts, settings, has_twins=bool(paddle.sharding_overlap)))
     else:
-        rules = rule_book(job, settings)
-        require_candidates(space := _valid_layouts(settings, rules, paddle))
-        current = current_candidate(settings, rules, space.candidates[0]) if settings.current_layout else None
+        require_candidates(space := _valid_layouts(settings, parts.rules, paddle))
+        current = current_candidate(settings, parts.rules, space.candidates[0]) if settings.current_layout else None
         if current and space.index_of(current) is None:
             space = replace(space, candidates=[*space.candidates, current])
-    same_commands = partial(_representatives, job, space)
-    return Phase(space, same_commands, current, paddle.mode == "customize", _paddle_strategy(settings, paddle))
-
-
-def _representatives(job: Job, space: Space) -> Sequence[int]:
-    # Without a command there is no telling what the trainer sees.
-    return representatives(command_builder(job), space.candidates) if job.command else range(len(space.candidates))
+    return Phase(
+        space,
+        partial(parts.representatives, space),
+        current,
+        is_fixed_list=paddle.mode == "customize",
+        strategy=_paddle_strategy(settings, paddle),
+        traits_of=parts.traits_of,
+    )
 
 
 def _valid_layouts(settings: SpaceSettings, rules: RuleBook, paddle: PaddleSettings) -> Space:
@@ -220,50 +281,3 @@ def _paddle_strategy(
     if paddle.mode == "grid" and paddle.needs_baseline and not settings.layouts_csv:
         return partial(BaselineStrategy, schedule_prior=paddle.schedule_prior)
     return None
-
-
-def load_job(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Job:
-    """Reads a job from a JSON or YAML file, a ready-made job's name, or a mapping with the same keys.
-
-    `overrides` replaces keys, as `--set` does: `{"nodes": 2, "model_cfg.num_layers": 8}`.
-    Raises InputError for a bad job; warnings go to the `raytuner` logger.
-    """
-    keys, file = read_keys(source, overrides or {})
-    job = validate(keys, file)
-    if job.framework:
-        job = validate(_with_framework(keys, job, file), file)
-    elif job.uneven_pipeline:
-        raise InputError(f"{file}: uneven_pipeline needs a framework that can split the layers unevenly")
-    warn_of_guesses(job)
-    if job.num_gpus and not job.gpus_per_node and job.num_gpus % (job.nodes or 1) == 0:
-        job = job.model_copy(update={"gpus_per_node": job.num_gpus // (job.nodes or 1)})
-    return job
-
-
-def _with_framework(given: Mapping[str, Any], job: Job, file: JobFile) -> dict[str, Any]:
-    """The user's keys, laid over the framework's defaults."""
-    name = str(job.framework)
-    try:
-        framework = find_framework(name, job)
-    except InputError as error:
-        raise InputError(f"{file}: {str(error).removeprefix(f'{file}: ')}") from None
-    if job.uneven_pipeline and not framework.has_uneven_pipeline:
-        raise InputError(f"{file}: uneven_pipeline: {name} has no uneven pipeline stages; remove the key")
-    keys = _laid_over(given, framework.defaults)
-    if (style := framework.log_style) and job.metric_cfg.name in (None, style.metric, style.steps_metric):
-        direction = "Maximize" if style.maximize else "Minimize"
-        keys = _laid_over(keys, {"metric_cfg": {"name": style.metric, "OptimizationDirection": direction}})
-    if adapter_file := source_file(name, job):
-        # The path is made absolute, as trials run in another working directory.
-        keys["framework"] = f"{adapter_file}:{name.rpartition(':')[2]}"
-    elif name.lower() in BUILT_IN:
-        keys["framework"] = name.lower()
-    return keys
-
-
-def _laid_over(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    keys = {**defaults, **given}
-    for key in given.keys() & defaults.keys() - AXIS_BY_NAME.keys():
-        if isinstance(given[key], Mapping) and isinstance(defaults[key], Mapping):
-            keys[key] = _laid_over(given[key], defaults[key])
-    return keys

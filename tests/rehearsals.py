@@ -6,7 +6,8 @@ import subprocess
 import sys
 from importlib.resources import files
 
-from raytuner.build import command_builder
+from raytuner.build import JobParts
+from raytuner.command.rendered import Purpose
 from raytuner.node.node_run import free_ports
 from raytuner.rehearse.injection import furthest_report, injected
 
@@ -41,13 +42,13 @@ def _start(job, command, folder, rank, ranks, port, in_front=()):
     env = os.environ | command.env | {name: str(value) for name, value in place.items()}
     env |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     words = [sys.executable, *in_front, *command.argv[1:]] if in_front else command.argv
-    cwd = command_builder(job).cwd
+    cwd = JobParts(job).builder.cwd
     return subprocess.Popen(words, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
 def rehearsed(job, layout, folder, stage=0):
     """The rank's report, its exit code and its output."""
-    command = injected(command_builder(job).render(layout, is_rehearsal=True), layout, stage, True, "")
+    command = injected(JobParts(job).builder.render(layout, Purpose.REHEARSAL), layout, stage, True, "")
     process = _start(job, command, folder / f"alone{stage}", 0, 1, free_ports(1)[0])
     output = process.communicate(timeout=600)[0]
     return furthest_report(output), process.returncode, output.decode()
@@ -55,7 +56,7 @@ def rehearsed(job, layout, folder, stage=0):
 
 def real_peaks_bytes(job, layout, folder, steps=3, counts_gloos_copies=True):
     """Of each rank. The job's command has to be `python SCRIPT ...`."""
-    command, port = command_builder(job).render(layout, steps=steps), free_ports(1)[0]
+    command, port = JobParts(job).builder.render(layout, steps=steps), free_ports(1)[0]
     meter = _PROFILED if counts_gloos_copies else _METERED
     ranks = [
         _start(job, command, folder / f"real{rank}", rank, layout.num_gpus, port, ["-c", meter])

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from raytuner.build import log_format, search_engine
+from raytuner.build import JobParts, search_engine
 from raytuner.job.splitting import limits_of
 from raytuner.logs.follower import LogFollower
 from raytuner.logs.verdict import has_finished_training, judge
@@ -19,11 +19,11 @@ def simulate(job, lines_of, peak_mib_of=None, fewest_steps=0):
 
     No trial is stopped early before `fewest_steps`, as in a live run with short steps. Returns the history.
     """
-    queue, launches = TrialQueue(search_engine(job), limits_of(job)), Counter()
+    queue, launches = TrialQueue(search_engine(JobParts(job)), limits_of(job)), Counter()
     while attempt := queue.next_attempt():
         launches[layout := attempt.trial.layout] += 1
         outcome = _outcome(
-            attempt, lines_of(layout, launches[layout]), log_format(job), queue.engine.history, fewest_steps
+            attempt, lines_of(layout, launches[layout]), JobParts(job).log_format, queue.engine.history, fewest_steps
         )
         if peak_mib_of and outcome.status == "ok":
             outcome = replace(outcome, peak_memory_mib=peak_mib_of(layout), memory_source="nvml")
@@ -86,5 +86,5 @@ def run_on_cluster(cluster, seed, step_noise=0.03, run_noise=0.0, has_trouble=Fa
             yield f"step {step} | {job.metric_cfg.name}: {(seconds * factor) ** power:.4f}"
 
     history = simulate(job, lines_of, cluster.memory_mib)
-    fastest_s = min(cluster.seconds(c) for c in search_engine(job).space.candidates if not cluster.failure(c))
+    fastest_s = min(cluster.seconds(c) for c in search_engine(JobParts(job)).space.candidates if not cluster.failure(c))
     return fastest_s / cluster.seconds(history.best().layout), history

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 import raytuner
-from raytuner.build import search_engine
+from raytuner.build import JobParts, search_engine
 from raytuner.job.splitting import limits_of
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.session.resume import resume
@@ -148,6 +148,14 @@ class StubJob:
 
 def stored_queue(job, folder, retry_failed=False):
     """A trial queue that resumes from the journal in `folder`, and writes to it. Returns both."""
-    engine, journal = search_engine(job), Journal(folder / "journal.jsonl")
-    resume(job, engine, journal, retry_failed=retry_failed)
+    engine, journal = search_engine(JobParts(job)), Journal(folder / "journal.jsonl")
+    resume(JobParts(job), engine, journal, retry_failed=retry_failed)
     return TrialQueue(engine, limits_of(job), journal.add), journal
+
+
+def launchable_builder(job):
+    """Raises InputError for a command that `run` would refuse."""
+    builder = JobParts(job).builder
+    if builder.obstacles:
+        raise raytuner.InputError(builder.obstacles[0])
+    return builder

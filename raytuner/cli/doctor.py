@@ -7,15 +7,18 @@ from dataclasses import replace
 
 from rich.console import Console
 
-from raytuner.build import check_launchable, command_builder, load_job, scripts_of
+from raytuner.api import load_job
+from raytuner.build import JobParts
 from raytuner.cli.job_flags import flag_overrides
 from raytuner.core.candidate import Candidate
 from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError, RunError, counted
 from raytuner.estimate.hardware import hardware_of
+from raytuner.frameworks.registry import BUILT_IN, find_framework
 from raytuner.job.schema import Job
-from raytuner.job.splitting import cluster_request, limits_of
+from raytuner.job.splitting import cluster_request
 from raytuner.node.inspection import Needs, NodeFindings, Problem, inspect_node
+from raytuner.preflight import check_launchable, scripts_of
 from raytuner.report.terminal import make_console
 from raytuner.session.options import Options
 from raytuner.tune.site import Site
@@ -34,9 +37,11 @@ def main(arguments: argparse.Namespace) -> int:
 
 def examine(job: Job, has_job: bool, options: Options) -> bool:
     """Whether all is well. Without `has_job`, only the job's cluster keys mean anything."""
-    console, limits = make_console(), replace(limits_of(job), gpu_wait_s=_WAIT_FOR_GPUS_S)
-    needs, problems = _needs_of(job) if has_job else (Needs(), [])
-    with Site(cluster_request(job), limits, options.cpu, options.cluster_address, None, options.allocation()) as site:
+    parts = JobParts(job)
+    console, limits = make_console(), replace(parts.limits, gpu_wait_s=_WAIT_FOR_GPUS_S)
+    needs, problems = _needs_of(parts) if has_job else (Needs(), [])
+    needs = replace(needs, packages=_trainers_packages(parts))
+    with options.site(cluster_request(job), limits) as site:
         if site.is_cluster:
             site.connect()
             from raytuner.tune.direct_runs import inspect_cluster
@@ -67,15 +72,20 @@ def _show(console: Console, problems: Sequence[Problem]) -> None:
         console.print(f"    fix: {fix}", soft_wrap=True)
 
 
-def _needs_of(job: Job) -> tuple[Needs, list[Problem]]:
+def _trainers_packages(parts: JobParts) -> tuple[str, ...]:
+    adapters = [*map(find_framework, BUILT_IN), *filter(None, [parts.framework])]
+    bare = parts.changed(command=None, cwd=None)
+    return tuple(dict.fromkeys(package for each in adapters for package in each.oldest_releases(bare.call())))
+
+
+def _needs_of(parts: JobParts) -> tuple[Needs, list[Problem]]:
     try:
-        check_launchable(job)
-        builder = command_builder(job, for_launch=True)
+        check_launchable(parts)
     except InputError as error:
         return Needs(), [Problem(str(error), "correct the job; `raytuner plan` shows the commands that it gives")]
-    words = builder.settings.words
+    builder, words = parts.builder, parts.command.settings.words
     program = "" if "{" in words[0] else words[0]
-    return Needs(program, job.env.get("PATH"), str(builder.cwd), scripts_of(builder)), []
+    return Needs(program, parts.job.env.get("PATH"), str(builder.cwd), scripts_of(builder)), []
 
 
 def differences(nodes: Sequence[NodeFindings]) -> Iterator[Problem]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from raytuner.build import load_job
+from raytuner.api import load_job
 from raytuner.core.documents import parse_yaml
 from raytuner.core.errors import InputError
 from raytuner.core.values import whole_flag

@@ -156,7 +156,7 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     init.add_argument(
         "--framework",
         metavar="F",
-        help="megatron, deepspeed, huggingface, lightning, torchtitan, paddlenlp or none (default: recognised)",
+        help="a built-in adapter such as megatron, your own as file.py or file.py:Class, or none (default: recognised)",
     )
     _add_cluster_flags(init)
     init.add_argument("--gpu-name", metavar="NAME", help="such as H100 or A100-40GB (default: detected)")

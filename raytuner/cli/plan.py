@@ -7,13 +7,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-from raytuner.build import command_builder, rule_book, search_engine, with_gpus_detected
+from raytuner.build import JobParts, search_engine
 from raytuner.cli.job_flags import cost_basis_from_flags, job_from_flags
 from raytuner.command.visibility import warn_of_unseen_axes
 from raytuner.core.errors import InputError, counted
 from raytuner.core.values import whole_flag
-from raytuner.discovery.training import warn_of_contradictions
 from raytuner.job.schema import Job
+from raytuner.preflight import warn_of_contradictions
 from raytuner.report.costs import CostBasis
 from raytuner.report.plan_view import show_basis, show_estimates, show_space
 from raytuner.report.sizing_view import best_size, show_sizes, show_ways_to_fit
@@ -31,20 +31,20 @@ def main(arguments: argparse.Namespace) -> int:
     cost_basis, console = cost_basis_from_flags(arguments), make_console()
     if "," in (arguments.nodes or ""):
         return _compare_sizes(console, arguments, cost_basis)
-    job = with_gpus_detected(job_from_flags(arguments))
-    engine, builder = search_engine(job, console.print), command_builder(job)
+    parts = JobParts(job_from_flags(arguments)).with_gpus_detected()
+    job, engine, builder = parts.job, search_engine(parts, console.print), parts.builder
     if cost_basis.is_given:
         _require_estimates(job)
-    settings, samples = engine.space.settings, engine.space.candidates
+    samples = engine.space.candidates
     for warning in builder.warnings:
         logger.warning("%s", warning)
-    warn_of_contradictions(job)
+    warn_of_contradictions(parts)
     if job.command or builder.passed_names:
         warn_of_unseen_axes(builder, engine.space.candidates)
     if arguments.csv:
         write_csv(Path(arguments.csv), [candidate.as_dict() for candidate in engine.space.candidates])
     if arguments.why:
-        _explain(console, engine, [*rule_book(job, settings).all, *engine.space.narrowing], arguments.why)
+        _explain(console, engine, [*parts.rules.all, *engine.space.narrowing], arguments.why)
         return 0
     show_space(console, engine)
     if engine.is_probing:
@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
             console.print()
             show_sizes(console, [size], cost_basis, knows_memory)
         if knows_memory and not size.should_fit:
-            show_ways_to_fit(console, size.nodes, [*ways_to_fit(job, size.nodes)])
+            show_ways_to_fit(console, size.nodes, [*ways_to_fit(parts, size.nodes)])
     if lines := [shlex.join(argv) for c in samples[:2] if (argv := builder.render(c).resolve().argv)]:
         console.print("\nSample commands:")
         for line in lines:
@@ -71,19 +71,19 @@ def _compare_sizes(console: Console, arguments: argparse.Namespace, cost_basis: 
     counts = sorted({whole_flag("--nodes", text) for text in arguments.nodes.split(",") if text.strip()})
     if not counts:
         raise InputError("--nodes: expected numbers, as in --nodes 1,2,4,8")
-    job = with_gpus_detected(job_from_flags(argparse.Namespace(**vars(arguments) | {"nodes": None})))
-    _require_estimates(job)
-    warn_of_contradictions(job)
-    sizes = [size_of(job, nodes) for nodes in counts]
+    parts = JobParts(job_from_flags(argparse.Namespace(**vars(arguments) | {"nodes": None}))).with_gpus_detected()
+    _require_estimates(parts.job)
+    warn_of_contradictions(parts)
+    sizes = [size_of(parts, nodes) for nodes in counts]
     # Where no size has a layout, this raises the error of the first.
     nodes = next((size.nodes for size in sizes if size.layout), counts[0])
-    engine = search_engine(job.model_copy(update={"nodes": nodes, "current_layout": {}}), console.print)
+    engine = search_engine(parts.changed(nodes=nodes, current_layout={}), console.print)
     show_basis(console, engine)
     knows_memory = engine.estimator().hardware.memory_mib is not None
     show_sizes(console, sizes, cost_basis, knows_memory)
     if knows_memory and not any(size.should_fit for size in sizes):
         largest = max(size.nodes for size in sizes if size.layout)
-        show_ways_to_fit(console, largest, [*ways_to_fit(job, largest)])
+        show_ways_to_fit(console, largest, [*ways_to_fit(parts, largest)])
     return 0
 
 

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from raytuner.command.config_files import ConfigFile
-from raytuner.command.launchers import starts_own_ranks
 from raytuner.command.placeholders import filled_command, filled_trial_args, passed_names
-from raytuner.command.rendered import Command, unescape_late
+from raytuner.command.rendered import Command, Purpose, unescape_late
+from raytuner.command.sources import CommandSettings
 from raytuner.command.typos import slips
 from raytuner.core.candidate import Candidate
-from raytuner.core.errors import InputError
-from raytuner.job.settings import CommandSettings
 
 
 class CommandEditor(ABC):
@@ -29,16 +27,13 @@ class CommandEditor(ABC):
         """The values of a layout that it hands to the trainer."""
         self.cpu_env: dict[str, str] = {}
         """The variables that the command needs only on logical GPUs."""
-        self.uses_paddle_launcher = False
-        self.prepares_data_once = False
 
     @abstractmethod
-    def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
-        """`is_final` marks the real training, as opposed to a trial."""
+    def edit(self, command: Command, candidate: Candidate) -> Command: ...
 
-    def edit_for_one_rank(self, command: Command, candidate: Candidate) -> Command:
-        """For a rehearsal: a trial of the layout, whose launcher starts only one of its ranks."""
-        return self.edit(command, candidate, is_final=False)
+    def removed_settings(self, candidate: Candidate) -> list[str]:
+        """The user's flags and keys that the real training's command lacks in this layout."""
+        return []
 
     def cautions(self, winner: Candidate) -> list[str]:
         """What the user should know before training with this layout."""
@@ -50,37 +45,30 @@ class CommandEditor(ABC):
 
 
 class CommandBuilder:
-    def __init__(
-        self, settings: CommandSettings, editors: Sequence[CommandEditor] = (), for_launch: bool = False
-    ) -> None:
-        """With `for_launch`, an obstacle is an error. Otherwise it is a warning, so that a plan can be shown."""
+    def __init__(self, settings: CommandSettings, editors: Sequence[CommandEditor] = ()) -> None:
         self.settings = settings
         self.editors = editors
         self.cwd = settings.working_directory
-        self.is_per_node = starts_own_ranks(settings)
-        obstacles = [
+        self.is_per_node = settings.starts_own_ranks
+        self.obstacles = [
             f"{settings.file}: {message}"
             for editor in editors
             for message in (*editor.obstacles, *editor.missing_files)
         ]
-        if obstacles and for_launch:
-            raise InputError(obstacles[0])
-        self.warnings = [*(warning for editor in editors for warning in editor.warnings), *obstacles, *slips(settings)]
+        """A plan shows these as warnings. They are errors for whatever launches the command."""
+        self.warnings = [*(each for editor in editors for each in editor.warnings), *self.obstacles, *slips(settings)]
         self.passed_names = passed_names(settings).union(*(editor.passed_names for editor in editors))
         """The values of a layout that reach the trainer."""
         self.cpu_env = {name: value for editor in editors for name, value in editor.cpu_env.items()}
 
-    def render(
-        self, candidate: Candidate, is_final: bool = False, steps: int | None = None, is_rehearsal: bool = False
-    ) -> Command:
+    def render(self, candidate: Candidate, purpose: Purpose = Purpose.TRIAL, steps: int | None = None) -> Command:
         """`steps` is the length of a trial that is to be longer than usual."""
-        steps = 0 if is_final else steps or self.settings.trial_steps
-        command = filled_command(self.settings, candidate, steps)
+        steps = 0 if purpose is Purpose.TRAINING else steps or self.settings.trial_steps
+        command = replace(filled_command(self.settings, candidate, steps), purpose=purpose)
         for editor in self.editors:
-            command = (
-                editor.edit_for_one_rank(command, candidate)
-                if is_rehearsal
-                else editor.edit(command, candidate, is_final)
-            )
-        argv = command.argv + ([] if is_final else filled_trial_args(self.settings, candidate, steps))
+            command = editor.edit(command, candidate)
+        argv = command.argv + ([] if command.is_final else filled_trial_args(self.settings, candidate, steps))
         return replace(command, argv=argv, files={name: unescape_late(text) for name, text in command.files.items()})
+
+    def removed_settings(self, candidate: Candidate) -> list[str]:
+        return [name for editor in self.editors for name in editor.removed_settings(candidate)]

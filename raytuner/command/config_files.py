@@ -101,3 +101,13 @@ def flattened(keys: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         found[dotted := f"{prefix}.{key}".lstrip(".")] = value
         found |= flattened(value, dotted) if isinstance(value, Mapping) else {}
     return found
+
+
+def quote_new_values(keys: MutableMapping[Any, Any], original: Mapping[str, Any], prefix: str = "") -> None:
+    """`original` is the flattened file as it was read. What the user wrote in it keeps its spelling."""
+    for key, value in [*keys.items()]:
+        dotted = f"{prefix}.{key}".lstrip(".")
+        if isinstance(value, MutableMapping):
+            quote_new_values(value, original, dotted)
+        elif value is not original.get(dotted) and (quoted := quoted_where_needed(value)) is not value:
+            keys[key] = quoted

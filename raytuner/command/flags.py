@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
+from itertools import takewhile
 
 _FLAG = re.compile(r"--|-[A-Za-z]")
 OVERRIDE = re.compile(r"[+~]{0,2}(?P<name>[A-Za-z_][\w.@]*)=(?!\d[^/]*\.ckpt$)(?P<value>.*)", re.DOTALL)
 """As Hydra and OmegaConf take them. Lightning's checkpoints have names such as `epoch=3.ckpt`, which are none."""
 
 
+@lru_cache(maxsize=4096)
 def flag_name(word: str) -> str:
     """`--a_b=1` and `--a-b` name the same flag."""
     return word.partition("=")[0].replace("_", "-")
@@ -44,6 +47,17 @@ class Flags:
     def remove(self, *flags: str) -> None:
         """Removes the flags, each with all words up to the next flag or `key=value` override."""
         self._cut(flags, most_values=len(self.words))
+
+    def values(self, flag: str) -> list[str]:
+        """Those of a flag that takes several, where it last occurs."""
+        for index in self._positions([flag])[-1:]:
+            following = takewhile(lambda at: self._belongs_to_flag(at, False), range(index + 1, len(self.words)))
+            return self.words[index].split("=", 1)[1:] or [self.words[at] for at in following]
+        return []
+
+    def overrides(self) -> dict[str, str]:
+        """The words of the form `key=value`, as Hydra takes them."""
+        return {match["name"]: match["value"] for match in map(OVERRIDE.fullmatch, self.words) if match}
 
     def _positions(self, flags: Iterable[str]) -> list[int]:
         names = {flag_name(flag) for flag in flags}

@@ -10,8 +10,8 @@ from raytuner.command.builder import CommandEditor
 from raytuner.command.flags import Flags
 from raytuner.command.rendered import Command, late
 from raytuner.command.scripts import launch_script
+from raytuner.command.sources import CommandSettings
 from raytuner.core.candidate import Candidate, safe_name
-from raytuner.job.settings import CommandSettings
 
 _PLACE = r"(?:dir|directory|folder|path|root)"
 _SAVES_A_TRAINING = re.compile(
@@ -76,8 +76,8 @@ class OutputGuard(CommandEditor):
             else:
                 self._warn_of_unreachable(script.name, hidden)
 
-    def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
-        if is_final:
+    def edit(self, command: Command, candidate: Candidate) -> Command:
+        if command.is_final:
             return command
         argv = [*command.argv]
         for index, name, value in named_values(command.argv):

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from raytuner.command.rendered import LATE_NAMES, Command, late
+from raytuner.command.sources import CommandSettings
 from raytuner.core.axis_table import AXES, AXIS_BY_SHORT_NAME
 from raytuner.core.candidate import Candidate
 from raytuner.core.expressions import Evaluator, compile_expression, layout_variables
-from raytuner.job.settings import CommandSettings
 
 BRACES = re.compile(r"(?<!\$)\{([^{}]{1,2000})\}")
 _OPERATIONS = (ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call, ast.UnaryOp)

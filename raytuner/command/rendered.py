@@ -7,10 +7,21 @@ name between two NUL characters. No text of the user's can hold a NUL, so none i
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from pathlib import Path
 
 LATE_NAMES = ("trial_dir", "master_addr", "master_port", "node_rank")
+
+
+class Purpose(Enum):
+    """What a command is rendered for."""
+
+    TRIAL = auto()
+    REHEARSAL = auto()
+    """A trial whose launcher starts only one of its ranks."""
+    TRAINING = auto()
+    """The real training. Its log is kept whole, and no line in it ends the run."""
 
 
 def late(name: str) -> str:
@@ -35,6 +46,11 @@ class Command:
     """Which of `files` stands for which file of the user's."""
     steps: int = 0
     """How many steps the trial is asked to run. 0 for the real training."""
+    purpose: Purpose = Purpose.TRIAL
+
+    @property
+    def is_final(self) -> bool:
+        return self.purpose is Purpose.TRAINING
 
     def resolve(self, **values: object) -> "Command":
         """Replaces the markers by values. Those not given go back to `{name}`, for display."""
@@ -42,12 +58,10 @@ class Command:
         def fill(text: str, spell: Callable[[object], str] = str) -> str:
             return re.sub("\0(\\w+)\0", lambda match: spell(values.get(match[1], f"{{{match[1]}}}")), text)
 
-        return Command(
-            [fill(word) for word in self.argv],
-            {name: fill(value) for name, value in self.env.items()},
+        return replace(
+            self,
+            argv=[fill(word) for word in self.argv],
+            env={name: fill(value) for name, value in self.env.items()},
             # In a file, a value stands between double quotes.
-            {name: fill(text, lambda value: json.dumps(str(value))[1:-1]) for name, text in self.files.items()},
-            self.framework_env,
-            self.copies,
-            self.steps,
+            files={name: fill(text, lambda value: json.dumps(str(value))[1:-1]) for name, text in self.files.items()},
         )

@@ -1,18 +1,70 @@
-"""What a command takes from this machine: its files, its variables and the releases of its packages."""
+"""A job's command, and what it takes from this machine: its files, its variables and the releases of its packages."""
 
 import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from raytuner.command.config_files import ConfigFile
+from raytuner.command.launchers import Parts, has_rank_starter, programs_of, split_command
 from raytuner.command.scripts import launch_script, text_of
-from raytuner.command.wrappers import assigned_variables, split_wrappers
-from raytuner.job.settings import CommandSettings
+from raytuner.command.wrappers import (
+    CLUSTER_LAUNCHERS,
+    PLACEMENT_VARIABLES,
+    assigned_variables,
+    run_script_advice,
+    split_wrappers,
+    without_variables,
+)
+from raytuner.job.settings import JobFile
 
 Version = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class CommandSettings:
+    file: JobFile
+    words: tuple[str, ...]
+    """Empty if the job has no command, which is enough for a plan."""
+    env: Mapping[str, str]
+    cwd: str | None
+    launcher: str | None
+    framework: str | None
+    custom_axes: tuple[str, ...]
+    """These and the refined ops are placeholders too."""
+    refined_ops: tuple[str, ...]
+    constants: Mapping[str, int]
+    """The numbers of model_cfg, and gpus_per_node if it is known. Arithmetic in a placeholder may use them."""
+    trial_args: tuple[str, ...]
+    launchers: tuple[Any, ...]
+    """Every `Launcher` that the command may use."""
+    is_length_set: bool
+    trial_steps: int
+    """How many steps a trial is asked to run, unless it is one of the long ones."""
+
+    @property
+    def working_directory(self) -> Path:
+        return self.file.find("cwd", self.cwd).resolve() if self.cwd else Path.cwd()
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """Every text that may hold a placeholder or a file's name."""
+        return (*self.words, *self.env.values())
+
+    @property
+    def parts(self) -> Parts:
+        return split_command([*self.words], self.launchers)
+
+    @property
+    def starts_own_ranks(self) -> bool:
+        """Whether the command is to be started once per node, instead of once per GPU."""
+        if self.launcher:
+            return self.launcher == "per_node"
+        return has_rank_starter([*self.words], self.working_directory, self.launchers)
 
 
 def command_environment(settings: CommandSettings) -> Mapping[str, str]:
@@ -21,7 +73,7 @@ def command_environment(settings: CommandSettings) -> Mapping[str, str]:
 
 def programs_folder(settings: CommandSettings) -> Path | None:
     """The `bin` folder of the Python environment that the command runs in. None if that cannot be told."""
-    wrappers, words = split_wrappers(settings.words)
+    wrappers, words = split_wrappers(settings.words, programs_of(settings.launchers))
     cwd, runners = settings.working_directory, {each.name for each in wrappers} - {"env", "nohup", "time"}
     if runners:
         return cwd / ".venv/bin" if runners == {"uv"} and (cwd / ".venv/bin").is_dir() else None
@@ -46,41 +98,66 @@ def installed_version(settings: CommandSettings, package: str) -> Version | None
 
 
 class Sources:
-    """What a command takes from this machine, each read once: a trial may be rendered on a node that lacks it."""
+    """Each thing is read once, as a trial may be rendered on a node that lacks it."""
 
     def __init__(self, settings: CommandSettings) -> None:
-        self._settings, self._cwd = settings, settings.working_directory
-        environment = command_environment(settings)
-        self.python_path = environment.get("PYTHONPATH", "")
-        self.script = launch_script(settings.words, self._cwd)
+        self.settings, self.cwd = settings, settings.working_directory
+        self.python_path = command_environment(settings).get("PYTHONPATH", "")
+        self.script = launch_script(settings.words, self.cwd)
         self.files: dict[str, ConfigFile | None] = {}
         """By the user's spelling; None for a file that does not exist."""
         self.passed_over: set[str] = set()
-        cache = environment.get("HF_HOME") or f"{environment.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-        default = Path(cache).expanduser() / "accelerate/default_config.yaml"
-        self.default_accelerate_config = str(default) if default.is_file() else None
-        self._existing: dict[str, bool] = {}
-        self._versions: dict[str, Version | None] = {}
+        self._answers: dict[tuple[str, str], Any] = {}
 
     def read(self, spelling: str) -> ConfigFile | None:
         if spelling not in self.files:
-            path = self._cwd / Path(spelling).expanduser()
+            path = self.cwd / Path(spelling).expanduser()
             self.files[spelling] = ConfigFile.read(path.resolve()) if path.is_file() else None
         return self.files[spelling]
 
-    def text(self, spelling: str) -> str:
-        """Of a file that trials do not need. Empty if it cannot be read."""
-        return text_of(self._cwd / Path(spelling).expanduser()) or ""
-
-    def exists(self, spelling: str) -> bool:
-        return self._existing.setdefault(spelling, os.path.exists(self._cwd / spelling))  # noqa: PTH110
+    def text(self, spelling: str) -> str | None:
+        return self._once("text", spelling, lambda: text_of(self.cwd / Path(spelling).expanduser()))
 
     def version(self, package: str) -> Version | None:
-        if package not in self._versions:
-            self._versions[package] = installed_version(self._settings, package)
-        return self._versions[package]
+        return self._once("version", package, lambda: installed_version(self.settings, package))
+
+    def inherited(self, name: str) -> str | None:
+        return self._once("variable", name, lambda: os.environ.get(name))
 
     def missing_files(self) -> list[str]:
         """A message for each."""
         absent = [spelling for spelling, file in self.files.items() if file is None]
-        return [f"the file {spelling!r} in the command does not exist in {self._cwd}" for spelling in absent]
+        return [f"the file {spelling!r} in the command does not exist in {self.cwd}" for spelling in absent]
+
+    def _once(self, kind: str, name: str, look_up: Callable[[], Any]) -> Any:
+        if (kind, name) not in self._answers:
+            self._answers[kind, name] = look_up()
+        return self._answers[kind, name]
+
+
+class Runnable(NamedTuple):
+    settings: CommandSettings
+    warnings: list[str]
+    obstacles: list[str]
+
+
+def runnable(settings: CommandSettings) -> Runnable:
+    """The command without what would take a trial off the GPUs that were reserved for it."""
+    wrappers, rest = split_wrappers(settings.words, programs_of(settings.launchers))
+    warnings, obstacles = [], []
+    # A job that sets `launcher` has said how it wants its srun or mpirun to be started.
+    dropped = [each for each in wrappers if each.name in CLUSTER_LAUNCHERS and not settings.launcher]
+    for name, words in dropped:
+        warnings.append(f"`{' '.join(words)}` is left out, as raytuner starts each trial on its own nodes and GPUs")
+        if any(word.startswith("--container") for word in words):
+            obstacles.append(
+                f"{name} starts a container, which trials would lack; start Ray inside it, and drop {name}"
+            )
+    if rest and Path(rest[0]).name == "sbatch":
+        obstacles.append(f"sbatch would only put each trial in Slurm's queue; {run_script_advice(rest)}")
+    words = [*(word for each in wrappers if each not in dropped for word in each.words), *rest]
+    fixed = [
+        name for name, value in assigned_variables(words).items() if name in PLACEMENT_VARIABLES and "{" not in value
+    ]
+    warnings += [f"{name} in the command is left out, as each trial sets its own" for name in fixed]
+    return Runnable(replace(settings, words=tuple(without_variables(words, fixed))), warnings, obstacles)

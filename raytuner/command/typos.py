@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from raytuner.command.placeholders import BRACES, is_placeholder, layout_names
 from raytuner.command.rendered import LATE_NAMES
+from raytuner.command.sources import CommandSettings
 from raytuner.command.wrappers import PLACEMENT_VARIABLES
 from raytuner.core.axis_table import AXIS_BY_SHORT_NAME
 from raytuner.core.errors import did_you_mean
-from raytuner.job.settings import CommandSettings
 
 # Spaces that do not separate words, and the dashes and quotes that a web page or a word processor puts in.
 _PASTED = re.compile("[\u00a0\u2000-\u200d\u202f\u2060\u3000\ufeff]|^[\u2010-\u2015\u2212]|(?:^|(?<==))[\u2018\u201c]")

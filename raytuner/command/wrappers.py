@@ -2,13 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from raytuner.core.secrets import hide_secrets
-from raytuner.job.settings import CommandSettings
 
 PLACEMENT_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NNODES"),
@@ -26,10 +24,7 @@ _OPTIONS_WITH_A_VALUE = {
 }
 _MAY_TAKE_A_VALUE = re.compile(r"-[^luKv]|-[a-z]{2,}|--(?!label$|unbuffered$|exclusive$|overlap$|exact$)[\w-]+")
 _NAMING_OPTIONS = ("-J", "--job-name", "-p", "--partition", "-A", "--account")
-_PROGRAM = re.compile(
-    r"python[\d.]*|torchrun|accelerate|deepspeed|trl|swift|llamafactory-cli|(ba|z)?sh|env|uv|conda|numactl"
-    r"|singularity|apptainer|.*\.(py|sh)"
-)
+_PROGRAM = re.compile(r"python[\d.]*|torchrun|(ba|z)?sh|env|uv|conda|numactl|singularity|apptainer|.*\.(py|sh)")
 
 
 class Wrapper(NamedTuple):
@@ -38,16 +33,16 @@ class Wrapper(NamedTuple):
     words: list[str]
 
 
-def split_wrappers(words: Sequence[str]) -> tuple[list[Wrapper], list[str]]:
-    """The wrappers, and the command that they start."""
+def split_wrappers(words: Sequence[str], programs: Collection[str] = ()) -> tuple[list[Wrapper], list[str]]:
+    """The wrappers, and the command that they start. `programs` names launchers, which end the options of srun."""
     wrappers, rest = [], [*words]
-    while rest and 0 < (length := _wrapper_length(rest)) < len(rest):
+    while rest and 0 < (length := _wrapper_length(rest, programs)) < len(rest):
         wrappers.append(Wrapper("env" if ASSIGNMENT.fullmatch(rest[0]) else Path(rest[0]).name, rest[:length]))
         rest = rest[length:]
     return wrappers, rest
 
 
-def _wrapper_length(words: list[str]) -> int:
+def _wrapper_length(words: list[str], programs: Collection[str]) -> int:
     name = Path(words[0]).name
     if ASSIGNMENT.fullmatch(words[0]) or name == "env":
         end = _after_options(words, 1) if name == "env" else 0
@@ -65,7 +60,8 @@ def _wrapper_length(words: list[str]) -> int:
                 "--mca",
                 "-genv",
             )
-            is_program = before not in _NAMING_OPTIONS and _PROGRAM.fullmatch(Path(word).name)
+            name = Path(word).name
+            is_program = before not in _NAMING_OPTIONS and (name in programs or _PROGRAM.fullmatch(name))
             if not word.startswith("-") and (is_program or not is_value):
                 return index
     return 0
@@ -98,31 +94,3 @@ def without_variables(words: Sequence[str], names: Sequence[str]) -> list[str]:
             own = [own[0] if has_program else "env", *left] if left else []
         kept += own
     return [*kept, *rest]
-
-
-class Runnable(NamedTuple):
-    settings: CommandSettings
-    warnings: list[str]
-    obstacles: list[str]
-
-
-def runnable(settings: CommandSettings) -> Runnable:
-    """The command without what would take a trial off the GPUs that were reserved for it."""
-    wrappers, rest = split_wrappers(settings.words)
-    warnings, obstacles = [], []
-    # A job that sets `launcher` has said how it wants its srun or mpirun to be started.
-    dropped = [each for each in wrappers if each.name in CLUSTER_LAUNCHERS and not settings.launcher]
-    for name, words in dropped:
-        warnings.append(f"`{' '.join(words)}` is left out, as raytuner starts each trial on its own nodes and GPUs")
-        if any(word.startswith("--container") for word in words):
-            obstacles.append(
-                f"{name} starts a container, which trials would lack; start Ray inside it, and drop {name}"
-            )
-    if rest and Path(rest[0]).name == "sbatch":
-        obstacles.append(f"sbatch would only put each trial in Slurm's queue; {run_script_advice(rest)}")
-    words = [*(word for each in wrappers if each not in dropped for word in each.words), *rest]
-    fixed = [
-        name for name, value in assigned_variables(words).items() if name in PLACEMENT_VARIABLES and "{" not in value
-    ]
-    warnings += [f"{name} in the command is left out, as each trial sets its own" for name in fixed]
-    return Runnable(replace(settings, words=tuple(without_variables(words, fixed))), warnings, obstacles)

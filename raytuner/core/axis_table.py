@@ -238,3 +238,8 @@ def effective_value(axis: Axis, layout: Any) -> Any:
     """What the axis amounts to in a layout, however the layout spells it."""
     value = getattr(layout, axis.name)
     return axis.neutral if value is None or is_inert(axis, layout) else value
+
+
+_FIRST_INNER = AXES.index(AXIS_BY_NAME["use_recompute"])
+OUTER_AXES, INNER_AXES = AXES[:_FIRST_INNER], AXES[_FIRST_INNER:]
+"""Rules seldom concern the inner axes, so enumeration combines those only once."""

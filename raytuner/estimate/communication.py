@@ -91,16 +91,16 @@ def layer_traffic(
     groups = (
         _overlapped(
             {"tensor_intra": within + ~is_wide * latency, "tensor_inter": between + is_wide * latency},
-            matmul_s * c.sp * trainer.overlaps_tensor_traffic,
+            matmul_s * c.sp * trainer.overlaps_tensor_communication,
             _EXPOSED_DESPITE_SLICING,
         ),
         _overlapped(
             {"context": sum(links.neighbours(ring_bytes, c.cp, c.mp), np.zeros(len(c)))},
-            attention_s * trainer.overlaps_context_traffic,
+            attention_s * trainer.overlaps_context_communication,
         ),
         _overlapped(
             {"expert_intra": experts[0] + slices[0], "expert_inter": experts[1] + slices[1]},
-            (matmul_s + attention_s) * trainer.overlaps_expert_traffic,
+            (matmul_s + attention_s) * trainer.overlaps_expert_communication,
         ),
     )
     exposed = {name: seconds for group in groups for name, seconds in group.exposed_s.items()}
@@ -111,7 +111,7 @@ def pipeline_traffic(model: Model, links: Links, c: Columns, busy_s: np.ndarray)
     """For one micro-batch, which a stage computes in `busy_s`."""
     sent_bytes = 2 * c.vpp * micro_batch_tokens(model, c) * model.hidden * model.value_bytes / c.mp
     within, between = links.neighbours(sent_bytes, c.pp, c.gpus // c.pp)
-    beside_s = busy_s * (c.vpp > 1) * model.trainer.overlaps_handovers
+    beside_s = busy_s * (c.vpp > 1) * model.trainer.overlaps_pipeline_sends
     return _overlapped({"pipeline_intra": within, "pipeline_inter": between}, beside_s)
 
 

@@ -17,14 +17,14 @@ from raytuner.estimate.memory_posterior import (
     MemoryPosterior,
     trainer_priors,
 )
-from raytuner.estimate.physics import Physics, begins_with
+from raytuner.estimate.physics import CommandPhysics, Physics, TraitsOf, begins_with
 from raytuner.estimate.speed_calibration import SpeedCalibration
 from raytuner.estimate.speed_posterior import SpeedForecast, SpeedPriors, draw_multipliers
 from raytuner.estimate.step_time import log_step_time, peak_flop_s, time_parts_s
-from raytuner.job.settings import SpaceSettings
 from raytuner.results.history import Objective
 from raytuner.results.measurement import KINDS_FROM_ELSEWHERE, Kind, Measurement, Trial
 from raytuner.space.columns import Columns
+from raytuner.space.space import Space
 
 MOST_RESULTS = 80
 """Of more results than this, the posteriors use the fastest and the latest."""
@@ -63,10 +63,14 @@ class Estimator:
 
     priors = SpeedPriors()
 
-    def __init__(self, settings: SpaceSettings, columns: Columns, objective: Objective, seed: int) -> None:
-        self._axes, self._objective, self._gpus = settings.axes, objective, settings.cluster.gpus
+    def __init__(
+        self, space: Space, columns: Columns, objective: Objective, seed: int, traits_of: TraitsOf | None
+    ) -> None:
+        settings = space.settings
+        self._objective, self._gpus = objective, settings.cluster.gpus
+        self._physics_of_commands = CommandPhysics(settings.axes, traits_of)
         self.model, self.hardware = settings.model, hardware_of(settings.cluster)
-        self.physics = Physics.of(self.model, self.hardware, self._axes, columns)
+        self.physics = self._physics_of_commands.of(self.model, self.hardware, space.candidates, columns)
         """Of all the space's candidates."""
         self._unit_is_known = objective.metric.at_one_second(Candidate(), self.model) is not None
         rng = np.random.default_rng(seed)
@@ -126,7 +130,7 @@ class Estimator:
         return self.speeds.posterior.typical_log_time(physics.speed)
 
     def estimate(self, candidate: Candidate) -> Estimate:
-        physics = Physics.of(self.model, self.hardware, self._axes, Columns.of(self._axes, [candidate]))
+        physics = self._physics_of_commands.of(self.model, self.hardware, [candidate])
         memory, speed = self.forecast_memory(physics), self.forecast_speed(physics)
         stages = physics.memory.parts_mib[:, :, 0]
         parts_mib = stages[np.argmax(stages.sum(axis=1))]
@@ -162,7 +166,7 @@ class Estimator:
         They are not symmetric, as a slow link can cost more than a fast one gains. Before any result, they allow
         for no network that is far below its nominal speed, as that could cost any amount.
         """
-        physics = Physics.of(self.model, self.hardware, self._axes, Columns.of(self._axes, [candidate]))
+        physics = self._physics_of_commands.of(self.model, self.hardware, [candidate])
         speed = self.forecast_speed(physics, draws=255)
         deviation = speed.deviation.mean() if self.speeds.timed else self._deviation_without_trials(physics)
         log_times = speed.mean[:, 0]
@@ -182,9 +186,8 @@ class Estimator:
         """In the trial's own context, which need not be this search's."""
         key = (trial.layout, trial.model, trial.cluster)
         if key not in self._physics_of_trials:
-            columns = Columns.of(self._axes, [trial.layout])
             model, hardware = trial.model or self.model, hardware_of(trial.cluster)
-            self._physics_of_trials[key] = Physics.of(model, hardware, self._axes, columns)
+            self._physics_of_trials[key] = self._physics_of_commands.of(model, hardware, [trial.layout])
         return self._physics_of_trials[key]
 
     def _learn_speeds(self, measurements: Sequence[Measurement]) -> None:

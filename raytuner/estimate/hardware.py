@@ -66,6 +66,16 @@ _GPUS = {
 # Long runs of large matrix products reach this share of the data sheet's speed, mostly for want of power.
 # The figures are rounded from the measurements in Stas Bekman's Machine Learning Engineering book.
 _SUSTAINED_SHARES = {r"b[23]00": 0.65, r"h[128]00": 0.8, r"mi300x": 0.48, r"mi3[25]5x": 0.56, r"": 0.85}
+_COMPUTE_CAPABILITIES = {
+    r"v100": 7.0,
+    r"t4\b": 7.5,
+    r"a[18]00\b": 8.0,
+    r"a40\b|a6000|a10g?\b|3090": 8.6,
+    r"l40|l20\b|l4\b|6000.?ada|4090": 8.9,
+    r"h[128]00|h20\b|h20.?3e": 9.0,
+    r"b[23]00": 10.0,
+    r"pro.?6000|5090": 12.0,
+}
 _UNKNOWN = _DataSheet(312, None, 2039, 150, 25, True)
 _LOGICAL = _DataSheet(0.1, None, 10, 1, 1)
 
@@ -86,7 +96,7 @@ class Hardware:
 
 
 def hardware_of(cluster: Cluster) -> Hardware:
-    name = (cluster.gpu_name or "").lower().replace("_", "-")
+    name = _plain(cluster.gpu_name)
     listed = next((figures for pattern, figures in _GPUS.items() if re.search(pattern, name)), None)
     sheet = listed or (_LOGICAL if cluster.gpu_name == LOGICAL_GPU_NAME else _UNKNOWN)
     # The size in the name of a Grace Hopper chip, as in "GH200 480GB", is that of its host memory.
@@ -103,3 +113,13 @@ def hardware_of(cluster: Cluster) -> Hardware:
         nvlink_domain=cluster.nvlink_domain or sheet.nvlink_domain,
         sustained_share=next(share for pattern, share in _SUSTAINED_SHARES.items() if re.search(pattern, name)),
     )
+
+
+def compute_capability(gpu_name: str | None) -> float | None:
+    return next(
+        (value for pattern, value in _COMPUTE_CAPABILITIES.items() if re.search(pattern, _plain(gpu_name))), None
+    )
+
+
+def _plain(gpu_name: str | None) -> str:
+    return (gpu_name or "").lower().replace("_", "-")

@@ -25,8 +25,11 @@ def sharding_ranks(model: Model, c: Columns) -> np.ndarray:
 
 def expert_tensor_ranks(model: Model, c: Columns) -> np.ndarray:
     """How many ways each expert is split. Where ep spans the tensor-parallel ranks, the experts are whole."""
-    data_ranks = np.where(c.stage > 0, 1, c.dp) * c.sharding * c.cp
-    return np.where(model.trainer.experts_ignore_tensor_ranks | (data_ranks % c.ep != 0), 1, c.mp)
+    return np.where(model.trainer.experts_ignore_tensor_ranks | experts_span_tensor_ranks(c), 1, c.mp)
+
+
+def experts_span_tensor_ranks(c: Columns) -> np.ndarray:
+    return np.asarray(np.where(c.stage > 0, 1, c.dp) * c.sharding * c.cp % c.ep != 0)
 
 
 def expert_sharding_ranks(model: Model, c: Columns) -> np.ndarray:

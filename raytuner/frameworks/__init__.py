@@ -1,9 +1,33 @@
-"""What raytuner knows of each trainer. Subclass `Framework` to add one."""
+"""What raytuner knows of each trainer, in one folder for each. Subclass `Framework` to add one."""
 
-from raytuner.frameworks.base import Framework
+from raytuner.command.flags import Flags
+from raytuner.frameworks.arguments import Arguments, Fact
+from raytuner.frameworks.base import Evidence, Framework
 from raytuner.frameworks.invocation import Invocation
+from raytuner.frameworks.launcher import Launcher, Ranks
 from raytuner.frameworks.registry import BUILT_IN, find_framework
+from raytuner.frameworks.trainer_rules import is_sharded
+from raytuner.frameworks.training import Training
 from raytuner.logs.formats import LogStyle
+from raytuner.model.description import chunk_layers
+from raytuner.model.traits import TrainerTraits
 from raytuner.space.rules import Rule as Constraint
 
-__all__ = ["BUILT_IN", "Constraint", "Framework", "Invocation", "LogStyle", "find_framework"]
+__all__ = [
+    "BUILT_IN",
+    "Arguments",
+    "Constraint",
+    "Evidence",
+    "Fact",
+    "Flags",
+    "Framework",
+    "Invocation",
+    "Launcher",
+    "LogStyle",
+    "Ranks",
+    "TrainerTraits",
+    "Training",
+    "chunk_layers",
+    "find_framework",
+    "is_sharded",
+]

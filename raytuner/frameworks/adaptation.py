@@ -1,76 +1,130 @@
-"""Runs an adapter over the command of each layout."""
+"""Runs the job's launcher and its adapter over the command of each layout."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from raytuner.command.builder import CommandEditor
-from raytuner.command.draft import rendered
-from raytuner.command.launchers import starts_own_ranks
+from raytuner.command.flags import Flags
+from raytuner.command.launchers import cluster_launcher_in, other_subcommand
 from raytuner.command.placeholders import filled_command, passed_names
-from raytuner.command.placement import place_launcher
-from raytuner.command.rendered import Command
+from raytuner.command.rendered import Command, Purpose
 from raytuner.command.scripts import shell_line
-from raytuner.command.sources import Sources
+from raytuner.command.sources import CommandSettings, Runnable, Sources
 from raytuner.command.wrappers import run_script_advice
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import Candidate
 from raytuner.frameworks.base import Framework
-from raytuner.frameworks.invocation import Invocation
+from raytuner.frameworks.invocation import Invocation, launcher_of, removed_settings, rendered
+from raytuner.frameworks.launcher import Ranks, Torchrun, ranks_of
 from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.job.schema import Job
-from raytuner.job.settings import CommandSettings
+from raytuner.model.traits import TrainerTraits
+
+
+class LauncherEditor(CommandEditor):
+    """Sees to it that a trial starts one trainer for each of its GPUs. For a job with a framework, it only checks."""
+
+    def __init__(self, job: Job, command: Runnable, example: Candidate) -> None:
+        super().__init__()
+        settings, parts = command.settings, command.settings.parts
+        self._job, self._sources = job, Sources(settings)
+        self._places = not settings.framework and parts.starts_ranks
+        self.edit(filled_command(settings, example, settings.trial_steps), example)
+        self.warnings, options = [*command.warnings], Flags(parts.options)
+        if flag := next(filter(options.has, ("--include", "--exclude", "--gpu_ids")), None):
+            self.warnings += [
+                f"{flag} is left out, as raytuner places each trial; choose GPUs with `run --devices`"
+            ] * (options.get(flag) != "all")
+        self.obstacles = [*command.obstacles, *self._obstacles(settings)]
+        self.missing_files = self._sources.missing_files()
+
+    def edit(self, command: Command, candidate: Candidate) -> Command:
+        if not self._places:
+            return command
+        call, ranks = Invocation(self._job, command.argv, self._sources), _ranks_to_start(command, candidate)
+        if isinstance(launcher := launcher_of(call), Torchrun) and launcher.is_placed(call, ranks):
+            return command
+        launcher.place(call, ranks, command.is_final)
+        return rendered(call, command, keep_launcher=True)
+
+    def _obstacles(self, settings: CommandSettings) -> list[str]:
+        if settings.launcher == "per_rank" and (launcher := settings.parts.launcher) and launcher.starts_ranks:
+            return [
+                f"{launcher.name} starts the ranks itself, so each GPU would get several trainers; "
+                "remove `launcher: per_rank`"
+            ]
+        if subcommand := other_subcommand([*settings.words], settings.launchers):
+            return [f"`{subcommand}` does not train, so it has no layout to tune; give the command that trains"]
+        if (script := self._sources.script) is None or settings.launcher:
+            return []
+        advice = run_script_advice(settings.words)
+        if name := cluster_launcher_in(script.text or ""):
+            return [f"{script.name} calls {name}, which would start trainers outside a trial's GPUs; {advice}"]
+        gpus = settings.constants.get("gpus_per_node")
+        if gpus and (ranks := script.ranks_per_node) and ranks != gpus:
+            return [
+                f"{script.name} starts {ranks} trainers on each node, but the job has gpus_per_node {gpus}; {advice}"
+            ]
+        return []
+
+
+def _ranks_to_start(command: Command, candidate: Candidate) -> Ranks:
+    return Ranks(1, 1) if command.purpose is Purpose.REHEARSAL else ranks_of(candidate)
 
 
 class FrameworkEditor(CommandEditor):
-    def __init__(self, job: Job, settings: CommandSettings, framework: Framework, example: Candidate) -> None:
+    def __init__(self, job: Job, written: Sources, framework: Framework, example: Candidate) -> None:
         """Raises InputError for a command that no flag can reach."""
         super().__init__()
-        self._job, self._settings, self._framework = job, settings, framework
-        self._is_per_node, self._sources = starts_own_ranks(settings), Sources(settings)
+        self._job, self._settings, self._framework = job, written.settings, framework
+        # The edits have sources of their own, as stored results depend on exactly the files that they read.
+        self._written, self._sources = written, Sources(written.settings)
+        self._is_per_node = self._settings.starts_own_ranks
         self.passed_names = {*framework.axes, "global_batch_size", "gradient_accumulation_steps"}
         self.passed_names -= job.custom_search_dim.keys()
-        self.prepares_data_once = framework.prepares_data_once
-        self.uses_paddle_launcher = framework.uses_paddle_launcher
         if not job.command:
             return
-        self._check(self._as_written())
+        self._check(call := self._as_written())
+        default_config = launcher.default_config(call) if (launcher := launcher_of(call)) else None
         # One edit now reads the user's files, so that a bad one does not show up in the middle of a search.
-        self.edit(filled_command(settings, example, settings.trial_steps), example, is_final=False)
+        self.edit(filled_command(self._settings, example, self._settings.trial_steps), example)
         self.warnings += self._outdated_releases()
         self.cpu_env = {**framework.cpu_environment(self._as_written())}
-        named = {
-            name: file for name, file in self._sources.files.items() if name != self._sources.default_accelerate_config
-        }
-        self.files = [file for file in named.values() if file]
+        self.files = [file for name, file in self._sources.files.items() if file and name != default_config]
         self.obstacles, self.missing_files = [*self._unreachable_script()], self._sources.missing_files()
 
-    def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
-        return self._edited(command, candidate, is_final, is_rehearsal=False)
-
-    def edit_for_one_rank(self, command: Command, candidate: Candidate) -> Command:
-        return self._edited(command, candidate, is_final=False, is_rehearsal=True)
-
-    def _edited(self, command: Command, candidate: Candidate, is_final: bool, is_rehearsal: bool) -> Command:
+    def edit(self, command: Command, candidate: Candidate) -> Command:
         if not command.argv:
             return command
-        call = Invocation(self._job, command.argv, self._sources)
-        call.trial_steps = command.steps
-        layout = _spelled_out(candidate, self._job.use_sequence_parallel)
-        self._framework.configure(call, layout)
-        if not is_final:
+        call, layout = self._configured(candidate, command), self._spelled_out(candidate)
+        if not command.is_final:
             self._framework.shorten(call, layout)
-        if is_rehearsal:
+        if command.purpose is Purpose.REHEARSAL:
             self._framework.fake_peers(call, layout)
-        place_launcher(call, Candidate() if is_rehearsal else layout, is_final)
-        edited = rendered(call, keep_launcher=self._is_per_node)
-        return replace(edited, env=command.env | edited.env, steps=command.steps)
+        if launcher := launcher_of(call):
+            launcher.place(call, _ranks_to_start(command, candidate), command.is_final)
+        return rendered(call, command, keep_launcher=self._is_per_node)
+
+    def traits(self, candidate: Candidate) -> TrainerTraits:
+        """Of the command that is really rendered for the layout, which may lack a flag of the user's."""
+        return self._framework.trainer_traits(self._configured(candidate))
+
+    def removed_settings(self, candidate: Candidate) -> list[str]:
+        return [*removed_settings(self._configured(candidate))] if self._job.command else []
 
     def cautions(self, winner: Candidate) -> list[str]:
-        return [*self._framework.cautions(self._as_written(), _spelled_out(winner, self._job.use_sequence_parallel))]
+        return [*self._framework.cautions(self._as_written(), self._spelled_out(winner))]
+
+    def _configured(self, candidate: Candidate, command: Command | None = None) -> Invocation:
+        command = command or filled_command(self._settings, candidate, 0)
+        call = Invocation(self._job, command.argv, self._sources)
+        call.trial_steps = command.steps
+        self._framework.configure(call, self._spelled_out(candidate))
+        return call
 
     def _as_written(self) -> Invocation:
-        return Invocation(self._job, self._settings.words)
+        return Invocation(self._job, self._settings.words, self._written)
 
     def _check(self, call: Invocation) -> None:
         if not call.words:
@@ -107,18 +161,19 @@ class FrameworkEditor(CommandEditor):
             ):
                 yield f"{script.name} sets {flag}, which no later flag can undo, so {axis} cannot be searched; {advice}"
 
-
-def _spelled_out(c: Candidate, always_splits_sequence: bool) -> Candidate:
-    """One spelling for each layout, so that no adapter has to know the others."""
-    sequence_parallel = (always_splits_sequence or None) if c.sequence_parallel is None else c.sequence_parallel
-    return replace(
-        c,
-        dp_degree=c.dp_degree if is_sharded(c) else c.dp_degree * c.sharding_degree,
-        sharding_degree=c.sharding_degree if is_sharded(c) else 1,
-        sharding_stage=c.sharding_stage if is_sharded(c) else 0,
-        cp_degree=c.cp_degree or 1,
-        ep_degree=c.ep_degree or 1,
-        recompute_granularity=(c.recompute_granularity or "full") if c.use_recompute else None,
-        recompute_layers=c.recompute_layers or None,
-        sequence_parallel=c.mp_degree > 1 and sequence_parallel,
-    )
+    def _spelled_out(self, c: Candidate) -> Candidate:
+        """One spelling for each layout, so that no adapter has to know the others."""
+        sequence_parallel = (
+            (self._job.use_sequence_parallel or None) if c.sequence_parallel is None else c.sequence_parallel
+        )
+        return replace(
+            c,
+            dp_degree=c.dp_degree if is_sharded(c) else c.dp_degree * c.sharding_degree,
+            sharding_degree=c.sharding_degree if is_sharded(c) else 1,
+            sharding_stage=c.sharding_stage if is_sharded(c) else 0,
+            cp_degree=c.cp_degree or 1,
+            ep_degree=c.ep_degree or 1,
+            recompute_granularity=(c.recompute_granularity or "full") if c.use_recompute else None,
+            recompute_layers=c.recompute_layers or None,
+            sequence_parallel=c.mp_degree > 1 and sequence_parallel,
+        )

@@ -1,15 +1,31 @@
 """What an adapter says about its trainer."""
 
 from collections.abc import Iterable, Mapping
+from enum import IntEnum, auto
 from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
+from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.invocation import Invocation
+from raytuner.frameworks.launcher import Launcher, Ranks
+from raytuner.frameworks.training import Training, usual_training
+from raytuner.job.schema import Job
 from raytuner.logs.formats import LogStyle
+from raytuner.model.traits import TrainerTraits
 from raytuner.space.rules import Rule
 
-TRIAL_LOSS_SCALE = 1024
-"""Under fp16, trainers start far higher and skip their first steps, in which Adam's state does not exist yet."""
+
+class Evidence(IntEnum):
+    """How surely a command is a trainer's, weakest first."""
+
+    ARGUMENT = auto()
+    """It has an argument that only this trainer takes."""
+    NAME = auto()
+    """Its script or its subcommand has the usual name."""
+    SOURCE = auto()
+    """Its script imports the trainer."""
+    MODULE = auto()
+    """It runs one of the trainer's own modules."""
 
 
 class Framework:
@@ -29,6 +45,27 @@ class Framework:
     """The trainer's first run writes a cache that others must not read meanwhile, so the first trial runs alone."""
     fixed_by_script: ClassVar[Mapping[str, str]] = {}
     """The flags that no later flag can undo, each with the axis that cannot be searched if a launch script has it."""
+    launchers: ClassVar[tuple[Launcher, ...]] = ()
+    """The trainer's own programs that start its ranks."""
+
+    def recognize_command(self, call: Invocation) -> Fact | None:
+        """For `init`: the `Evidence` that the command is this trainer's, with where it was found."""
+        return None
+
+    def read_training(self, call: Invocation, ranks: Ranks) -> Training:
+        """What the user's command trains on these ranks. This one reads the names that many trainers share."""
+        return usual_training(call.arguments, ranks)
+
+    def load_training(self, call: Invocation, ranks: Ranks) -> Training | None:
+        """For `init` alone, and in place of `read_training`, where the trainer's own code has to be run to tell."""
+        return None
+
+    def trainer_traits(self, call: Invocation) -> TrainerTraits:
+        """How this command holds memory and overlaps communication.
+
+        It is asked of the user's command, and again of the command that `configure` makes for each kind of layout.
+        """
+        return usual_traits(call.job)
 
     def oldest_releases(self, call: Invocation) -> Mapping[str, str]:
         """By package, the oldest release that the adapter supports. An older one gets a warning."""
@@ -59,3 +96,8 @@ class Framework:
     def cautions(self, call: Invocation, layout: Candidate) -> Iterable[str]:
         """Warnings to show if this layout wins, as about checkpoints. `call` is the command as the user wrote it."""
         return ()
+
+
+def usual_traits(job: Job) -> TrainerTraits:
+    # Without a command, the job's keys are all that there is to go by.
+    return TrainerTraits(follows_the_job=not job.command, context_stage=int(job.sharding_stage != (0,)))

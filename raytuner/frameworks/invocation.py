@@ -1,32 +1,234 @@
-"""The user's command, as an adapter edits it."""
+"""The user's command, as an adapter reads and edits it, with the files that go with it."""
 
-from collections.abc import Sequence
+import json
+import subprocess
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
-from raytuner.command.draft import Draft, sources_of
-from raytuner.command.scripts import LaunchScript
-from raytuner.command.sources import Sources
+from raytuner.command.config_files import flattened, quote_new_values, yaml_text
+from raytuner.command.flags import Flags, flag_name
+from raytuner.command.launchers import LauncherSyntax, split_command
+from raytuner.command.rendered import Command, late
+from raytuner.command.scripts import python_source
+from raytuner.command.sources import CommandSettings, Sources, command_environment, programs_folder
+from raytuner.command.wrappers import assigned_variables, without_variables
+from raytuner.core.documents import is_yaml, parse_json, parse_yaml
 from raytuner.core.errors import InputError
+from raytuner.estimate.hardware import compute_capability
+from raytuner.frameworks.arguments import Arguments
 from raytuner.job.schema import Job
 from raytuner.job.settings import JobFile
-from raytuner.job.splitting import command_settings
+from raytuner.job.splitting import is_length_set, trial_steps
+
+_PYTHON_LIMIT_S = 180
 
 
-class Invocation(Draft):
+class Invocation(Flags):
     """Its flag methods edit the script's arguments, and never those of a launcher in front of it."""
 
+    trial_loss_scale = 1024
+    """Under fp16, trainers start far higher and skip their first steps, in which Adam's state does not exist yet."""
+
     def __init__(self, job: Job, words: Sequence[str], sources: Sources | None = None) -> None:
-        settings = command_settings(job)
-        super().__init__(words, sources or Sources(settings))
+        if sources is None:
+            from raytuner.frameworks.registry import job_framework, known_launchers
+
+            sources = Sources(command_settings(job, known_launchers(job_framework(job))))
+        self._sources, self._parts = sources, split_command([*words], sources.settings.launchers)
+        super().__init__(self._parts.script)
         self.job = job
-        self.trial_steps = settings.trial_steps
+        self.launcher_name = self._parts.launcher.name if self._parts.launcher else None
+        self.launcher = Flags(self._parts.options)
+        self.script = Flags(sources.script.flag_words) if sources.script else None
+        """The flags in the shell script that the command runs. They cannot be removed, but only given again."""
+        self.env: dict[str, str] = {}
+        """Variables to set over the job's. They are shown with the best command."""
+        self.trial_steps = sources.settings.trial_steps
         """How many steps `shorten` is to leave. The run that confirms the winner gets more than the others."""
+        self.trial_dir = late("trial_dir")
+        """Stands for the trial's folder, in words, variables and files."""
+        self.rendezvous = {name: late(name) for name in ("node_rank", "master_addr", "master_port")}
+        """What stands for each of these values, which only the node knows."""
+        self._files: dict[str, Any] = {}
+        self._copies: dict[Path, str] = {}
+        self._originals: dict[str, dict[str, Any]] = {}
+        """For each copy of a user's file, its values by dotted key before any edit."""
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        """All that the command tells its trainer, as the user wrote it."""
+        return Arguments(self._parts.script, self._sources.script, partial(self.read, optional=True))
+
+    @cached_property
+    def source(self) -> str:
+        """The text of the Python script that the command runs. Empty if it has none on this machine."""
+        return python_source(self._parts.script, self._sources.cwd)
+
+    @property
+    def compute_capability(self) -> float | None:
+        """Of the job's GPUs, such as 7.0 for a V100 and 9.0 for an H100. None if it is not known."""
+        return compute_capability(self.job.gpu_name)
+
+    def variable(self, name: str, inherited: bool = False) -> str | None:
+        """As the job or its command sets it. With `inherited`, the shell that raytuner runs in counts too."""
+        own = {**self.job.env, **assigned_variables(self.job.command or ())}
+        return own.get(name, self._sources.inherited(name) if inherited else None)
+
+    def version(self, package: str) -> tuple[int, ...] | None:
+        """The release that the command would import. None if that cannot be told on this machine."""
+        return self._sources.version(package)
+
+    def text(self, path: str) -> str | None:
+        """Of a file that trials do not need. None if it cannot be read."""
+        return self._sources.text(path)
+
+    def read(self, path: str, optional: bool = False) -> MutableMapping[str, Any]:
+        """The keys of a JSON or YAML file that the command names. Changes to those of a user's file go nowhere.
+
+        An `optional` file may be none of the adapter's business, so nothing about it is an error.
+        """
+        if optional:
+            return self._read_if_possible(path)
+        if (own := self._own_name(path)) is not None:
+            return self._files[own]
+        if (file := self._sources.read(path)) is None:
+            return {}
+        origin = str(file.path)
+        document = parse_yaml(file.text, origin, True) if is_yaml(file.path) else parse_json(file.text, origin)
+        if not isinstance(document, MutableMapping):
+            raise InputError(f"{origin}: expected keys and values, got a {type(document).__name__}")
+        return document
+
+    def edit(self, path: str) -> tuple[str, MutableMapping[str, Any]]:
+        """The path of the trial's own copy of a file, and its keys to change. Arguments now name the copy."""
+        document = self.read(path)
+        if self._own_name(path) is not None:
+            return path, document
+        copy = self.write(Path(path).name, document)
+        if file := self._sources.read(path):
+            self._copies[file.path] = name = copy.removeprefix(f"{self.trial_dir}/")
+            self._originals[name] = flattened(document)
+        self.words = [
+            word.removesuffix(path) + copy if path in (word, word.partition("=")[2]) else word for word in self.words
+        ]
+        return copy, document
+
+    def write(self, name: str, content: str | MutableMapping[str, Any]) -> str:
+        """Adds a file to the trial's folder, and returns its path. Keys are written as JSON or YAML."""
+        name = name if name not in self._files else f"{len(self._files)}-{name}"
+        self._files[name] = content
+        return f"{self.trial_dir}/{name}"
+
+    def write_module(self, name: str, source: str) -> None:
+        """Adds a Python module that the trainer can import."""
+        self.write(f"{name}.py", source)
+        self.env["PYTHONPATH"] = ":".join(filter(None, [self.trial_dir, self._sources.python_path]))
+
+    def run_python(self, source: str, *arguments: str) -> str:
+        """Returns what the code prints under the trainer's interpreter, or raises InputError with its last words."""
+        programs = programs_folder(self._sources.settings)
+        try:
+            return subprocess.run(
+                [str(programs / "python3") if programs else "python3", "-c", source, *arguments],
+                cwd=self._sources.cwd,
+                env=command_environment(self._sources.settings),
+                capture_output=True,
+                text=True,
+                timeout=_PYTHON_LIMIT_S,
+                check=True,
+            ).stdout
+        except (OSError, subprocess.SubprocessError) as error:
+            reason = getattr(error, "stderr", None) or getattr(error, "strerror", "it took too long")
+            raise InputError(str(reason).strip().rpartition("\n")[2]) from None
 
     def error(self, problem: str) -> InputError:
         """To raise for a command that the adapter cannot tune."""
         return InputError(f"{JobFile(self.job.source)}: framework {Path(self.job.framework or '').name}: {problem}")
 
+    def _own_name(self, path: str) -> str | None:
+        name = path.removeprefix(f"{self.trial_dir}/")
+        return name if name != path and name in self._files else None
 
-def script_of(call: Draft) -> LaunchScript | None:
-    """The shell script that the command runs. A flag that it sets cannot be removed, but only given again."""
-    return sources_of(call).script
+    def _read_if_possible(self, path: str) -> MutableMapping[str, Any]:
+        try:
+            keys = {} if path in self._sources.passed_over else self.read(path)
+        except (InputError, OSError):
+            keys = {}
+        if not keys:
+            self._sources.passed_over.add(path)
+            self._sources.files.pop(path, None)
+        return keys
+
+
+# These are functions, as a method would become part of what adapters may rely on.
+
+
+def launcher_of(call: Invocation) -> Any:
+    """The command's `Launcher`, or None."""
+    return call._parts.launcher
+
+
+def rendered(call: Invocation, command: Command, keep_launcher: bool) -> Command:
+    """`command` is the one that the call was made from."""
+    parts = call._parts
+    if parts.launcher and not (parts.starts_ranks or keep_launcher):
+        words = [*parts.program[:-2], *call.words]
+    else:
+        words = [*parts.program, *call.launcher.words, *call.words]
+    return replace(
+        command,
+        # A variable in front of the command would win over the one that was set for this layout.
+        argv=without_variables(words, [*call.env]),
+        env=command.env | call.env,
+        files={name: _as_text(name, content, call._originals.get(name, {})) for name, content in call._files.items()},
+        framework_env=tuple(call.env),
+        copies=call._copies,
+    )
+
+
+def _as_text(name: str, content: Any, original: Mapping[str, Any]) -> str:
+    if isinstance(content, str):
+        return content
+    if not is_yaml(Path(name)):
+        return json.dumps(content, indent=2) + "\n"
+    quote_new_values(content, original)
+    return yaml_text(content)
+
+
+def removed_settings(call: Invocation) -> Iterator[str]:
+    """The user's flags and keys that the edits have taken out, and have not put anywhere else."""
+
+    def named(words: list[str]) -> list[str]:
+        return [*(word.partition("=")[0] for word in words if word.startswith("--")), *Flags(words).overrides()]
+
+    def plain(name: str) -> str:
+        return flag_name(name).lstrip("-")
+
+    in_files = {name: flattened(keys) for name, keys in call._files.items() if isinstance(keys, Mapping)}
+    left = {*map(plain, named([*call.launcher.words, *call.words]))}
+    left |= {plain(key.rpartition(".")[2]) for keys in in_files.values() for key in keys}
+    yield from dict.fromkeys(n for n in named([*call._parts.options, *call._parts.script]) if plain(n) not in left)
+    for path, name in call._copies.items():
+        gone = [key for key, value in call._originals[name].items() if value and key not in in_files[name]]
+        yield from (f"{key} in {path.name}" for key in gone if key.rpartition(".")[0] not in gone)
+
+
+def command_settings(job: Job, launchers: Sequence[LauncherSyntax]) -> CommandSettings:
+    return CommandSettings(
+        file=JobFile(job.source),
+        words=job.command or (),
+        env=job.env,
+        cwd=job.cwd,
+        launcher=job.launcher,
+        framework=job.framework,
+        custom_axes=tuple(job.custom_search_dim),
+        refined_ops=job.refined_recompute,
+        constants=job.model_cfg.whole_numbers | ({"gpus_per_node": job.gpus_per_node} if job.gpus_per_node else {}),
+        trial_args=job.trial_args or (),
+        launchers=tuple(launchers),
+        trial_steps=trial_steps(job),
+        is_length_set=is_length_set(job),
+    )

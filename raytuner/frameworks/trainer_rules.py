@@ -5,27 +5,28 @@ from pathlib import Path
 from typing import Any
 
 from raytuner.core.axis import Axis
-from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER, AXIS_BY_NAME, is_inert
+from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER, AXIS_BY_NAME, OUTER_AXES, is_inert
 from raytuner.core.candidate import Candidate
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.job.schema import Job
-from raytuner.space.enumeration import OUTER_AXES
 from raytuner.space.rules import Rule, TrainerRules
 
 
 def is_sharded(c: Candidate) -> bool:
+    """For a `Constraint`, whose layout may have a stage but no sharding degree, or the reverse."""
     return c.sharding_degree > 1 and c.sharding_stage > 0
 
 
-def trainer_rules(job: Job, framework: Framework) -> TrainerRules:
+def trainer_rules(framework: Framework, call: Invocation) -> TrainerRules:
+    job = call.job
     # Every trainer works its data parallelism out from the number of processes.
     present = {*framework.axes, "dp_degree"}
     if "sharding_degree" in present:
         present.add("sharding_stage")
     names = [axis.name for axis in AXES_IN_COLUMN_ORDER]
     lacking = [name for name in names if name not in present and not _is_passed_by_user(job, name)]
-    own = framework.constraints(Invocation(job, job.command or ()))
+    own = framework.constraints(call)
     return TrainerRules([*_axis_rules(job, framework, lacking), *own], framework.waived_rules, lacking)
 
 

@@ -5,26 +5,23 @@ import shlex
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from raytuner.build import command_builder
+from raytuner.build import JobParts
 from raytuner.command.placeholders import passed_names
-from raytuner.command.wrappers import run_script_advice, runnable
+from raytuner.command.wrappers import run_script_advice
 from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError
-from raytuner.discovery.arguments import Fact
-from raytuner.discovery.recognition import recognised_framework
-from raytuner.discovery.resources import stated_resources
-from raytuner.discovery.torchtitan_recipe import with_recipe
-from raytuner.discovery.training import Training, as_written, read_training, warn_of_contradictions
 from raytuner.estimate.hardware import hardware_of
 from raytuner.frameworks import BUILT_IN, find_framework
-from raytuner.frameworks.invocation import script_of
+from raytuner.frameworks.arguments import Fact
+from raytuner.frameworks.invocation import launcher_of
+from raytuner.frameworks.registry import known_launchers, named_adapters, recognized_framework
+from raytuner.frameworks.training import Training
 from raytuner.init.first_space import offered_axes, settle_space
 from raytuner.init.job_draft import JobDraft
 from raytuner.init.script_run import learn_command
-from raytuner.job.schema import Job
-from raytuner.job.splitting import command_settings
 from raytuner.model.parameter_count import checked_shape
 from raytuner.node.gpus import with_local_gpus
+from raytuner.preflight import warn_of_contradictions
 
 logger = logging.getLogger("raytuner")
 
@@ -52,29 +49,25 @@ class Wishes:
 
 def first_job(wishes: Wishes) -> JobDraft:
     draft, from_slurm = _with_command(wishes)
-    draft.framework = _framework(wishes, draft.loaded())
-    name = draft.framework.value if draft.framework else None
-    framework = find_framework(name) if name else None
+    if framework := _framework(wishes, draft.parts()):
+        draft.framework, draft.trainer = framework, {"framework": framework.value} | draft.trainer
     if not wishes.command:
-        draft.trainer["command"] = framework.example_command if framework else _PLAIN_COMMAND
+        draft.trainer["command"] = find_framework(framework.value).example_command if framework else _PLAIN_COMMAND
         draft.advice.append("The command in it is only an example; put yours there.")
-    draft.trainer = ({"framework": name} if name else {}) | draft.trainer
-    draft.cluster = _cluster(wishes, draft.loaded(), from_slurm)
-    training = _training(wishes, draft.loaded())
-    draft.model_cfg = _model_cfg(wishes, draft.loaded(), training)
-    draft.axes = offered_axes(draft, training)
+    draft.cluster = _cluster(wishes, from_slurm | draft.parts().stated_resources)
+    parts = draft.parts()
+    training = _training(wishes, parts)
+    draft.model_cfg, draft.trainer = _model_cfg(wishes, parts, training), draft.trainer | training.job_keys
+    draft.axes = offered_axes(draft, parts, training)
     if "pp_degree" in draft.axes:
         draft.space_keys["enable_pp_prune"] = False
-    if framework and framework.has_uneven_pipeline:
+    if parts.framework and parts.framework.has_uneven_pipeline:
         draft.space_keys["uneven_pipeline"] = True
-    if not framework:
+    if not (framework or passed_names(parts.command.settings)):
+        draft.advice.append("No framework is known for this command, so give each axis a {placeholder} in it.")
+    if not (parts.job.metric_cfg.name or "metric_cfg" in draft.trainer):
         draft.trainer["metric_cfg"] = {"name": "tokens_per_second", "OptimizationDirection": "Maximize"}
-        if not passed_names(command_settings(draft.loaded())):
-            draft.advice.append("No framework is known for this command, so give each axis a {placeholder} in it.")
-        draft.advice.append("Set metric_cfg to the speed figure in your trainer's log.")
-    elif name == "huggingface" and not training.has_even_samples:
-        # The Trainer counts padding as tokens, which would flatter large micro batches.
-        draft.trainer["metric_cfg"] = {"name": "train_steps_per_second"}
+        draft.advice.append("Set metric_cfg to the speed metric in your trainer's log.")
     _check(draft, wishes)
     settle_space(draft, training)
     return draft
@@ -85,7 +78,7 @@ def _with_command(wishes: Wishes) -> tuple[JobDraft, dict[str, Fact]]:
         # A command that was put in quotes as a whole is one word.
         is_one_line = len(wishes.command) == 1 and not Path(wishes.command[0][:250]).exists()
         return JobDraft({"command": wishes.command[0] if is_one_line else shlex.join(wishes.command) or None}), {}
-    learned = learn_command(wishes.command)
+    learned = learn_command(wishes.command, known_launchers(*named_adapters(wishes.framework)))
     for note in learned.notes:
         logger.warning("%s", note)
     trainer = {
@@ -96,21 +89,19 @@ def _with_command(wishes: Wishes) -> tuple[JobDraft, dict[str, Fact]]:
     return JobDraft({key: value for key, value in trainer.items() if value}), learned.resources
 
 
-def _framework(wishes: Wishes, job: Job) -> Fact | None:
-    if name := wishes.framework:
+def _framework(wishes: Wishes, parts: JobParts) -> Fact | None:
+    if not (name := wishes.framework):
+        # Whoever writes placeholders passes the layout by hand.
+        return recognized_framework(parts.job) if wishes.command and not passed_names(parts.command.settings) else None
+    if not name.endswith(".py"):
         return None if name == "none" else Fact(name.lower() if name.lower() in BUILT_IN else name, "--framework")
-    settings = command_settings(job)
-    # Whoever writes placeholders passes the layout by hand.
-    return (
-        recognised_framework(as_written(job), settings.working_directory)
-        if job.command and not passed_names(settings)
-        else None
-    )
+    if recognized := recognized_framework(parts.job, name):
+        return recognized
+    raise InputError(f"no adapter in {name} recognises the command; name the class too, as in {name}:MyFramework")
 
 
-def _cluster(wishes: Wishes, job: Job, from_slurm: dict[str, Fact]) -> dict[str, Fact]:
-    facts = from_slurm | stated_resources(as_written(job), [*(job.command or ())], job.env)
-    facts |= {key: Fact(value, f"--{key.replace('_', '-')}") for key, value in wishes.cluster.items()}
+def _cluster(wishes: Wishes, stated: dict[str, Fact]) -> dict[str, Fact]:
+    facts = stated | {key: Fact(value, f"--{key.replace('_', '-')}") for key, value in wishes.cluster.items()}
     facts |= {"gpu_name": Fact(wishes.gpu_name, "--gpu-name")} if wishes.gpu_name else {}
     detected = with_local_gpus(ClusterRequest(**{key: fact.value for key, fact in facts.items()}))
     if detected.gpus_per_node is None:
@@ -129,36 +120,41 @@ def _cluster(wishes: Wishes, job: Job, from_slurm: dict[str, Fact]) -> dict[str,
     return found
 
 
-def _training(wishes: Wishes, job: Job) -> Training:
-    training = read_training(job)
+def _training(wishes: Wishes, parts: JobParts) -> Training:
     if not wishes.command:
-        return replace(training, model=None, model_cfg={}, layout={})
-    if job.framework == "torchtitan":
-        try:
-            return with_recipe(job, training)
-        except InputError as error:
-            logger.warning("%s", error)
-    return training
+        return Training(job_keys=parts.training.job_keys)
+    return (parts.framework and parts.framework.load_training(parts.call(), parts.stated_ranks)) or parts.training
 
 
-def _model_cfg(wishes: Wishes, job: Job, training: Training) -> dict[str, Fact]:
-    shape = _shape_of_named_model(wishes, job, training)
+def _are_ranks_assumed(parts: JobParts, training: Training) -> bool:
+    """Whether the command has neither a number of GPUs nor a launcher that would take them all."""
+    takes_all = (launcher := launcher_of(parts.call())) and launcher.takes_all_gpus
+    return parts.stated_ranks.total > 1 and not (
+        "gpus_per_node" in parts.stated_resources or takes_all or training.is_distributed
+    )
+
+
+def _model_cfg(wishes: Wishes, parts: JobParts, training: Training) -> dict[str, Fact]:
+    shape = _shape_of_named_model(wishes, parts, training)
     longest = shape.pop("seq_length", Fact(_USUAL_TOKENS, "")).value
     guesses = {
         "global_batch_size": Fact(
-            _SEQUENCES_PER_GPU * training.ranks.total, f"{_SEQUENCES_PER_GPU} per GPU; set it to your training's", True
+            _SEQUENCES_PER_GPU * parts.stated_ranks.total,
+            f"{_SEQUENCES_PER_GPU} per GPU; set it to your training's",
+            True,
         ),
         "seq_length": Fact(min(longest, _USUAL_TOKENS), "a usual length; set it to your training's", True),
         "precision": Fact("bf16", "the usual one; set it to fp32 if the model trains in that", True),
     }
     own = {key: fact for key, fact in training.model_cfg.items() if not (wishes.model and key == "unmodelled")}
     facts = guesses | shape | own | (shape if wishes.model else {})
-    if training.are_ranks_assumed and "data-parallel" in (batch := facts["global_batch_size"]).origin:
+    if training.has_batch_per_rank and _are_ranks_assumed(parts, training):
+        batch = facts["global_batch_size"]
         facts["global_batch_size"] = Fact(batch.value, f"{batch.origin}, if it runs on that many today", is_guess=True)
     facts |= {key: Fact(value, f"--{key.replace('_', '-')}") for key, value in wishes.model_cfg.items()}
     if "num_layers" not in facts:
-        if job.framework and "pp_degree" in find_framework(job.framework).axes:
-            advice = f". For a script, {run_script_advice(wishes.command)}" if script_of(as_written(job)) else ""
+        if parts.framework and "pp_degree" in parts.framework.axes:
+            advice = f". For a script, {run_script_advice(wishes.command)}" if parts.sources.script else ""
             raise InputError(
                 f"the command does not tell the model's shape; pass --model with its name or folder{advice}"
             )
@@ -166,12 +162,12 @@ def _model_cfg(wishes: Wishes, job: Job, training: Training) -> dict[str, Fact]:
     return facts
 
 
-def _shape_of_named_model(wishes: Wishes, job: Job, training: Training) -> dict[str, Fact]:
+def _shape_of_named_model(wishes: Wishes, parts: JobParts, training: Training) -> dict[str, Fact]:
     if wishes.model:
         return {key: Fact(value, f"--model {wishes.model}") for key, value in checked_shape(wishes.model).items()}
-    if training.model is None or "num_layers" in training.model_cfg:
+    if training.model is None or training.model.is_guess or "num_layers" in training.model_cfg:
         return {}
-    name, local = training.model.value, command_settings(job).working_directory / training.model.value
+    name, local = training.model.value, parts.sources.cwd / training.model.value
     try:
         shape = checked_shape(str(local) if local.exists() else name)
     except InputError as error:
@@ -182,20 +178,20 @@ def _shape_of_named_model(wishes: Wishes, job: Job, training: Training) -> dict[
 
 def _check(draft: JobDraft, wishes: Wishes) -> None:
     """Goes through what `plan` and `run` will, so that they accept what `init` writes."""
-    job = draft.loaded()
-    builder = command_builder(job)
+    parts = draft.parts()
+    builder = parts.builder
     if wishes.command:
         # A missing file may be on the cluster, but nothing will mend a command that trials cannot reach.
         if lasting := [each for editor in builder.editors for each in editor.obstacles]:
             raise InputError(lasting[0])
         for warning in builder.warnings:
             logger.warning("%s", warning)
-        warn_of_contradictions(job)
-        if script_of(as_written(job)):
+        warn_of_contradictions(parts)
+        if parts.sources.script:
             draft.advice.append("The script's variables are hidden from init; with --run-script it reads them too.")
-        draft.trainer["command"] = shlex.join(runnable(command_settings(job)).settings.words)
+        draft.trainer["command"] = shlex.join(builder.settings.words)
     if guesses := [key for key, fact in draft.model_cfg.items() if fact.is_guess]:
         consequence = " The trials and the best command will use that batch." * (
-            "global_batch_size" in guesses and bool(job.framework)
+            "global_batch_size" in guesses and bool(parts.framework)
         )
         draft.advice.insert(0, f"Check what had to be guessed: {', '.join(guesses)}.{consequence}")

@@ -7,21 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from raytuner.build import job_space, rule_book, search_engine
+from raytuner.build import JobParts, search_engine
 from raytuner.command.placeholders import passed_names
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
 from raytuner.core.candidate import layout_label
 from raytuner.core.errors import InputError
-from raytuner.discovery.training import Training
-from raytuner.frameworks import find_framework
+from raytuner.frameworks.training import Training
 from raytuner.init.job_draft import JobDraft
-from raytuner.job.schema import Job
-from raytuner.job.splitting import command_settings
 from raytuner.model.description import model_size
 from raytuner.search.engine import SearchEngine
 from raytuner.space.enumeration import Grid, SpaceTooLargeError, axis_values
 from raytuner.space.given_layouts import current_candidate
-from raytuner.space.rules import broken_rules
+from raytuner.space.narrowing import is_selective_recompute_idle
+from raytuner.space.rules import RuleBook, broken_rules
 from raytuner.space.space import Space
 
 logger = logging.getLogger("raytuner")
@@ -34,16 +32,16 @@ _WITHIN_REACH = 0.15
 """The estimates may be off by this much between two layouts."""
 
 
-def offered_axes(draft: JobDraft, training: Training) -> dict[str, Any]:
-    if draft.framework:
-        axes = dict(find_framework(draft.framework.value).axes)
+def offered_axes(draft: JobDraft, parts: JobParts, training: Training) -> dict[str, Any]:
+    if parts.framework:
+        axes = dict(parts.framework.axes)
     else:
-        passed = passed_names(command_settings(draft.loaded())) & AXIS_BY_NAME.keys()
+        passed = passed_names(parts.command.settings) & AXIS_BY_NAME.keys()
         passed |= {"sharding_degree"} if "sharding_stage" in passed else set()
         axes = {a.name: "auto" for a in AXES if (a.name in {*passed, "dp_degree"} if passed else not a.is_optional)}
     if "num_experts" not in draft.model_cfg:
         axes.pop("ep_degree", None)
-    if draft.framework and draft.cluster["nodes"].value * draft.cluster["gpus_per_node"].value == 1:
+    if draft.framework and parts.ranks.total == 1:
         # With nothing to shard there is no stage to search, and the command's own one stays.
         axes["sharding_stage"] = training.layout.get("sharding_stage", axes.get("sharding_stage"))
     return axes
@@ -52,17 +50,16 @@ def offered_axes(draft: JobDraft, training: Training) -> dict[str, Any]:
 def settle_space(draft: JobDraft, training: Training) -> None:
     """Fits the axes to the job, counts its layouts, and has the command's own layout tried first."""
     _fit_axes_to_the_job(draft, training)
-    space = search_engine(job := draft.loaded()).space
+    space = search_engine(parts := draft.parts()).space
     draft.layouts = len(space.candidates)
     draft.model_size = "" if "hidden_size" in space.settings.model.missing else model_size(space.settings.model)
-    _set_current_layout(draft, training, job, space)
+    _set_current_layout(draft, training, parts.rules, space)
 
 
-def _set_current_layout(draft: JobDraft, training: Training, job: Job, space: Space) -> None:
+def _set_current_layout(draft: JobDraft, training: Training, rules: RuleBook, space: Space) -> None:
     layout = {name: value for name, value in training.layout.items() if name in draft.axes}
     if layout.get("micro_batch_size") is None:
         return
-    rules = rule_book(job, space.settings)
     try:
         current = current_candidate(replace(space.settings, current_layout=layout), rules, space.candidates[0])
         problem = next((rule.reason for rule in broken_rules(rules.all, current)), None)
@@ -83,24 +80,22 @@ def _fit_axes_to_the_job(draft: JobDraft, training: Training) -> None:
     offered = {name: draft.axes.pop(name) for name in MEMORY_SAVING_AXES if draft.framework and name in draft.axes}
     if "offload" in offered:
         draft.axes["offload"] = training.layout.get("offload", "none")
-    if _is_large(draft):
+    if _is_large(parts := draft.parts()):
         draft.space_keys["narrow_auto"] = True
-        if (
-            draft.axes.get("recompute_granularity") == ["full", "core_attn"]
-            and draft.loaded().model_cfg.flash_attention
+        if draft.axes.get("recompute_granularity") == ["full", "core_attn"] and is_selective_recompute_idle(
+            parts.space
         ):
             draft.axes["recompute_granularity"] = "full"
     if not offered:
         return
-    engine = search_engine(replace(draft, axes=draft.axes | offered).loaded())
+    engine = search_engine(replace(draft, axes=draft.axes | offered).parts())
     searched = worthwhile_axes(engine, training.layout) | ({"recompute_layers"} & training.layout.keys())
     draft.axes |= {name: selector for name, selector in offered.items() if name in searched}
 
 
-def _is_large(draft: JobDraft) -> bool:
-    settings = job_space(job := draft.loaded())
+def _is_large(parts: JobParts) -> bool:
     try:
-        Grid(settings, axis_values(settings), rule_book(job, settings).all, _MOST_LAYOUTS_UNNARROWED).candidates()
+        Grid(parts.space, axis_values(parts.space), parts.rules.all, _MOST_LAYOUTS_UNNARROWED).candidates()
     except SpaceTooLargeError:
         return True
     return False

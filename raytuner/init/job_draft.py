@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from raytuner.build import load_job
+from raytuner.api import load_job
+from raytuner.build import JobParts
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.documents import parse_yaml
-from raytuner.discovery.arguments import Fact
-from raytuner.job.schema import SHIPPED_SCHEMA, Job
+from raytuner.frameworks.arguments import Fact
+from raytuner.job.schema import SHIPPED_SCHEMA
 from raytuner.logs.follower import printable
 
 _REMARKS = {
@@ -39,19 +40,21 @@ class JobDraft:
     model_size: str = ""
     advice: list[str] = field(default_factory=list)
 
-    def loaded(self) -> Job:
+    def parts(self) -> JobParts:
         """As far as it is known yet."""
         cluster, model_cfg = (
             {key: fact.value for key, fact in facts.items()} for facts in (self.cluster, self.model_cfg)
         )
-        return load_job(
-            {
-                **self.trainer,
-                **cluster,
-                "model_cfg": model_cfg or {"num_layers": 1},
-                **self.axes,
-                **self.space_keys,
-            }
+        return JobParts(
+            load_job(
+                {
+                    **self.trainer,
+                    **cluster,
+                    "model_cfg": model_cfg or {"num_layers": 1},
+                    **self.axes,
+                    **self.space_keys,
+                }
+            )
         )
 
 

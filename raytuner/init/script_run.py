@@ -1,6 +1,7 @@
 """Learns the training command inside a launch script, by running the script up to that command and no further."""
 
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -8,20 +9,22 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
 from raytuner.command.flags import Flags
-from raytuner.command.launchers import has_launcher, split_command
+from raytuner.command.launchers import LauncherSyntax, has_launcher, programs_of, split_command
 from raytuner.command.scripts import launch_script, shell_line
 from raytuner.command.wrappers import PLACEMENT_VARIABLES, PYTHON, split_wrappers, without_variables
 from raytuner.core.documents import MAX_JSON_BYTES, read_text
 from raytuner.core.errors import InputError
 from raytuner.core.secrets import hide_secrets, secrets_in
-from raytuner.discovery.arguments import Fact
-from raytuner.discovery.resources import slurm_resources
+from raytuner.frameworks.arguments import Fact
+from raytuner.frameworks.launcher import Torchrun
+from raytuner.frameworks.resources import slurm_resources
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 
 _LIMIT_S = 120
@@ -34,7 +37,6 @@ _OF_THE_SHELL = re.compile(r"_|SHLVL|PWD|OLDPWD|RAYTUNER_.*|SLURM_.*|BASH_FUNC_.
 
 RELEASE_SIGNAL = "USR1"
 """Ends a waiting stand-in as if its program had succeeded."""
-LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "trl", "swift", "llamafactory-cli", "lmf", "axolotl", "tune", "uv")
 ELSEWHERE = ("ssh", "pdsh", "docker", "podman", "singularity", "apptainer", "enroot")
 """These would run their command on another machine or in a container."""
 
@@ -44,7 +46,7 @@ _PYTHON = 'case "$1" in -c|-V|--version|-|"") exec {python} "$@";; esac\n' + _WA
 _START_HERE = """exec {python} -c '
 import os, sys
 from raytuner.command.wrappers import split_wrappers
-wrappers, words = split_wrappers(sys.argv[1:])
+wrappers, words = split_wrappers(sys.argv[1:], {programs})
 with open(os.path.join({folder}, "cluster-options"), "a") as options:
     print(*(wrappers[0].words if wrappers else ()), file=options)
 words = sys.argv[1 + len(wrappers[0].words) :] if wrappers else ["true"]
@@ -65,7 +67,7 @@ class LearnedCommand:
     notes: list[str] = field(default_factory=list)
 
 
-def learn_command(words: list[str]) -> LearnedCommand:
+def learn_command(words: list[str], launchers: Sequence[LauncherSyntax]) -> LearnedCommand:
     """`words` is the script with its arguments, behind a shell or sbatch or by itself."""
     words, slurm_options = _as_local_command(without_variables(words, ()))
     script = launch_script(words, Path.cwd())
@@ -73,14 +75,14 @@ def learn_command(words: list[str]) -> LearnedCommand:
         raise InputError(f"--run-script needs a shell script that is on this machine, but got `{shlex.join(words)}`")
     resources = slurm_resources(slurm_options)
     with tempfile.TemporaryDirectory(prefix="raytuner-stand-ins-") as name:
-        write_stand_ins(folder := Path(name))
+        _write_stand_ins(folder := Path(name), programs := {*programs_of(launchers), "uv"})
         env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
         env |= _slurm_variables(slurm_options, resources) if slurm_options.words else {}
-        learned = _Watcher(folder, has_launcher(text)).run(words, env)
+        learned = _Watcher(folder, launchers, programs, has_launcher(text, launchers)).run(words, env)
         options = folder / "cluster-options"
         if options.exists() and "--container" in options.read_text():
             learned.notes.append("the script trains inside a container, which raytuner and Ray have to run in too")
-    learned.env = _set_by_script(learned, os.environ | env, name)
+    learned.env = _set_by_script(learned, os.environ | env, name, launchers)
     learned.resources = resources
     return learned
 
@@ -128,7 +130,9 @@ def _slurm_variables(options: Flags, resources: dict[str, Fact]) -> dict[str, st
     return {f"SLURM_{name}": str(value) for name, value in variables.items()}
 
 
-def _set_by_script(learned: LearnedCommand, before: dict[str, str], stand_ins: str) -> dict[str, str]:
+def _set_by_script(
+    learned: LearnedCommand, before: dict[str, str], stand_ins: str, launchers: Sequence[LauncherSyntax]
+) -> dict[str, str]:
     changed = {
         name: value
         for name, value in learned.env.items()
@@ -141,7 +145,8 @@ def _set_by_script(learned: LearnedCommand, before: dict[str, str], stand_ins: s
         learned.notes.append(f"{name} is a secret, so it is not in the job file; export it before you run the job")
     # These count the GPUs for some launchers, so they stay where a pasted command would have them.
     counting = {name: changed[name] for name in ("CUDA_VISIBLE_DEVICES", "NNODES", "NPROC_PER_NODE") if name in changed}
-    if counting and split_command(learned.words).kind not in (None, "torchrun"):
+    launcher = split_command(learned.words, launchers).launcher
+    if counting and launcher and not isinstance(launcher, Torchrun):
         learned.words = ["env", *(f"{name}={value}" for name, value in counting.items()), *learned.words]
     return {name: value for name, value in changed.items() if name not in (*PLACEMENT_VARIABLES, *counting)}
 
@@ -149,7 +154,10 @@ def _set_by_script(learned: LearnedCommand, before: dict[str, str], stand_ins: s
 class _Watcher:
     """Looks at the script's processes. That also finds a launcher that it calls by a path, past the stand-ins."""
 
-    def __init__(self, stand_ins: Path, expects_launcher: bool) -> None:
+    def __init__(
+        self, stand_ins: Path, launchers: Sequence[LauncherSyntax], programs: set[str], expects_launcher: bool
+    ) -> None:
+        self._launchers, self._programs = launchers, programs
         self._stand_ins, self._expects_launcher = stand_ins, expects_launcher
         self._skipped: dict[int, str] = {}
 
@@ -185,16 +193,18 @@ class _Watcher:
         is_stand_in = len(words) > 1 and Path(words[1]).parent == self._stand_ins
         if is_stand_in:
             words = [Path(words[1]).name, *words[2:]]
-        elif len(words) > 1 and PYTHON.fullmatch(Path(words[0]).name) and Path(words[1]).name in LAUNCHERS:
+        elif len(words) > 1 and PYTHON.fullmatch(Path(words[0]).name) and Path(words[1]).name in self._programs:
             words = words[1:]
         name = Path(words[0]).name if words else ""
-        if process.pid in self._skipped or not (name in (*LAUNCHERS, *ELSEWHERE, "sbatch") or PYTHON.fullmatch(name)):
+        if process.pid in self._skipped or not (
+            name in (*self._programs, *ELSEWHERE, "sbatch") or PYTHON.fullmatch(name)
+        ):
             return None
         if PYTHON.fullmatch(name) and words[1:2] in ([], ["-c"], ["-V"], ["--version"], ["-"]):
             return None
         if self._is_training(name, words):
             return LearnedCommand(words, process.environ(), Path(process.cwd()))
-        if name in (*ELSEWHERE, "sbatch") and (name == "sbatch" or has_launcher(shlex.join(words))):
+        if name in (*ELSEWHERE, "sbatch") and (name == "sbatch" or has_launcher(shlex.join(words), self._launchers)):
             raise InputError(f"the script starts its training through {name}; give init the command that {name} runs")
         # A stand-in that has not got as far as its first `sleep` would die of the signal.
         if is_stand_in and process.children():
@@ -203,21 +213,23 @@ class _Watcher:
         return None
 
     def _is_training(self, name: str, words: list[str]) -> bool:
-        parts = split_command(words)
+        parts = split_command(words, self._launchers)
         prepares = any(_PREPARES.match(Path(word).name) for word in parts.script[: 2 + ("-m" in parts.script[:2])])
         if prepares or name in ("ssh", "pdsh", "sbatch", "docker", "podman"):
             return False
         runs_python = any(word == "-m" or word.endswith(".py") for word in parts.script[:3])
-        return bool(parts.kind) or (runs_python and not self._expects_launcher)
+        return bool(parts.launcher) or (runs_python and not self._expects_launcher)
 
 
-def write_stand_ins(folder: Path) -> None:
+def _write_stand_ins(folder: Path, programs: set[str]) -> None:
     """A launcher's stand-in only waits, so that its arguments and variables can be read from outside."""
     python = shlex.quote(sys.executable)
-    scripts = dict.fromkeys((*LAUNCHERS, *ELSEWHERE, "sbatch"), _WAIT)
+    scripts = dict.fromkeys((*programs, *ELSEWHERE, "sbatch"), _WAIT)
     scripts |= dict.fromkeys(("python", "python3"), _PYTHON.format(python=python))
     for name in ("srun", "mpirun", "mpiexec"):
-        scripts[name] = _START_HERE.format(python=python, name=name, folder=f'"{folder}"')
+        scripts[name] = _START_HERE.format(
+            python=python, name=name, folder=f'"{folder}"', programs=json.dumps([*programs])
+        )
     scripts |= {"scontrol": _SCONTROL, "scancel": "", "squeue": ""}
     for name, text in scripts.items():
         (folder / name).write_text(f"#!/bin/sh\n{text}")

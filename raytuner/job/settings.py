@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER
 from raytuner.core.cluster import Cluster
 from raytuner.core.errors import InputError
 from raytuner.model.description import Model
+from raytuner.model.keys import ModelKeys, model_of
+from raytuner.model.traits import TrainerTraits
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,8 @@ class AxisSettings:
     """For each row of the axis table."""
     custom: Mapping[str, CustomAxis]
     refined_ops: tuple[str, ...]
-    always_on: tuple[str, ...]
-    """The switches that the trainer has on in every layout that leaves them blank."""
+    unsearched: Mapping[str, Any]
+    """What the trainer really does in the layouts that leave an axis blank."""
     is_fastest_first: bool
     """The grid starts with the layouts that should be fastest, instead of those that should be smallest."""
     has_pins: bool
@@ -96,7 +98,10 @@ class SpaceSettings:
     """All that decides which layouts are valid, apart from the rules of a framework."""
 
     file: JobFile
-    model: Model
+    model_keys: ModelKeys
+    implied_keys: Mapping[str, Any]
+    """The keys of model_cfg that the job leaves out, and that its command or its GPU settles."""
+    trainer: TrainerTraits
     cluster: Cluster
     axes: AxisSettings
     global_batch_size: int | None
@@ -110,38 +115,18 @@ class SpaceSettings:
     layouts_csv: str | None
     current_layout: Mapping[str, Any]
 
+    @cached_property
+    def model(self) -> Model:
+        return self.model_with(self.model_keys)
+
+    def model_with(self, keys: ModelKeys) -> Model:
+        """As this job's command would train it."""
+        implied = {key: value for key, value in self.implied_keys.items() if key not in keys.model_fields_set}
+        return replace(model_of(keys.model_copy(update=implied)), trainer=self.trainer)
+
     @property
     def interleaves_unevenly(self) -> bool:
-        return self.allows_uneven_pipeline and self.model.trainer.lightens_end_stages
-
-
-@dataclass(frozen=True)
-class CommandSettings:
-    file: JobFile
-    words: tuple[str, ...]
-    """Empty if the job has no command, which is enough for a plan."""
-    env: Mapping[str, str]
-    cwd: str | None
-    launcher: str | None
-    framework: str | None
-    custom_axes: tuple[str, ...]
-    """These and the refined ops are placeholders too."""
-    refined_ops: tuple[str, ...]
-    constants: Mapping[str, int]
-    """The numbers of model_cfg, and gpus_per_node if it is known. Arithmetic in a placeholder may use them."""
-    trial_args: tuple[str, ...]
-    is_length_set: bool
-    trial_steps: int
-    """How many steps a trial is asked to run, unless it is one of the long ones."""
-
-    @property
-    def working_directory(self) -> Path:
-        return self.file.find("cwd", self.cwd).resolve() if self.cwd else Path.cwd()
-
-    @property
-    def texts(self) -> tuple[str, ...]:
-        """Every text that may hold a placeholder or a file's name."""
-        return (*self.words, *self.env.values())
+        return self.allows_uneven_pipeline and self.trainer.lightens_end_stages
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,16 @@
 """Splits a Job into the settings of settings.py. The packages that use those never see the Job."""
 
 import math
-from dataclasses import asdict, fields, replace
+from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError
 from raytuner.job.schema import Job
-from raytuner.job.settings import (
-    AxisSettings,
-    CommandSettings,
-    CustomAxis,
-    JobFile,
-    Limits,
-    SpaceSettings,
-    StrategySettings,
-)
-from raytuner.model.keys import model_of
+from raytuner.job.settings import AxisSettings, CustomAxis, JobFile, Limits, SpaceSettings, StrategySettings
 from raytuner.model.traits import TrainerTraits
-from raytuner.results.metric import Metric, may_count_micro_batches, unit_from_name
 
 _MAX_GPUS = 1_000_000
 _USUAL_TRIAL_STEPS, _STEPS_AFTER_WARMUP, _USUAL_LONG_RUN_STEPS = 20, 11, 60
@@ -33,16 +24,6 @@ def require_job(job: object) -> Job:
 
 def cluster_request(job: Job) -> ClusterRequest:
     return ClusterRequest(job.nodes, job.gpus_per_node, job.gpu_name, job.gpu_memory_gib)
-
-
-def with_cluster(job: Job, detected: ClusterRequest) -> Job:
-    return job.model_copy(update=asdict(detected))
-
-
-def with_batch(job: Job, global_batch_size: int | None) -> Job:
-    return job.model_copy(
-        update={"model_cfg": job.model_cfg.model_copy(update={"global_batch_size": global_batch_size})}
-    )
 
 
 def without_sampler(job: Job) -> Job:
@@ -64,65 +45,12 @@ def cluster_of(job: Job) -> Cluster:
     return cluster
 
 
-def space_settings(job: Job, trainer: TrainerTraits | None = None) -> SpaceSettings:
-    axes = AxisSettings(
-        selectors={name: getattr(job, name) for name in AXIS_BY_NAME},
-        custom={name: CustomAxis(axis.value, axis.prune) for name, axis in job.custom_search_dim.items()},
-        refined_ops=job.refined_recompute,
-        always_on=("sequence_parallel",) if job.use_sequence_parallel else (),
-        is_fastest_first=(job.schedule_mode or "").lower() == "performance",
-        has_pins=bool(job.pin),
-        layer_count=job.model_cfg.num_layers,
-    )
-    return SpaceSettings(
-        file=JobFile(job.source),
-        model=replace(model_of(job.model_cfg), trainer=trainer or TrainerTraits()),
-        cluster=cluster_of(job),
-        axes=axes,
-        global_batch_size=job.model_cfg.global_batch_size,
-        constraints=job.constraints,
-        caps_mp=job.enable_mp_prune,
-        caps_pp=job.enable_pp_prune,
-        allows_uneven_pipeline=job.uneven_pipeline,
-        is_narrowed=job.narrow_auto,
-        layouts_csv=job.configs_csv,
-        current_layout=job.current_layout,
-    )
-
-
-def command_settings(job: Job) -> CommandSettings:
-    return CommandSettings(
-        file=JobFile(job.source),
-        words=job.command or (),
-        env=job.env,
-        cwd=job.cwd,
-        launcher=job.launcher,
-        framework=job.framework,
-        custom_axes=tuple(job.custom_search_dim),
-        refined_ops=job.refined_recompute,
-        constants={
-            **model_of(job.model_cfg).stated,
-            **({"gpus_per_node": job.gpus_per_node} if job.gpus_per_node else {}),
-        },
-        trial_args=job.trial_args or (),
-        trial_steps=_trial_steps(job),
-        is_length_set=_is_length_set(job),
-    )
-
-
-def _is_length_set(job: Job) -> bool:
+def is_length_set(job: Job) -> bool:
     return bool(job.framework) or any("{trial_steps}" in word for word in job.trial_args or ())
 
 
-def _trial_steps(job: Job) -> int:
+def trial_steps(job: Job) -> int:
     return max(_USUAL_TRIAL_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP)
-
-
-def metric_of(job: Job) -> Metric:
-    name, maximize = job.metric_cfg.name or "metric", job.metric_cfg.maximize
-    unit, per = unit_from_name(name, maximize, job.framework), job.metric_cfg.per
-    is_in_doubt = per is None and may_count_micro_batches(name) and unit in (None, "steps/s", "s", "ms")
-    return Metric(name, maximize, unit, per or "step", is_in_doubt)
 
 
 def strategy_settings(job: Job) -> StrategySettings:
@@ -156,7 +84,7 @@ def limits_of(job: Job) -> Limits:
         repeats=job.remeasure,
         confirm_steps=job.confirm_steps if job.remeasure else 0,
         long_run_steps=max(job.confirm_steps or _USUAL_LONG_RUN_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP),
-        is_length_set=_is_length_set(job),
+        is_length_set=is_length_set(job),
         first_stall_s=max(3 * job.max_stall_time, job.warmup_time or 0),
         concurrent_trials=job.max_concurrent_trials,
         cluster_may_grow=job.autoscaling,
@@ -168,3 +96,34 @@ def max_memory_mib(job: Job) -> float | None:
     """Paddle's estimator reads max_mem_usage as GiB. No GPU has 300 of those, and no trainer fits in 300 MiB."""
     limit = job.max_mem_usage
     return limit * 1024 if limit and limit < 300 and job.memory_estimation_tool and job.buffer is None else limit
+
+
+def space_settings(
+    job: Job, trainer: TrainerTraits, implied_keys: Mapping[str, Any], unsearched: Mapping[str, Any]
+) -> SpaceSettings:
+    axes = AxisSettings(
+        selectors={name: getattr(job, name) for name in AXIS_BY_NAME},
+        custom={name: CustomAxis(axis.value, axis.prune) for name, axis in job.custom_search_dim.items()},
+        refined_ops=job.refined_recompute,
+        unsearched=unsearched,
+        is_fastest_first=(job.schedule_mode or "").lower() == "performance",
+        has_pins=bool(job.pin),
+        layer_count=job.model_cfg.num_layers,
+    )
+    left_out = {key: value for key, value in implied_keys.items() if key not in job.model_cfg.model_fields_set}
+    return SpaceSettings(
+        file=JobFile(job.source),
+        model_keys=job.model_cfg,
+        implied_keys=left_out,
+        trainer=trainer,
+        cluster=cluster_of(job),
+        axes=axes,
+        global_batch_size=job.model_cfg.global_batch_size,
+        constraints=job.constraints,
+        caps_mp=job.enable_mp_prune,
+        caps_pp=job.enable_pp_prune,
+        allows_uneven_pipeline=job.uneven_pipeline,
+        is_narrowed=job.narrow_auto,
+        layouts_csv=job.configs_csv,
+        current_layout=job.current_layout,
+    )

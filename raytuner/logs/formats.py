@@ -23,6 +23,8 @@ class LogStyle:
     """With `totals`: the name under which a job asks for such lines per second instead."""
     memory_pattern: str | None = None
     memory_unit_mib: float = 1
+    unit: str | None = None
+    """Such as `tokens/s/gpu`, `samples/s` or `ms`, where the metric's name does not tell."""
 
 
 @dataclass(frozen=True)

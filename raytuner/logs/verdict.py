@@ -13,7 +13,7 @@ from raytuner.logs.averaging import summarise
 from raytuner.logs.follower import Clue, Findings, LogFollower
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.trouble import Sign
-from raytuner.results.measurement import Outcome
+from raytuner.results.measurement import Outcome, StopReason
 
 NOT_FINITE = "the loss or the gradient norm stays NaN"
 _SIGKILL_CODES = (-9, 137)
@@ -64,7 +64,7 @@ def judge(
     findings: Mapping[int, Findings],
     exit_codes: Mapping[int, int],
     log_format: LogFormat,
-    stopped: str | None = None,
+    stopped: StopReason | None = None,
 ) -> Outcome:
     """`exit_codes` holds the ranks that ended by themselves, in order. The others count as healthy."""
     rank = metric_rank(findings)
@@ -86,7 +86,7 @@ def judge(
     if found.health.not_finite_line:
         return replace(base, status="error", cause=f"{NOT_FINITE}: {found.health.not_finite_line}")
     last_words = f"; last line: {found.last_line}" if found.last_line else "; it printed nothing"
-    if stopped == "stall":
+    if stopped == StopReason.STALL:
         return replace(base, status="timeout", cause=f"no output within max_stall_time{last_words}")
     if (summary := summarise(found.metric, log_format.averaging)) is None:
         if skipped := found.health.skipped_steps:
@@ -94,7 +94,7 @@ def judge(
             return replace(base, status="no_metric", cause=cause)
         others = [repr(label) for label in found.speed_labels if label != log_format.metric]
         ending = f", which does have {' and '.join(others)}" * bool(others) + last_words
-        if stopped == "time_limit":
+        if stopped == StopReason.TIME_LIMIT:
             cause = f"no {log_format.metric!r} within the time limit{' in the log' * bool(others)}{ending}"
             return replace(base, status="timeout", cause=cause)
         return replace(base, status="no_metric", cause=f"no finite {log_format.metric!r} in the log{ending}")
@@ -122,11 +122,14 @@ def _failure(base: Outcome, findings: Mapping[int, Findings], exit_codes: Mappin
     failure = replace(base, cause=cause or None, log=f"workerlog.{culprit}")
     if sign is not None and sign in _EXHAUSTED and (sign >= Sign.HOST_OOM or crashed):
         return replace(failure, status="oom", exhausted=_EXHAUSTED[sign])
-    is_hung, has_traceback = base.stopped in ("time_limit", "stall"), findings[culprit].has_fresh_traceback
+    is_hung, has_traceback = (
+        base.stopped in (StopReason.TIME_LIMIT, StopReason.STALL),
+        findings[culprit].has_fresh_traceback,
+    )
     died_quietly = sign is Sign.EXCEPTION and has_traceback and (is_hung or (ended_well and not base.readings))
     # After a hardware error the other ranks often wait for ever.
     hung_on_hardware = sign is Sign.HARDWARE and (
-        base.stopped == "stall" or (has_traceback and (is_hung or ended_well))
+        base.stopped == StopReason.STALL or (has_traceback and (is_hung or ended_well))
     )
     if not (crashed or died_quietly or hung_on_hardware):
         return None

@@ -105,6 +105,10 @@ class ModelKeys(f.Section):
     """The loss never holds all logits at once, as with Liger's kernel."""
 
     @property
+    def whole_numbers(self) -> dict[str, int]:
+        return {key: value for key, value in self if isinstance(value, int) and key != "global_batch_size"}
+
+    @property
     def tokens_per_sample(self) -> int | None:
         return self.seq_length or self.max_sequence_length or self.max_seq_length
 
@@ -137,7 +141,7 @@ def model_of(keys: ModelKeys) -> Model:
         prediction_layers=keys.mtp_layers or 0,
         vision_parameters=keys.vision_parameters or 0,
         counted_parameters=keys.counted_parameters,
-        stated={key: value for key, value in keys if isinstance(value, int) and key != "global_batch_size"},
+        stated=keys.whole_numbers,
         missing=tuple(key for key, value in needed.items() if value is None),
         unmodelled=keys.unmodelled,
     )

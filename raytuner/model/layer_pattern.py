@@ -33,13 +33,13 @@ _TYPE_KEYS = ("layer_types", "layers_block_type")
 def parse_pattern(value: Any) -> tuple[str, ...]:
     """Checks a list of runs, or one text with commas between them, and gives each run in its plain spelling."""
     entries = value if isinstance(value, list | tuple) else [] if value is None else parse_text(value).split(",")
-    return tuple(_spelled(*_run(parse_text(entry))) for entry in entries)
+    return tuple(_spelled(*parse_run(parse_text(entry))) for entry in entries)
 
 
 def layer_runs(pattern: Sequence[str], layers: int) -> list[tuple[int, LayerKind]]:
     """The pattern is repeated, or cut short, to give this many layers."""
     runs: list[tuple[int, LayerKind]] = []
-    parsed = [*map(_run, pattern)]
+    parsed = [*map(parse_run, pattern)]
     # Only a mistyped num_layers has more runs than any model. Its last run then takes all the rest.
     for count, kind in cycle(parsed):
         runs.append((layers if len(parsed) == 1 or len(runs) == _MOST_RUNS else min(count, layers), kind))
@@ -55,7 +55,7 @@ def shortest_pattern(kinds: Sequence[LayerKind]) -> list[str]:
     return min(([_spelled(len([*run]), kind) for kind, run in groupby(each)] for each in runs[::-1]), key=len)
 
 
-def _run(entry: str) -> tuple[int, LayerKind]:
+def parse_run(entry: str) -> tuple[int, LayerKind]:
     match = re.fullmatch(r"(?:(\d+)\s*[x*\u00d7]\s*)?(.*)", entry.strip().lower(), re.DOTALL)
     assert match
     names = tuple(re.sub(r"[\s-]+", "_", name.strip()) for name in match[2].split("+"))

@@ -1,9 +1,9 @@
-"""How a trainer holds memory and overlaps traffic. The defaults describe one of which nothing is known."""
+"""How a trainer holds memory and overlaps communication. The defaults describe one of which nothing is known."""
 
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainerTraits:
     is_known: bool = False
     """The model's code is the framework's own, so the traits below describe it."""
@@ -13,6 +13,12 @@ class TrainerTraits:
     """Otherwise each norm keeps an fp32 copy of its input, a gated MLP its gate, and the loss several of the logits."""
     has_fastest_attention: bool | None = None
     """It uses cuDNN or FlashAttention 3 where the GPU can, and not FlashAttention 2. None if that is not known."""
+    has_flash_attention: bool = True
+    """False if its attention keeps the score matrices. This is asked only of the user's own command."""
+    selectively_recomputed: frozenset[str] = frozenset({"attention_core"})
+    """What the granularity core_attn runs again. The other parts are norms, latent_projections, mlp, mlp_activation,
+    experts, expert_activation and shared_experts.
+    """
     keeps_gathered_inputs: bool = False
     """Under sequence parallelism it keeps a block's gathered input, where Megatron gathers that again."""
     frees_gradients: bool = False
@@ -34,9 +40,9 @@ class TrainerTraits:
     lightens_end_stages: bool = False
     """It can give the first and last pipeline stages fewer layers, with interleaving too."""
     overlaps_gradients: bool = False
-    """At stages 0 and 1, data-parallel traffic runs beside the computation. At stages 2 and 3 it always does."""
-    overlaps_tensor_traffic: bool = False
-    overlaps_handovers: bool = False
+    """At stages 0 and 1, data-parallel communication runs beside the computation. At stages 2 and 3 it always does."""
+    overlaps_tensor_communication: bool = False
+    overlaps_pipeline_sends: bool = False
     """With interleaving, a stage computes one chunk while it sends the last one's output."""
-    overlaps_context_traffic: bool = False
-    overlaps_expert_traffic: bool = False
+    overlaps_context_communication: bool = False
+    overlaps_expert_communication: bool = False

@@ -15,7 +15,7 @@ import pynvml
 from raytuner.core.errors import RunError
 from raytuner.node.gpus import Gpu, find_gpus, visible_devices
 
-_PACKAGES = ("raytuner", "ray", "torch", "transformers", "deepspeed", "megatron-core", "torchtitan", "lightning")
+_PACKAGES = ("raytuner", "ray", "torch")
 _LEAST_SHARED_MEMORY_MIB = 1024
 
 
@@ -32,6 +32,8 @@ class Needs:
     search_path: str | None = None
     cwd: str = ""
     files: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
+    """Those whose releases should be the same on all nodes."""
 
 
 @dataclass
@@ -44,7 +46,7 @@ class NodeFindings:
 
 def inspect_node(needs: Needs, wants_gpus: bool) -> NodeFindings:
     findings = NodeFindings(socket.gethostname(), versions={"Python": platform.python_version()})
-    for package in _PACKAGES:
+    for package in (*_PACKAGES, *needs.packages):
         with contextlib.suppress(metadata.PackageNotFoundError):
             findings.versions[package] = metadata.version(package)
     if wants_gpus:

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from raytuner.command.rendered import Purpose
 from raytuner.core.errors import RunError
 from raytuner.core.secrets import secrets_in
 from raytuner.logs.follower import Findings, LogFollower
 from raytuner.node.gpus import Gpu, find_gpus, installed_uuids
-from raytuner.node.orders import Orders
+from raytuner.node.orders import NodeOrders
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 from raytuner.node.ranks import Rendezvous, launched_ranks, mismatch, process_environments
 
@@ -81,7 +82,7 @@ class _Output:
 class NodeRun:
     def __init__(
         self,
-        orders: Orders,
+        orders: NodeOrders,
         devices: list[str],
         meeting: Rendezvous,
         node_rank: int,
@@ -110,9 +111,9 @@ class NodeRun:
         self._ranks = [node_rank * len(environments) + index for index in range(len(environments))]
         log_format = replace(orders.log_format, secrets=secrets_in(command.argv, base), is_live=True)
         self._followers = [LogFollower(log_format, ranks=len(devices) // len(environments)) for _ in environments]
-        self._outputs = [_Output(orders.is_final) for _ in environments]
+        self._outputs = [_Output(orders.command.is_final) for _ in environments]
         self._tree = ProcessTree(
-            [ProcessSpec(command.argv, env, cwd) for env in environments], scratch, is_trial=not orders.is_final
+            [ProcessSpec(command.argv, env, cwd) for env in environments], scratch, is_trial=not orders.command.is_final
         )
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -153,7 +154,7 @@ class NodeRun:
     def _needs_attention(self) -> bool:
         out_of_memory = any(follower.is_out_of_memory for follower in self._followers)
         failed = any(tuple(self._tree.exit_codes.values())) or bool(self._fault or self._wrong_ranks)
-        return failed or (out_of_memory and not self._orders.is_final)
+        return failed or (out_of_memory and not self._orders.command.is_final)
 
     def _watch(self) -> None:
         try:
@@ -233,7 +234,7 @@ class NodeRun:
         return bool(data)
 
     def _count_ranks(self) -> None:
-        if self._has_counted_training_ranks or self._wrong_ranks or self._orders.is_final or self._orders.is_rehearsal:
+        if self._has_counted_training_ranks or self._wrong_ranks or self._orders.command.purpose is not Purpose.TRIAL:
             return
         is_training = any(follower.has_readings for follower in self._followers)
         if is_training or time.monotonic() - self._ranks_counted_at > _RANK_COUNT_INTERVAL_S:
@@ -248,10 +249,10 @@ class NodeRun:
         self._peak_mib = max(self._peak_mib, *used_mib)
 
 
-def _place_files(orders: Orders) -> tuple[str, str | None]:
+def _place_files(orders: NodeOrders) -> tuple[str, str | None]:
     """Returns the trial's folder on this node, and then the scratch folder to remove afterwards, if there is one."""
     folder, scratch = Path(orders.trial_dir), None
-    if orders.is_final:
+    if orders.command.is_final:
         # The real training may save its checkpoints there, so on a node of its own the folder is made to stay.
         try:
             folder.mkdir(parents=True, exist_ok=True)

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from raytuner.command.builder import CommandBuilder
-from raytuner.command.rendered import Command
+from raytuner.command.rendered import Command, Purpose
 from raytuner.core.candidate import Candidate
 from raytuner.logs.formats import LogFormat
 
 
 @dataclass(frozen=True)
-class Orders:
+class NodeOrders:
     """All that a node needs to run a trial, apart from its place in it."""
 
     command: Command
@@ -22,13 +22,10 @@ class Orders:
     user_env: dict[str, str] | None = field(default=None, repr=False)
     """The environment to build on. None means the node's own."""
     cwd_is_required: bool = False
-    is_final: bool = False
-    """The real training: its log is kept whole, and no line in it ends the run."""
     is_length_set: bool = False
     """The trainer is told to stop after `command.steps`."""
     may_have_fewer_ranks: bool = False
     """The job says itself that its command runs once per node, where one process may drive several GPUs."""
-    is_rehearsal: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,13 +37,15 @@ class OrderWriter:
     logical_gpus: bool
     user_env: dict[str, str] | None = field(repr=False)
 
-    def orders(self, candidate: Candidate, folder: Path, is_final: bool = False, steps: int | None = None) -> Orders:
-        return self.orders_for(self.builder.render(candidate, is_final, steps), folder, is_final)
+    def orders(
+        self, candidate: Candidate, folder: Path, purpose: Purpose = Purpose.TRIAL, steps: int | None = None
+    ) -> NodeOrders:
+        return self.orders_for(self.builder.render(candidate, purpose, steps), folder)
 
-    def orders_for(self, command: Command, folder: Path, is_final: bool = False) -> Orders:
+    def orders_for(self, command: Command, folder: Path) -> NodeOrders:
         settings = self.builder.settings
         env = (self.builder.cpu_env if self.logical_gpus else {}) | command.env
-        return Orders(
+        return NodeOrders(
             # The files are written before the nodes fill in the rest.
             replace(command, env=env, files=command.resolve(trial_dir=folder).files),
             self.log_format,
@@ -56,7 +55,6 @@ class OrderWriter:
             logical_gpus=self.logical_gpus,
             user_env=self.user_env,
             cwd_is_required=settings.cwd is not None,
-            is_final=is_final,
             is_length_set=settings.is_length_set,
             may_have_fewer_ranks=settings.launcher == "per_node" and not settings.framework,
         )

@@ -18,7 +18,7 @@ _INHERITED_PLACEMENT = (
     "CROSS_RANK",
 )
 
-WRONG_RANKS = "the ranks do not match the GPUs"
+_WRONG_RANKS = "the ranks do not match the GPUs"
 # torchrun sets the first for its ranks, and DeepSpeed's launcher the second.
 _LAUNCHERS_MARKS = ("TORCHELASTIC_RUN_ID", "CROSS_RANK")
 _IDENTITY = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", *_LAUNCHERS_MARKS)
@@ -106,7 +106,7 @@ def launched_ranks(processes: Iterable[psutil.Process]) -> LaunchedRanks:
 def mismatch(ranks: LaunchedRanks, node_gpus: int, all_gpus: int, may_be_fewer: bool) -> str | None:
     advice = "If a script starts them, `raytuner init --run-script` writes a job for the command inside it"
     if ranks.count > node_gpus:
-        return f"{WRONG_RANKS}: the command started {ranks.count} trainers on a node's {node_gpus} GPUs. {advice}"
+        return f"{_WRONG_RANKS}: the command started {ranks.count} trainers on a node's {node_gpus} GPUs. {advice}"
     if wrong := [size for size in ranks.world_sizes if size > all_gpus or (size < all_gpus and not may_be_fewer)]:
-        return f"{WRONG_RANKS}: the command trains with a world size of {wrong[0]} on {all_gpus} GPUs. {advice}"
+        return f"{_WRONG_RANKS}: the command trains with a world size of {wrong[0]} on {all_gpus} GPUs. {advice}"
     return None

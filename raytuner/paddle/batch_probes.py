@@ -8,7 +8,7 @@ from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.job.settings import SpaceSettings
 from raytuner.results.history import History
-from raytuner.results.measurement import Kind
+from raytuner.results.measurement import Ending, EndReason, Kind
 from raytuner.search.availability import Availability
 from raytuner.search.strategies import Strategy
 from raytuner.space.enumeration import Tally
@@ -60,7 +60,7 @@ def _splits(gpus: int, has_framework: bool) -> Iterator[tuple[int, int, int, int
 class ProbeStrategy(Strategy):
     """The probes in order, one at a time."""
 
-    stop_reason = "the batch-size probe was abandoned"
+    ending = Ending(EndReason.FAILURES, "the batch-size probe was abandoned")
 
     def __init__(self, availability: Availability, history: History) -> None:
         self._availability, self._history = availability, history

@@ -9,7 +9,7 @@ from raytuner.core.candidate import COLUMNS_OF_ROLE, Candidate
 from raytuner.core.cluster import Cluster
 from raytuner.core.errors import InputError
 from raytuner.job.settings import SpaceSettings
-from raytuner.paddle.mode_settings import PaddleSettings
+from raytuner.paddle.settings import PaddleSettings
 from raytuner.results.history import History, Projection
 from raytuner.results.measurement import Kind, Measurement
 from raytuner.search.availability import Availability

@@ -14,8 +14,8 @@ from raytuner.core.errors import InputError
 from raytuner.core.tables import Row, read_table
 from raytuner.job.settings import CustomAxis, JobFile, SpaceSettings
 from raytuner.logs.follower import printable
-from raytuner.paddle.mode_settings import PaddleSettings
 from raytuner.paddle.output_files import PaddleFiles
+from raytuner.paddle.settings import PaddleSettings
 from raytuner.results.measurement import STATUSES, Outcome
 from raytuner.space.given_layouts import candidate_from_values, custom_value
 from raytuner.store.entries import digest

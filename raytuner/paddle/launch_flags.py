@@ -62,3 +62,10 @@ def translate_paddle_flags(arguments: argparse.Namespace) -> list[str] | None:
         logger.warning("--devices lists %d GPUs, which overrides --nproc_per_node", len(devices))
     arguments.gpus_per_node = arguments.gpus_per_node or str(len(devices))
     return devices
+
+
+def under_paddles_launcher(words: list[str], nodes: int, gpus_per_node: int) -> list[str]:
+    meeting = [f"--nnodes={nodes}", "--master={master_addr}:{master_port}", "--rank={node_rank}"] * (nodes > 1)
+    python, script = (words[0], words[1:]) if Path(words[0]).name.startswith("python") else ("python", words)
+    script = script[script[:1] == ["-u"] :]
+    return [python, "-m", "paddle.distributed.launch", f"--nproc_per_node={gpus_per_node}", *meeting, *script]

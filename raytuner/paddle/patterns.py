@@ -9,7 +9,7 @@ import numpy as np
 
 from raytuner.core.axis_table import AXIS_BY_SHORT_NAME, GRANULARITIES
 from raytuner.core.candidate import Candidate
-from raytuner.paddle.mode_settings import PaddleSettings
+from raytuner.paddle.settings import PaddleSettings
 from raytuner.results.history import History
 from raytuner.results.measurement import Kind
 from raytuner.search.availability import Availability

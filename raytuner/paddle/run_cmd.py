@@ -8,12 +8,12 @@ from raytuner.command.builder import CommandEditor
 from raytuner.command.config_files import ConfigFile
 from raytuner.command.placeholders import layout_values
 from raytuner.command.rendered import Command, late
+from raytuner.command.sources import CommandSettings
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, brief, did_you_mean
 from raytuner.core.values import parse_custom_value
-from raytuner.job.settings import CommandSettings
-from raytuner.paddle.mode_settings import PaddleSettings
+from raytuner.paddle.settings import PaddleSettings
 
 _ENTRY_ORDER = (
     *("dp_degree", "mp_degree", "pp_degree", "vpp_degree", "cp_degree", "ep_degree", "micro_batch_size"),
@@ -172,11 +172,11 @@ class RunCmdEditor(CommandEditor):
             if not (is_file_entry(entry) and entry[0] in unseen_files):
                 self.passed_names.update(command.refined_ops if name == "refined_recompute" else [name])
 
-    def edit(self, command: Command, candidate: Candidate, is_final: bool) -> Command:
-        edits = self._run_cmd.edits(candidate, layout_values(candidate), is_final)
+    def edit(self, command: Command, candidate: Candidate) -> Command:
+        edits = self._run_cmd.edits(candidate, layout_values(candidate), command.is_final)
         argv = command.argv + [word for edit in edits if isinstance(edit, Append) for word in edit.words]
         env, files, copies = dict(command.env), dict(command.files), dict(command.copies)
-        if candidate.role in ("replica", "twin") or (self._mode == "customize" and not is_final):
+        if candidate.role in ("replica", "twin") or (self._mode == "customize" and not command.is_final):
             # Makes Paddle skip the optimizer update, which a replica would otherwise do unsharded.
             env["FLAGS_shard_bypass_dygraph_optimizer"] = str(int(candidate.role == "replica"))
         known = self._files_by_spelling

@@ -7,26 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raytuner.build import (
-    check_program_exists,
-    command_builder,
-    log_format,
-    rule_book,
-    search_engine,
-    warn_of_command,
-    with_gpus_detected,
-)
+from raytuner.build import JobParts, search_engine
+from raytuner.command.rendered import Purpose
 from raytuner.command.sources import command_environment
 from raytuner.core.candidate import Candidate, layout_label, trial_name
 from raytuner.core.cluster import ClusterRequest
 from raytuner.core.errors import InputError, counted, short_path
 from raytuner.core.secrets import hide_secrets, secrets_in
-from raytuner.discovery.training import warn_of_contradictions
 from raytuner.estimate.hardware import hardware_of
 from raytuner.job.schema import Job
-from raytuner.job.settings import JobFile
-from raytuner.job.splitting import limits_of
 from raytuner.node.orders import OrderWriter
+from raytuner.preflight import check_launchable, check_program_exists, warn_of_command, warn_of_contradictions
 from raytuner.rehearse.injection import furthest_report, injected, stages_to_rehearse
 from raytuner.rehearse.results import Rehearsal, Venue, add_rehearsals, judge_layout, judge_rank, require_same_model
 from raytuner.report import formatting
@@ -38,7 +29,7 @@ from raytuner.store.earlier_results import REHEARSALS_FILE
 from raytuner.store.files import require_ours
 from raytuner.store.folder import OutputFolder
 from raytuner.tune.private_ray import user_environment
-from raytuner.tune.site import Site, is_ray_running
+from raytuner.tune.site import is_ray_running
 
 if TYPE_CHECKING:
     from raytuner.tune.direct_runs import LoneRank
@@ -49,32 +40,31 @@ _STYLES = {"fits": "green", "oom": "yellow", "unknown": "red"}
 
 def rehearse(job: Job, options: Options, wanted: Sequence[str], count: int) -> list[Rehearsal]:
     """`wanted` names layouts. Without any, the `count` leading ones are rehearsed."""
-    _check(job)
-    session = _Rehearsals(with_gpus_detected(job), options)
+    _check(parts := JobParts(job).with_gpus_detected())
+    session = _Rehearsals(parts, options)
     return session.run([session.best_match(text) for text in wanted] or session.engine.different_leaders(count))
 
 
-def _check(job: Job) -> None:
-    file = JobFile(job.source)
-    if not job.command:
-        raise InputError(f"{file}: no command; add the key `command`, or end the line with -- COMMAND")
-    if job.framework == "paddlenlp":
-        raise InputError(f"{file}: only PyTorch trainers can be rehearsed, and paddlenlp is none")
+def _check(parts: JobParts) -> None:
+    job, file = parts.job, parts.file
+    if parts.framework and parts.framework.uses_paddle_launcher:
+        raise InputError(f"{file}: only PyTorch trainers can be rehearsed, and {job.framework} is none")
+    check_launchable(parts, needs_metric=False)
     if job.model_cfg.global_batch_size is None or job.search_algo.name == "dp_estimation":
         raise InputError(f"{file}: a rehearsal needs a number for model_cfg.global_batch_size, and no dp_estimation")
 
 
 class _Rehearsals:
-    def __init__(self, job: Job, options: Options) -> None:
-        self._job, self._options, self._console = job, options, make_console()
-        self._builder = command_builder(job, for_launch=True)
-        self.engine: SearchEngine = search_engine(job, self._console.print)
+    def __init__(self, parts: JobParts, options: Options) -> None:
+        self._parts, self._options, self._console = parts, options, make_console()
+        job, self._builder = parts.job, parts.builder
+        self.engine: SearchEngine = search_engine(parts, self._console.print)
         self._secrets = secrets_in(job.command or (), {**os.environ, **job.env})
         default = Path("raytuner-results", f"{job.source.stem if job.source else 'job'}-rehearsal")
         self._folder = OutputFolder.at(options.out or default)
-        self._table, self._model = self._folder.root / REHEARSALS_FILE, self.engine.space.settings.model
+        self._table = self._folder.root / REHEARSALS_FILE
         warn_of_command(self._builder, options.cpu, is_local=not options.cluster_address)
-        warn_of_contradictions(job)
+        warn_of_contradictions(parts)
 
     def best_match(self, text: str) -> Candidate:
         """The axes that the text leaves out get the values that are best by estimate."""
@@ -83,7 +73,7 @@ class _Rehearsals:
         for layout in (*self.engine.ranked_by_estimate(), *space.candidates):
             if matches(layout, wanted):
                 return layout
-        rules = [*rule_book(self._job, space.settings).all, *space.narrowing]
+        rules = [*self._parts.rules.all, *space.narrowing]
         raise InputError(
             f"--layout: no candidate has {text}: {'; '.join(reasons_for_absence(space.settings, rules, wanted))}"
         )
@@ -93,11 +83,9 @@ class _Rehearsals:
         if not (options.cluster_address or is_ray_running()):
             check_program_exists(self._builder)
         require_ours([self._table])
-        require_same_model(self._table, self._model)
-        limits = replace(limits_of(self._job), concurrent_trials=1)
-        with Site(
-            ClusterRequest(1, 1), limits, options.cpu, options.cluster_address, None, options.allocation()
-        ) as site:
+        require_same_model(self._table, self._parts.space)
+        limits = replace(self._parts.limits, concurrent_trials=1)
+        with options.site(ClusterRequest(1, 1), limits) as site:
             here = site.survey()
             site.check_capacity(Candidate())
             sizes_mib = (hardware_of(self.engine.space.settings.cluster).memory_mib, limits.winner_memory_mib)
@@ -116,21 +104,21 @@ class _Rehearsals:
                 with one_gpu(site) as rank:
                     for layout in dict.fromkeys(layouts):
                         results.append(self._rehearse(rank, layout, venue))
-                        add_rehearsals(self._table, results[-1:], self._model, device.removeprefix("the "))
+                        add_rehearsals(self._table, results[-1:], self._parts.space, device.removeprefix("the "))
         self._say_what_it_means(results, venue)
         return results
 
     def _rehearse(self, rank: "LoneRank", layout: Candidate, venue: Venue) -> Rehearsal:
-        writer = OrderWriter(self._builder, log_format(self._job), venue.on_cpu, user_environment())
+        writer = OrderWriter(self._builder, self._parts.log_format, venue.on_cpu, user_environment())
         python_path = command_environment(self._builder.settings).get("PYTHONPATH", "")
         self._console.print(layout_label(layout), style="bold")
         ranks: list[Rehearsal] = []
         for stage in stages_to_rehearse(layout):
             folder = self._new_folder(layout, stage)
             command = injected(
-                self._builder.render(layout, is_rehearsal=True), layout, stage, venue.on_cpu, python_path
+                self._builder.render(layout, Purpose.REHEARSAL), layout, stage, venue.on_cpu, python_path
             )
-            outcome, output, has_ended_well = rank.run(replace(writer.orders_for(command, folder), is_rehearsal=True))
+            outcome, output, has_ended_well = rank.run(writer.orders_for(command, folder))
             result = judge_rank(layout, furthest_report(output), outcome, has_ended_well, venue)
             ranks.append(replace(result, note=hide_secrets(result.note, self._secrets)))
             self._show(ranks[-1], "" if layout.pp_degree == 1 else "last stage: " if stage else "first stage: ", folder)
@@ -163,7 +151,7 @@ class _Rehearsals:
             say("On the CPU, kernels keep other things than they do on a GPU, and offloaded tensors count too.")
         if venue.on_cpu and not venue.real_memory_mib:
             say("The job gives no gpu_name or gpu_memory_gib, so `fits` only means that the rank ran here.")
-        if self._job.model_cfg.num_experts:
+        if self._parts.job.model_cfg.num_experts:
             say(
                 "A mixture of experts shows only the balanced case. A rank with popular experts needs more.",
                 style="yellow",

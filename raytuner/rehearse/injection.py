@@ -47,8 +47,6 @@ def injected(command: Command, layout: Candidate, stage: int, on_cpu: bool, pyth
             place | {"variables": {n: str(v) for n, v in variables.items() if is_distributed}}
         ),
         "PYTHONPATH": os.pathsep.join(filter(None, folders)),
-        # This is how torchtitan learns its stage.
-        "FAKE_PP_RANK": str(stage),
         # Compiled code would hide its tensors from the meter.
         "TORCHDYNAMO_DISABLE": "1" if on_cpu else None,
     }

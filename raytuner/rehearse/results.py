@@ -7,7 +7,7 @@ from pathlib import Path
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.core.tables import read_table
-from raytuner.model.description import Model
+from raytuner.job.settings import SpaceSettings
 from raytuner.rehearse.injection import RankReport
 from raytuner.report.formatting import memory
 from raytuner.results.measurement import Outcome
@@ -32,12 +32,12 @@ class Rehearsal:
     note: str = ""
 
 
-def require_same_model(path: Path, model: Model) -> None:
-    if path.exists() and not rehearsed_models(path) <= {model_digest(model)}:
+def require_same_model(path: Path, settings: SpaceSettings) -> None:
+    if path.exists() and not rehearsed_models(path) <= {model_digest(settings)}:
         raise InputError(f"{path} has rehearsals of another model_cfg; move it away, or choose another --out")
 
 
-def add_rehearsals(path: Path, rehearsals: Sequence[Rehearsal], model: Model, device: str) -> None:
+def add_rehearsals(path: Path, rehearsals: Sequence[Rehearsal], settings: SpaceSettings, device: str) -> None:
     """Earlier rows stay, unless they are of the same layout in the same context."""
     rows = [
         {
@@ -45,8 +45,8 @@ def add_rehearsals(path: Path, rehearsals: Sequence[Rehearsal], model: Model, de
             "num_gpus": each.layout.num_gpus,
             "nodes": each.layout.nodes,
             "global_batch_size": each.layout.global_batch_size,
-            "seq_length": None if "seq_length" in model.missing else int(model.tokens),
-            "model": model_digest(model),
+            "seq_length": settings.model_keys.tokens_per_sample,
+            "model": model_digest(settings),
             **dict(zip(_RESULT_COLUMNS, (each.peak_memory_mib, device, each.note, each.status))),
         }
         for each in rehearsals

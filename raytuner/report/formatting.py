@@ -2,14 +2,14 @@
 
 import math
 
-from raytuner.results.measurement import LONG_KINDS, Trial
+from raytuner.results.measurement import LONG_KINDS, StopReason, Trial
 
-ENDINGS = {
-    "steady": "ended once steady",
-    "slow": "stopped as slower",
-    "time_limit": "ended at the time limit",
-    "enough": "ended after enough steps",
-    "hung_at_exit": "ended as it hung after its last step",
+ENDINGS: dict[StopReason | None, str] = {
+    StopReason.STEADY: "ended once steady",
+    StopReason.SLOW: "stopped as slower",
+    StopReason.TIME_LIMIT: "ended at the time limit",
+    StopReason.ENOUGH: "ended after enough steps",
+    StopReason.HUNG_AT_EXIT: "ended as it hung after its last step",
 }
 MEMORY_SOURCES = {"nvml": "GPU", "rss": "resident", "trainer": "reported"}
 

@@ -96,7 +96,7 @@ def _row(measurement: Measurement) -> str:
     notes = [
         hide_secrets(outcome.cause or ""),
         f"log: {trial.name}/{outcome.log}" if outcome.cause and outcome.log else None,
-        formatting.ENDINGS.get(outcome.stopped or "") if outcome.status == "ok" else None,
+        formatting.ENDINGS.get(outcome.stopped) if outcome.status == "ok" else None,
         formatting.repetition(trial),
         "batch-size probe" if trial.kind == Kind.PROBE else None,
     ]

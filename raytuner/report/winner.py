@@ -7,7 +7,7 @@ from raytuner.core.candidate import layout_label
 from raytuner.job.settings import Limits
 from raytuner.report import formatting
 from raytuner.results.history import History, Objective, Standing
-from raytuner.results.measurement import LONG_KINDS, Kind, Outcome
+from raytuner.results.measurement import LONG_KINDS, Kind, Outcome, StopReason
 from raytuner.results.metric_evidence import counted_unit
 from raytuner.store.entries import RunEntry
 
@@ -100,9 +100,9 @@ def _set_aside(standing: Standing, winner: Standing, history: History) -> str:
 def _unconfirmed(winner: Standing, limits: Limits) -> str:
     problem = f"the winner has run for only {winner.longest_run_steps} steps, so it may still fade or run out of memory"
     ending, has_run_long = _last(winner).stopped, any(each.trial.kind in LONG_KINDS for each in winner.runs)
-    if ending == "time_limit":
+    if ending == StopReason.TIME_LIMIT:
         return f"{problem}. Raise max_time_per_task for it to reach confirm_steps = {limits.confirm_steps}"
-    if has_run_long or (ending in (None, "hung_at_exit") and not limits.is_length_set):
+    if has_run_long or (ending in (None, StopReason.HUNG_AT_EXIT) and not limits.is_length_set):
         return (
             f"{problem}. Let the trainer run for {limits.confirm_steps} steps; trial_args can pass it {{trial_steps}}"
         )

@@ -43,6 +43,36 @@ class Kind(StrEnum):
         return cls.SEARCH if role == "layout" else cls(role)
 
 
+class StopReason(StrEnum):
+    """Why raytuner ended a trainer. The journal stores these values."""
+
+    TIME_LIMIT = "time_limit"
+    STALL = "stall"
+    HUNG_AT_EXIT = "hung_at_exit"
+    NOT_FINITE = "not_finite"
+    WRONG_RANKS = "wrong_ranks"
+    """The command started more or fewer trainers than the trial has GPUs."""
+    STEADY = "steady"
+    SLOW = "slow"
+    ENOUGH = "enough"
+
+
+class EndReason(StrEnum):
+    """Why a search ended. The journal stores these values."""
+
+    CONVERGED = "converged"
+    EXHAUSTED = "exhausted"
+    TRIAL_LIMIT = "trial_limit"
+    TIME_LIMIT = "time_limit"
+    FAILURES = "failures"
+    ESTIMATE_ONLY = "estimate_only"
+
+
+class Ending(NamedTuple):
+    reason: EndReason
+    message: str
+
+
 LONG_KINDS = (Kind.RECHECK, Kind.CONFIRM)
 KINDS_FROM_ELSEWHERE = (Kind.EARLIER, Kind.REHEARSAL)
 DISAGREEMENT = 0.08
@@ -100,8 +130,7 @@ class Outcome:
     exhausted: str | None = None
     """For oom: "gpu" or "host" memory, or "killed" for a SIGKILL that we did not send."""
     duration_s: float = 0.0
-    stopped: str | None = None
-    """Why we ended the trainer: "time_limit", "stall", "hung_at_exit", "not_finite", "steady", "slow" or "enough"."""
+    stopped: StopReason | None = None
     fault: bool = False
     """The machine failed, not the layout: nothing is learned, and the layout may be tried again."""
     steps: int = 0

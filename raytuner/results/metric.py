@@ -51,10 +51,8 @@ class Metric:
         return at_one_second / value if self.maximize else value / at_one_second
 
 
-def unit_from_name(name: str, maximize: bool, framework: str | None = None) -> str | None:
+def unit_from_name(name: str, maximize: bool) -> str | None:
     """One of the units that `Metric` knows, or None if the name does not tell."""
-    if (framework, name.lower()) == ("torchtitan", "tps"):
-        return f"tokens/s{PER_GPU}"
     words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
     if not maximize:
         if words & {"token", "tokens", "sample", "samples", "epoch", "loss"}:

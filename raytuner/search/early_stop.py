@@ -3,7 +3,7 @@
 import math
 
 from raytuner.results.history import Objective, Standing
-from raytuner.results.measurement import Measurement, Outcome
+from raytuner.results.measurement import Measurement, Outcome, StopReason
 
 _READINGS_IF_FAR_BEHIND, _READINGS = 3, 6
 """Both are counted after the warm-up, during which a trainer that is compiling can look slow and steady."""
@@ -17,8 +17,8 @@ _ERROR_OF_A_TIE = 0.007
 """With this error, a layout that cannot be told from the best is within about 2% of it."""
 
 
-def reason_to_stop(so_far: Measurement, best: Standing | None, objective: Objective) -> str | None:
-    """`so_far` is what the trial would show if it ended now. The reason is `slow`, `steady` or `enough`."""
+def reason_to_stop(so_far: Measurement, best: Standing | None, objective: Objective) -> StopReason | None:
+    """`so_far` is what the trial would show if it ended now."""
     outcome = so_far.outcome
     readings, error = outcome.settled_readings or 0, outcome.noise
     if so_far.metric is None or error is None or readings < _READINGS_IF_FAR_BEHIND:
@@ -30,13 +30,13 @@ def reason_to_stop(so_far: Measurement, best: Standing | None, objective: Object
     margin = _SIGMAS * math.hypot(error, (best.error or 0) if best else 0)
     clear_gap = margin + (_FAR_BEHIND if readings < _READINGS else _ERROR_OF_A_TIE)
     if behind is not None and behind > clear_gap and not is_improving:
-        return "slow"
+        return StopReason.SLOW
     if outcome.readings >= _MOST_READINGS:
-        return "enough"
+        return StopReason.ENOUGH
     if readings < _READINGS or outcome.is_moving or outcome.has_recent_pause:
         return None
     is_clear_leader = behind is None or behind < -margin
-    return "steady" if error <= (_ERROR_OF_A_LEADER if is_clear_leader else _ERROR_OF_A_TIE) else None
+    return StopReason.STEADY if error <= (_ERROR_OF_A_LEADER if is_clear_leader else _ERROR_OF_A_TIE) else None
 
 
 def has_run_long_enough(so_far: Outcome, steps: int) -> bool:

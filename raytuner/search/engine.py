@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.job.settings import StrategySettings
+from raytuner.model.traits import TrainerTraits
 from raytuner.results.history import History
-from raytuner.results.measurement import LONG_KINDS, Kind, Measurement, Outcome, Trial, measure
+from raytuner.results.measurement import LONG_KINDS, Ending, EndReason, Kind, Measurement, Outcome, Trial, measure
 from raytuner.results.metric import Metric
 from raytuner.search.availability import Availability
 from raytuner.search.failures import most_unlike
@@ -43,6 +44,8 @@ class Phase:
     """Takes the place of the strategy that the settings name."""
     next_phase: Callable[[History], "Phase | None"] | None = None
     """Is asked after each result. It raises InputError, with the reason, if the search cannot go on."""
+    traits_of: Callable[[Candidate], TrainerTraits] | None = None
+    """Those of the command that is rendered for a layout, which may differ from those of the user's."""
 
 
 class SearchEngine:
@@ -50,9 +53,9 @@ class SearchEngine:
 
     def __init__(self, phase: Phase, history: History, settings: StrategySettings) -> None:
         self.history, self.settings = history, settings
-        self.stop_reason: str | None = None
+        self.ending: Ending | None = None
         """Why the last `ask` gave None. None if it gave a candidate, or only waits for pending results."""
-        self._dead_end: str | None = None
+        self._dead_end: Ending | None = None
         self._begin(phase)
 
     def _begin(self, phase: Phase) -> None:
@@ -86,11 +89,11 @@ class SearchEngine:
         return int(self.availability.representative[self.space.index_of(self.phase.current_layout)])
 
     @property
-    def limit_reached(self) -> str | None:
+    def limit_reached(self) -> Ending | None:
         """Says so if the budget is spent. Pending trials count, as their results are still to come."""
         if self.is_probing or self.history.trials_left > len(self.availability.pending):
             return None
-        return f"the task_limit of {self.history.task_limit} trials is reached"
+        return Ending(EndReason.TRIAL_LIMIT, f"the task_limit of {self.history.task_limit} trials is reached")
 
     @property
     def trials_to_go(self) -> int:
@@ -114,8 +117,8 @@ class SearchEngine:
             reason = EXHAUSTED
         else:
             strategy = self._the_strategy()
-            index, reason = strategy.choose(), strategy.stop_reason
-        self.stop_reason = reason if index is None and not availability.pending else None
+            index, reason = strategy.choose(), strategy.ending
+        self.ending = reason if index is None and not availability.pending else None
         return None if index is None else self._hand_out(index)
 
     def ask_for_something_different(self) -> Candidate:
@@ -144,7 +147,7 @@ class SearchEngine:
                 if following := self.phase.next_phase(self.history):
                     self._begin(following)
             except InputError as error:
-                self._dead_end = str(error)
+                self._dead_end = Ending(EndReason.FAILURES, str(error))
 
     def use_metric(self, metric: Metric) -> None:
         """Reads all results again as this metric. The study and the estimates start afresh from them."""
@@ -232,7 +235,9 @@ class SearchEngine:
 
         if self._estimator is None:
             settings = self.space.settings
-            self._estimator = Estimator(settings, self.availability.columns, self.history.objective, self.settings.seed)
+            self._estimator = Estimator(
+                self.space, self.availability.columns, self.history.objective, self.settings.seed, self.phase.traits_of
+            )
             if settings.model.missing:
                 logger.warning(
                     "model_cfg has no %s, so memory and speed cannot be estimated; the search orders the layouts as "

@@ -7,8 +7,7 @@ import numpy as np
 
 from raytuner.core.axis import Blame
 from raytuner.core.axis_table import AXES
-from raytuner.node.ranks import WRONG_RANKS
-from raytuner.results.measurement import Measurement
+from raytuner.results.measurement import Ending, EndReason, Measurement, StopReason
 from raytuner.space.columns import Columns
 
 _PRIOR_ODDS_OF_A_BROKEN_VALUE = 0.03
@@ -55,11 +54,13 @@ def alike_failures(results: Sequence[Measurement]) -> list[Measurement]:
     return failures if len(causes) == 1 else []
 
 
-def reason_to_give_up(results: Sequence[Measurement], alike: Sequence[Measurement]) -> str | None:
-    if results and (results[-1].outcome.cause or "").startswith(WRONG_RANKS):
-        return results[-1].outcome.cause
-    if len(alike) > (_HOPELESS_FAILURES if len(alike) < len(results) else SUSPICIOUS_FAILURES):
-        return f"the first {len(alike)} trials all failed in the same way: {alike[0].outcome.cause}"
-    if len(results) >= _HOPELESS_FAULTS and all(result.outcome.fault for result in results[-_HOPELESS_FAULTS:]):
-        return f"trials keep failing through no fault of their layouts: {results[-1].outcome.cause}"
-    return None
+def reason_to_give_up(results: Sequence[Measurement], alike: Sequence[Measurement]) -> Ending | None:
+    if results and results[-1].outcome.stopped is StopReason.WRONG_RANKS:
+        message = str(results[-1].outcome.cause)
+    elif len(alike) > (_HOPELESS_FAILURES if len(alike) < len(results) else SUSPICIOUS_FAILURES):
+        message = f"the first {len(alike)} trials all failed in the same way: {alike[0].outcome.cause}"
+    elif len(results) >= _HOPELESS_FAULTS and all(result.outcome.fault for result in results[-_HOPELESS_FAULTS:]):
+        message = f"trials keep failing through no fault of their layouts: {results[-1].outcome.cause}"
+    else:
+        return None
+    return Ending(EndReason.FAILURES, message)

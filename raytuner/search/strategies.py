@@ -4,17 +4,16 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from raytuner.results.measurement import Ending, EndReason
 from raytuner.search.availability import Availability
 
-CONVERGED = "no untried layout is likely to be"
-"""How the reason begins when the default search has ended by itself."""
-EXHAUSTED = "every layout has been tried or ruled out"
+EXHAUSTED = Ending(EndReason.EXHAUSTED, "every layout has been tried or ruled out")
 
 
 class Strategy(ABC):
     """A choice depends only on the seed and the results, so telling the same results restores the same search."""
 
-    stop_reason = EXHAUSTED
+    ending = EXHAUSTED
     """Why `choose` last gave None."""
     trials_to_go: int | None = None
     """A guess at how many more it will ask for. None if it takes all that are left."""
@@ -44,7 +43,7 @@ class RandomStrategy(GridStrategy):
 
 
 class RuleBasedStrategy(Strategy):
-    stop_reason = "rule_based runs no trial; its answer is an estimate, and unmeasured"
+    ending = Ending(EndReason.ESTIMATE_ONLY, "rule_based runs no trial; its answer is an estimate, and unmeasured")
 
     def choose(self) -> None:
         return None

@@ -9,11 +9,11 @@ from raytuner.core.errors import InputError
 from raytuner.estimate.estimator import Estimator
 from raytuner.job.settings import StrategySettings
 from raytuner.results.history import History
-from raytuner.results.measurement import Kind
+from raytuner.results.measurement import Ending, EndReason, Kind
 from raytuner.search.acquisition import WORTHWHILE_GAIN
 from raytuner.search.availability import Availability
 from raytuner.search.samplers import LayoutChoice, LayoutSampler, NearestValidSampler, PhysicsSampler
-from raytuner.search.strategies import CONVERGED, Strategy
+from raytuner.search.strategies import Strategy
 from raytuner.search.study_link import StudyLink
 
 _FEWEST_RESULTS = 3
@@ -48,7 +48,9 @@ class StudyStrategy(Strategy):
             if (index := self._link.ask(self._choice.eligible(study))) is not None:
                 return index
         if not (eligible := self._choice.eligible(study)).any():
-            self.stop_reason = "in every layout that is left, the weights alone exceed the GPU's memory"
+            self.ending = Ending(
+                EndReason.EXHAUSTED, "in every layout that is left, the weights alone exceed the GPU's memory"
+            )
             return None
         self.trials_to_go = (
             _USUAL_TRIALS - len(self._history.measurements) if self._settings.stops_when_converged else None
@@ -59,11 +61,13 @@ class StudyStrategy(Strategy):
             self.chance_of_gain = chance
             self.trials_to_go = math.ceil(math.log(max(chance / _UNLIKELY, 1), _FALL_PER_TRIAL))
             if chance < (_UNLIKELY_WHEN_FORETOLD if self._estimator.speeds.earlier_results_hold else _UNLIKELY):
-                self.stop_reason = (
-                    f"{CONVERGED} more than {WORTHWHILE_GAIN:.0%} better (the most promising has a {chance:.0%} chance)"
+                self.ending = Ending(
+                    EndReason.CONVERGED,
+                    f"no untried layout is likely to be more than {WORTHWHILE_GAIN:.0%} better "
+                    f"(the most promising has a {chance:.0%} chance)",
                 )
                 return None
-        self.stop_reason = "the sampler drew no valid layout"
+        self.ending = Ending(EndReason.FAILURES, "the sampler drew no valid layout")
         return self._link.ask(eligible)
 
     def _has_evidence(self) -> bool:

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from raytuner.core.candidate import Candidate, trial_name
 from raytuner.job.settings import Limits
 from raytuner.results.measurement import (
     LONG_KINDS,
     SECONDS_PER_UNIT,
+    Ending,
+    EndReason,
     Kind,
     Measurement,
     Outcome,
@@ -20,27 +22,7 @@ from raytuner.results.metric_evidence import metric_by_evidence
 from raytuner.search.closing_checks import Check, early_check, next_check
 from raytuner.search.engine import SearchEngine
 from raytuner.search.failures import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
-
-
-@dataclass(frozen=True)
-class Attempt:
-    trial: Trial
-    time_limit_s: float
-    start_stall_s: float
-    """How long the trial may be silent before its first reading."""
-    long_run_steps: int | None = None
-    """Set for a trial that is to run this long, and is not to be stopped earlier."""
-    count: int = 1
-    """How many times the trial has been started, with this one."""
-
-
-@dataclass(frozen=True)
-class TrialProgress:
-    so_far: Outcome
-    """The verdict if the trial ended now."""
-    latest_reading: float | None
-    silent_s: float
-    last_line: str
+from raytuner.search.orders import TrialOrders, TrialProgress
 
 
 class Listener:
@@ -66,8 +48,8 @@ class TrialQueue:
         """`save` is given each result before anything else is done with it."""
         self.engine = engine
         self.listener = listener or Listener()
-        self.running: dict[int, Attempt] = {}
-        self.stop_reason: str | None = None
+        self.running: dict[int, TrialOrders] = {}
+        self.ending: Ending | None = None
         self.failure: Exception | None = None
         """Set by whoever could not record a result. The search must end on it."""
         self.has_room: Callable[[list[Candidate], Candidate], bool] = lambda running, candidate: True
@@ -76,7 +58,8 @@ class TrialQueue:
         self.is_interrupted = False
         self._chosen: Check | None = None
         """What to start next."""
-        self._retries: list[Attempt] = []
+        self._faults = 0
+        self._retries: list[TrialOrders] = []
         self._last_number = max((each.trial.number for each in self._ever_measured()), default=0)
         self._results_before = len(self._history.measurements)
         self._started_at = time.monotonic()
@@ -102,9 +85,9 @@ class TrialQueue:
                 self.engine.hand_out(check.layout)
         return self._chosen is not None
 
-    def next_attempt(self) -> Attempt | None:
-        """None if there is nothing to start now. `stop_reason` is then set if there never will be."""
-        running = [attempt.trial.layout for attempt in self.running.values()]
+    def next_attempt(self) -> TrialOrders | None:
+        """None if there is nothing to start now. `ending` is then set if there never will be."""
+        running = [orders.trial.layout for orders in self.running.values()]
         if running and self.runs_first_trial_alone and not self._results_of_this_run():
             return None
         # Choosing a layout while there is no room for it would choose without the results that are about to come.
@@ -113,24 +96,26 @@ class TrialQueue:
         if self._retries:
             if not self.has_room(running, self._retries[0].trial.layout):
                 return None
-            attempt = self._retries.pop(0)
+            orders = self._retries.pop(0)
         elif self.has_work() and self._chosen and self.has_room(running, self._chosen.layout):
-            attempt, self._chosen = self._first_attempt(self._chosen), None
+            orders, self._chosen = self._first_orders(self._chosen), None
         else:
             return None
-        self.running[attempt.trial.number] = attempt
-        self.listener.started(attempt.trial)
-        return attempt
+        orders = replace(orders, time_unit=self.time_unit, faults_so_far=self._faults)
+        self.running[orders.trial.number] = orders
+        self.listener.started(orders.trial)
+        return orders
 
-    def complete(self, attempt: Attempt, outcome: Outcome) -> None:
-        trial, attempts = attempt.trial, 1 + self._limits.retries
+    def complete(self, orders: TrialOrders, outcome: Outcome) -> None:
+        trial, attempts = orders.trial, 1 + self._limits.retries
         del self.running[trial.number]
+        self._faults += outcome.fault
         if self.is_interrupted and outcome.status != "ok":
             # Slurm signals the trainers together with the search, so this failure may be no fault of the layout.
             return
-        if outcome.fault and attempt.count < attempts:
-            self.listener.note(f"#{trial.number} attempt {attempt.count} of {attempts} is void: {outcome.cause}")
-            self._retries.append(replace(attempt, count=attempt.count + 1))
+        if outcome.fault and orders.attempt < attempts:
+            self.listener.note(f"#{trial.number} attempt {orders.attempt} of {attempts} is void: {outcome.cause}")
+            self._retries.append(replace(orders, attempt=orders.attempt + 1))
             return
         if outcome.metric and outcome.time_unit and (unit := self.time_unit) and unit != outcome.time_unit:
             metric = outcome.metric * SECONDS_PER_UNIT[outcome.time_unit] / SECONDS_PER_UNIT[unit]
@@ -139,7 +124,7 @@ class TrialQueue:
         self._settle_counted_unit()
         if trial.kind in LONG_KINDS or self._history.objective.metric.is_per_in_doubt:
             # The result may have changed what is worth trying, so the strategy is asked once more.
-            self.stop_reason = None
+            self.ending = None
 
     def take_over(self, candidate: Candidate, outcome: Outcome) -> None:
         """Records a result that was measured outside this run. It is to be called before the first trial."""
@@ -177,7 +162,7 @@ class TrialQueue:
             layout, model, cluster, check.kind, number, trial_name(number, layout), check.repeat_of, prediction
         )
 
-    def _first_attempt(self, check: Check) -> Attempt:
+    def _first_orders(self, check: Check) -> TrialOrders:
         trial, layout, limits = self._new_trial(check), check.layout, self._limits
         if check.reason:
             self.listener.note(
@@ -201,39 +186,39 @@ class TrialQueue:
         )
         steps = limits.long_run_steps if check.kind in LONG_KINDS else None
         if self._results_of_this_run():
-            return Attempt(trial, limits.trial_s, limits.stall_s, steps)
-        return Attempt(trial, limits.first_trial_s, limits.first_stall_s, steps)
+            return TrialOrders(trial, limits.trial_s, limits.stall_s, steps)
+        return TrialOrders(trial, limits.first_trial_s, limits.first_stall_s, steps)
 
     def _next_candidate(self) -> Candidate | None:
-        if self.stop_reason:
+        if self.ending:
             return None
         engine, results = self.engine, self._results_of_this_run()
         has_ever_run = any(each.status == "ok" for each in self._ever_measured())
         alike = [] if has_ever_run else alike_failures(results)
-        self.stop_reason = reason_to_give_up(results, alike) or self._limit_reached()
-        if self.stop_reason:
+        self.ending = reason_to_give_up(results, alike) or self._limit_reached()
+        if self.ending:
             return None
         may_leave_order = engine.settings.name not in ("customize", "dp_estimation")
         if len(alike) == SUSPICIOUS_FAILURES and may_leave_order and engine.availability.available.any():
             return None if self.running else engine.ask_for_something_different()
-        candidate, self.stop_reason = engine.ask(), engine.stop_reason
+        candidate, self.ending = engine.ask(), engine.ending
         return candidate
 
-    def _limit_reached(self) -> str | None:
+    def _limit_reached(self) -> Ending | None:
         limit_s, elapsed_s = self._limits.search_s, time.monotonic() - self._started_at
         if limit_s and elapsed_s > limit_s and self._results_of_this_run() and not self.engine.limit_reached:
-            return f"the max_search_time of {limit_s:g} s is over"
+            return Ending(EndReason.TIME_LIMIT, f"the max_search_time of {limit_s:g} s is over")
         return self.engine.limit_reached
 
     def _may_check_early(self) -> bool:
-        is_checking = any(attempt.trial.kind != Kind.SEARCH for attempt in [*self.running.values(), *self._retries])
+        is_checking = any(orders.trial.kind != Kind.SEARCH for orders in [*self.running.values(), *self._retries])
         is_healthy = not any(each.outcome.fault for each in self._results_of_this_run()[-1:])
         # A resumed run that had finished must stay so, and finds that out only by asking its strategy.
-        is_under_way = self.stop_reason is None and bool(self._results_of_this_run())
+        is_under_way = self.ending is None and bool(self._results_of_this_run())
         return is_under_way and is_healthy and not is_checking and not self._limit_reached()
 
     def _may_check(self) -> bool:
         """The closing checks run last and alone, where no neighbour can disturb them."""
-        is_idle = self.stop_reason is not None and not (self.running or self._retries)
+        is_idle = self.ending is not None and not (self.running or self._retries)
         is_healthy = not any(each.outcome.fault for each in self._results_of_this_run()[-1:])
         return is_idle and is_healthy and not self._limit_reached()

@@ -9,41 +9,32 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raytuner.build import (
-    check_launchable,
-    check_program_exists,
-    command_builder,
-    log_format,
-    search_engine,
-    warn_of_command,
-)
-from raytuner.command.builder import CommandBuilder
+from raytuner.build import JobParts, search_engine
 from raytuner.command.visibility import warn_of_unseen_axes
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, RunError, counted, short_path
 from raytuner.core.secrets import secrets_in
-from raytuner.discovery.training import warn_of_contradictions
 from raytuner.job.schema import Job
 from raytuner.job.settings import JobFile
-from raytuner.job.splitting import cluster_request, limits_of, require_job, with_batch, with_cluster
+from raytuner.job.splitting import cluster_request
 from raytuner.node.orders import OrderWriter
 from raytuner.paddle.dp_estimation import scaled_up, target_nodes
 from raytuner.paddle.history_import import history_to_take_over
-from raytuner.paddle.mode_settings import paddle_settings
 from raytuner.paddle.output_files import PaddleFiles
+from raytuner.preflight import check_launchable, check_program_exists, warn_of_command, warn_of_contradictions
 from raytuner.report.costs import cost_sentences
 from raytuner.report.insights import explanation
 from raytuner.report.page import write_report
 from raytuner.report.terminal import Terminal
 from raytuner.report.winner import Margin, caveats, margins
 from raytuner.search.trial_queue import TrialQueue
+from raytuner.session.best_command import export_command
 from raytuner.session.fingerprint import job_fingerprint, space_fingerprint
 from raytuner.session.options import Options, output_files
 from raytuner.session.progress import Progress
 from raytuner.session.resume import cluster_entry, reason_it_converged, resume, take_over
 from raytuner.store.best import (
     MEASURED_KEYS,
-    export_command,
     load_plan,
     measured_entries,
     rank_mesh,
@@ -84,25 +75,16 @@ def tune_job(
 
 
 def run_session(job: Job, options: Options) -> dict[str, Any] | None:
-    check_launchable(require_job(job))
     # A bad command is to be refused before Ray is started or joined, which takes seconds.
-    builder = command_builder(job, for_launch=True)
+    check_launchable(parts := JobParts(job))
     if not (options.cluster_address or is_ray_running()):
-        check_program_exists(builder)
+        check_program_exists(parts.builder)
     files = output_files(job, options)
     files.folder.require_no_foreign_files(_tables_written_unasked(job, files))
-    with Site(
-        cluster_request(job),
-        limits_of(job),
-        options.cpu,
-        options.cluster_address,
-        options.devices,
-        options.allocation(),
-    ) as site:
-        if (surveyed := with_cluster(job, site.survey())) != job:
-            # An adapter may read the cluster's keys from the job, and so may a placeholder.
-            builder = command_builder(surveyed, for_launch=True)
-        session = _Session(surveyed, builder, site, files, options)
+    with options.site(cluster_request(job), parts.limits) as site:
+        # An adapter may read the cluster's keys from the job, and so may a placeholder.
+        check_launchable(parts := parts.changed(**asdict(site.survey())))
+        session = _Session(parts, site, files, options)
         with files.folder.locked(), session.terminal:
             return session.run()
 
@@ -114,13 +96,14 @@ def _tables_written_unasked(job: Job, files: PaddleFiles) -> list[Path]:
 
 
 class _Session:
-    def __init__(self, job: Job, builder: CommandBuilder, site: Site, files: PaddleFiles, options: Options) -> None:
-        self._job, self._builder, self._site, self._options = job, builder, site, options
+    def __init__(self, parts: JobParts, site: Site, files: PaddleFiles, options: Options) -> None:
+        job, builder = self._job, self._builder = parts.job, parts.builder
+        self._parts, self._site, self._options = parts, site, options
         self._files, self._folder = files, files.folder
         self._earlier_results: list[str] = []
-        self._engine = search_engine(job, self._earlier_results.append, self._folder.root)
+        self._engine = search_engine(parts, self._earlier_results.append, self._folder.root)
         warn_of_command(builder, site.cpu, is_local=not site.is_cluster)
-        warn_of_contradictions(job)
+        warn_of_contradictions(parts)
         warn_of_unseen_axes(builder, self._engine.space.candidates)
         self._warn_of_doubtful_unit()
         self._secrets = secrets_in(job.command or (), {**os.environ, **job.env})
@@ -149,7 +132,7 @@ class _Session:
             self.terminal.say(f"Under Slurm, add your time limit and partition to {short_path(script)}, and submit it")
         self.terminal.say(f"Results are in {short_path(self._folder.root)}")
         if job.tuner_save_path:
-            save_plan(JobFile(job.source).output_path(job.tuner_save_path), winner.entry, plan_fingerprint)
+            save_plan(self._parts.file.output_path(job.tuner_save_path), winner.entry, plan_fingerprint)
         if self._goes_on_to_train() and winner.layout.role == "layout":
             self._train(winner.layout)
         return winner.entry
@@ -164,14 +147,16 @@ class _Session:
             )
 
     def _reuse_plan(self, name: str, fingerprint: Fingerprint) -> Winner | None:
-        path, engine = JobFile(self._job.source).output_path(name), self._engine
+        path, engine = self._parts.file.output_path(name), self._engine
         if (plan := load_plan(path, fingerprint, self._cluster)) is None:
             return None
         if plan["metric"] is None and engine.settings.name != "rule_based":
             logger.warning("the saved plan %s is not used: it is only an unmeasured estimate", path)
             return None
         if engine.is_probing:
-            engine = search_engine(with_batch(self._job, plan["global_batch_size"]), say=lambda summary: None)
+            engine = search_engine(
+                self._parts.changed({"global_batch_size": plan["global_batch_size"]}), say=lambda summary: None
+            )
         if (layout := engine.find(plan["candidate"], plan["global_batch_size"])) is None:
             logger.warning("the saved plan %s is not used: its layout is not valid for this job", path)
             return None
@@ -195,21 +180,22 @@ class _Session:
                 with contextlib.suppress(RunError):
                     write_report(history, run, {}, self._folder.report)
                 raise
+        assert queue.ending
         self.terminal.end_live_display()
         self._files.write_tables(history, run)
         self.terminal.show_ranking(history)
-        self.terminal.say(f"The search ended: {queue.stop_reason}")
+        self.terminal.say(f"The search ended: {queue.ending.message}")
         if history.from_elsewhere and self._engine.estimator().speeds.earlier_results_mislead:
             self.terminal.say(
                 "The earlier results foretold the trials here poorly, so the search relied on them less.", "yellow"
             )
         winner = None
         if leaders := history.contenders():
-            warnings = caveats(history, leaders[0], limits_of(self._job), self._engine.settings.name == "optuna")
+            warnings = caveats(history, leaders[0], self._parts.limits, self._engine.settings.name == "optuna")
             winner = self._winner(leaders[0].layout, measured_entries(history, leaders[0]) | {"warnings": warnings})
             winner = winner._replace(margins=margins(history, run), costs=[*cost_sentences(history, run)])
         ending = journal.end_run(
-            queue.stop_reason or "",
+            queue.ending,
             without_secrets(winner.entry, self._secrets) if winner else None,
             explanation(self._engine),
         )
@@ -218,10 +204,10 @@ class _Session:
 
     def _resume(self, journal: Journal) -> tuple[TrialQueue, RunEntry]:
         job, engine, history = self._job, self._engine, self._engine.history
-        paddle = paddle_settings(job)
-        csv = history_to_take_over(JobFile(job.source), paddle, self._files, has_results=bool(journal.found.trials))
+        paddle, framework = self._parts.paddle, self._parts.framework
+        csv = history_to_take_over(self._parts.file, paddle, self._files, has_results=bool(journal.found.trials))
         run = resume(
-            job,
+            self._parts,
             engine,
             journal,
             csv.digest if csv else None,
@@ -236,9 +222,9 @@ class _Session:
             hint = f"; --retry-failed would run the {crashed} that failed again" if crashed else ""
             self.terminal.say(f"Resuming after {counted(len(history.measurements), 'finished trial')}{hint}")
         progress = Progress(self.terminal, self._files, self._builder, engine, run)
-        queue = TrialQueue(engine, limits_of(job), journal.add, progress)
-        queue.stop_reason = reason_it_converged(journal.found, run, job)
-        queue.runs_first_trial_alone = any(editor.prepares_data_once for editor in self._builder.editors)
+        queue = TrialQueue(engine, self._parts.limits, journal.add, progress)
+        queue.ending = reason_it_converged(journal.found, run, job)
+        queue.runs_first_trial_alone = bool(framework and framework.prepares_data_once)
         if csv and (count := take_over(queue, csv.results(engine.space.settings, run.metric, paddle.step_time_label))):
             progress.note(
                 f"Took {counted(count, 'result')} over from {short_path(csv.path)}. It does not record the "
@@ -255,20 +241,21 @@ class _Session:
             run_trials(queue, self._site, self._order_writer(), self._folder, self._options.callbacks)
 
     def _order_writer(self) -> OrderWriter:
-        return OrderWriter(self._builder, log_format(self._job), self._site.cpu, user_environment())
+        return OrderWriter(self._builder, self._parts.log_format, self._site.cpu, user_environment())
 
     def _winner(self, layout: Candidate, measured: dict[str, Any]) -> Winner:
-        to_train = layout
+        to_train, framework = layout, self._parts.framework
+        is_paddle = self._options.like_paddle or bool(framework and framework.uses_paddle_launcher)
         if layout.role == "replica":
             # A replica stands for a layout of the large cluster, and that is the one to train with.
-            to_train = scaled_up(layout, target_nodes(self._engine.space.settings, paddle_settings(self._job)))
+            to_train = scaled_up(layout, target_nodes(self._engine.space.settings, self._parts.paddle))
         entry = {
             "candidate": layout.as_dict(),
             "global_batch_size": layout.global_batch_size,
             "metric_name": self._job.metric_cfg.name,
             "measured": measured["metric"] is not None,
             **measured,
-            **export_command(self._builder, to_train, self._folder.best_files, self._options.like_paddle),
+            **export_command(self._builder, to_train, self._folder.best_files, is_paddle),
             "cluster": self._cluster,
             "mesh": rank_mesh(to_train),
         }

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from raytuner.core.cluster import ClusterRequest
 from raytuner.job.reader import ready_made_jobs
 from raytuner.job.schema import Job
+from raytuner.job.settings import Limits
 from raytuner.node.slurm import Allocation, current_allocation
 from raytuner.paddle.output_files import PaddleFiles
 from raytuner.report.costs import CostBasis
 from raytuner.store.folder import OutputFolder
+from raytuner.tune.site import Site
 
 logger = logging.getLogger("raytuner")
 
@@ -37,6 +40,9 @@ class Options:
     def allocation(self) -> Allocation | None:
         """Any address, even `local`, takes the place of Slurm's. So do the flags of Paddle's launcher."""
         return None if self.address or os.environ.get("RAY_ADDRESS") or self.like_paddle else current_allocation()
+
+    def site(self, cluster: ClusterRequest, limits: Limits) -> Site:
+        return Site(cluster, limits, self.cpu, self.cluster_address, self.devices, self.allocation())
 
     def is_left_to_another_task(self) -> bool:
         """Under `srun raytuner ...` on several nodes, every task would take the same GPUs. Says so if this is one."""

@@ -11,7 +11,8 @@ from raytuner.report.terminal import Terminal
 from raytuner.results.history import History
 from raytuner.results.measurement import Measurement, Trial
 from raytuner.search.engine import SearchEngine
-from raytuner.search.trial_queue import Listener, TrialProgress
+from raytuner.search.orders import TrialProgress
+from raytuner.search.trial_queue import Listener
 from raytuner.store.entries import RunEntry
 
 _SILENT_FROM_S = 15

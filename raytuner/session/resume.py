@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 
+from raytuner.build import JobParts
 from raytuner.core.candidate import Candidate
 from raytuner.job.schema import Job
 from raytuner.job.splitting import cluster_request
-from raytuner.paddle.mode_settings import paddle_settings
 from raytuner.report.costs import CostBasis
-from raytuner.results.measurement import Outcome, measure
+from raytuner.results.measurement import Ending, EndReason, Outcome, measure
 from raytuner.search.engine import SearchEngine
-from raytuner.search.strategies import CONVERGED
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.session.fingerprint import space_fingerprint
 from raytuner.store.entries import RunEntry, TrialEntry, digest
@@ -23,7 +22,7 @@ def cluster_entry(job: Job) -> dict[str, object]:
 
 
 def resume(
-    job: Job,
+    parts: JobParts,
     engine: SearchEngine,
     journal: Journal,
     imported: str | None = None,
@@ -32,7 +31,7 @@ def resume(
     earlier_results: Sequence[str] = (),
 ) -> RunEntry:
     """Replays the journal into the engine, and opens a new run in it."""
-    stored, objective = journal.found, engine.history.objective
+    job, stored, objective = parts.job, journal.found, engine.history.objective
     outside_space, forgotten = [], []
     for entry in stored.trials:
         layout = None
@@ -48,7 +47,7 @@ def resume(
             engine.record(measurement)
         else:
             engine.history.set_aside.append(measurement)
-    paddle, candidates, current = paddle_settings(job), engine.space.candidates, engine.current_index
+    paddle, candidates, current = parts.paddle, engine.space.candidates, engine.current_index
     run = RunEntry(
         metric=objective.metric.name,
         maximize=objective.metric.maximize,
@@ -75,10 +74,10 @@ def resume(
     return run
 
 
-def reason_it_converged(stored: JournalContent, run: RunEntry, job: Job) -> str | None:
+def reason_it_converged(stored: JournalContent, run: RunEntry, job: Job) -> Ending | None:
     """A search that ended by itself stays ended while its job is the same, even if a release estimates anew."""
-    before, reason = stored.run, str(stored.ending.get("reason"))
-    if before is None or not reason.startswith(CONVERGED) or not job.search_algo.stop_when_converged or run.forgotten:
+    before, has_converged = stored.run, stored.ending.get("end_reason") == EndReason.CONVERGED
+    if before is None or not has_converged or not job.search_algo.stop_when_converged or run.forgotten:
         return None
     names = (
         "strategy",
@@ -90,7 +89,7 @@ def reason_it_converged(stored: JournalContent, run: RunEntry, job: Job) -> str 
         "earlier_results",
     )
     is_same = before.space in (None, run.space) and all(getattr(before, name) == getattr(run, name) for name in names)
-    return reason if is_same else None
+    return Ending(EndReason.CONVERGED, stored.ending["reason"]) if is_same else None
 
 
 def take_over(queue: TrialQueue, results: Iterable[tuple[Candidate, Outcome]]) -> int:

@@ -5,11 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from raytuner.build import search_engine
+from raytuner.build import JobParts, search_engine
 from raytuner.core.errors import InputError, counted
-from raytuner.frameworks.registry import job_framework
-from raytuner.job.schema import Job
-from raytuner.job.settings import JobFile
 from raytuner.report.sizing_view import Size, best_size
 
 _MOST_DOUBLINGS = 7
@@ -17,25 +14,24 @@ _SHORTEST_SEQUENCE = 256
 _USUAL_LORA_RANK = 16
 
 
-def size_of(job: Job, nodes: int) -> Size:
+def size_of(parts: JobParts, nodes: int) -> Size:
     """The global batch stays the job's. Its current layout is of one size only, and is left out."""
     try:
         with _no_warnings():
-            return best_size(search_engine(job.model_copy(update={"nodes": nodes, "current_layout": {}})))
+            return best_size(search_engine(parts.changed(nodes=nodes, current_layout={})))
     except InputError as error:
-        problem = str(error).removeprefix(f"{JobFile(job.source)}: ")
-        return Size(nodes, nodes * (job.gpus_per_node or 1), problem=problem)
+        problem = str(error).removeprefix(f"{parts.file}: ")
+        return Size(nodes, nodes * parts.ranks.per_node, problem=problem)
 
 
-def ways_to_fit(job: Job, nodes: int) -> Iterator[str]:
+def ways_to_fit(parts: JobParts, nodes: int) -> Iterator[str]:
     """Each change that by itself gives a layout which should fit on so many nodes."""
 
     def fits(model: dict[str, Any] | None = None, **keys: Any) -> bool:
-        changed = job.model_copy(update=keys | {"model_cfg": job.model_cfg.model_copy(update=model)})
-        return size_of(changed, nodes).should_fit
+        return size_of(parts.changed(model, **keys), nodes).should_fit
 
-    keys, framework = job.model_cfg, job_framework(job)
-    if more := _first([nodes * 2**n for n in range(1, _MOST_DOUBLINGS + 1)], lambda n: size_of(job, n).should_fit):
+    job, keys, framework, trainer = parts.job, parts.job.model_cfg, parts.framework, parts.space.trainer
+    if more := _first([nodes * 2**n for n in range(1, _MOST_DOUBLINGS + 1)], lambda n: size_of(parts, n).should_fit):
         yield f"more GPUs: {counted(more, 'node')}"
     for axis, name in (("use_recompute", "recompute"), ("offload", "offload")):
         may_be_added = (framework is None or axis in framework.axes) and axis not in job.custom_search_dim
@@ -46,7 +42,7 @@ def ways_to_fit(job: Job, nodes: int) -> Iterator[str]:
         yield f"LoRA: of rank {_USUAL_LORA_RANK}, for example"
     elif not keys.weight_bits and fits(lora | {"weight_bits": 4}):
         yield "LoRA with the frozen weights in 4 bits (QLoRA)"
-    if not keys.fused_loss and job.framework != "megatron" and fits({"fused_loss": True}):
+    if not keys.fused_loss and not (trainer.is_known and trainer.has_fused_kernels) and fits({"fused_loss": True}):
         yield "fused kernels and a fused loss, such as Liger's"
     lengths = [(keys.tokens_per_sample or 0) >> n for n in range(1, _MOST_DOUBLINGS + 1)]
     lengths = [length for length in lengths if length >= _SHORTEST_SEQUENCE]

@@ -34,13 +34,14 @@ class Columns:
         by_axis: dict[str, np.ndarray] = {}
         for axis in AXES:
             values = [*map(attrgetter(axis.name), candidates)]
+            if axis.name in axes.unsearched:
+                left_out = map(attrgetter(str(axis.needs) if axis.needs in axes.unsearched else axis.name), candidates)
+                values = [axes.unsearched[axis.name] if left is None else own for own, left in zip(values, left_out)]
             numbers = {value: axis.number(value) for value in set(values)}
             column = np.array([*map(numbers.__getitem__, values)], dtype=np.int64)
             if axis.needs:
                 needed = AXIS_BY_NAME[axis.needs]
                 column *= by_axis[needed.name] != needed.number(needed.neutral)
-            if axis.name in axes.always_on:
-                column |= [value is None for value in values]
             by_axis[axis.name] = column
         chunk = -(-axes.layer_count // (by_axis["pp_degree"] * by_axis["vpp_degree"]))
         counts = np.where(by_axis["recompute_layers"] > 0, np.minimum(by_axis["recompute_layers"], chunk), chunk)

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from raytuner.core.axis import Axis, GridOrder, Range, Selector, Sizes
-from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
+from raytuner.core.axis_table import AXES, AXIS_BY_NAME, INNER_AXES, OUTER_AXES, is_inert
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError
 from raytuner.job.settings import SpaceSettings
@@ -27,12 +27,9 @@ AxisValues = dict[str, tuple[Any, ...]]
 
 MAX_CANDIDATES = 1_000_000
 _MAX_STEPS = 2_000_000
-
-_FIRST_INNER = AXES.index(AXIS_BY_NAME["use_recompute"])
-OUTER_AXES, _INNER_AXES = AXES[:_FIRST_INNER], AXES[_FIRST_INNER:]
 _outer_values = attrgetter(*(axis.name for axis in OUTER_AXES))
 _pipeline_and_needs = attrgetter(
-    "pp_degree", "vpp_degree", *(axis.needs for axis in _INNER_AXES if axis.needs in [a.name for a in OUTER_AXES])
+    "pp_degree", "vpp_degree", *(axis.needs for axis in INNER_AXES if axis.needs in [a.name for a in OUTER_AXES])
 )
 _FIELDS = [field.name for field in fields(Candidate)]
 _WALKED = [*AXIS_BY_NAME, "custom", "refined"]
@@ -203,8 +200,8 @@ class Grid:
 
     def _inner_drafts(self, head: dict[str, Any], heads: int) -> list[SimpleNamespace]:
         drafts = [SimpleNamespace(**head)]
-        count = heads * self._own_count * prod(len(self._values[axis.name]) for axis in _INNER_AXES)
-        for axis in _INNER_AXES:
+        count = heads * self._own_count * prod(len(self._values[axis.name]) for axis in INNER_AXES)
+        for axis in INNER_AXES:
             count //= len(self._values[axis.name])
             drafts = [
                 SimpleNamespace(**vars(draft) | {axis.name: value})
@@ -225,7 +222,7 @@ class Grid:
         settings, axes = self._settings, self._settings.axes
         shared = Candidate(global_batch_size=settings.global_batch_size or 1, nodes=settings.cluster.nodes)
         rest = tuple(getattr(shared, name) for name in _UNWALKED)
-        inner = tuple(getattr(draft, axis.name) for axis in _INNER_AXES)
+        inner = tuple(getattr(draft, axis.name) for axis in INNER_AXES)
         ladder = _refined_ladder(axes.refined_ops, self._ladder_height(draft))
         for custom in itertools.product(*([(name, v) for v in axis.values] for name, axis in axes.custom.items())):
             for refined in reversed(ladder) if axes.is_fastest_first else ladder:

@@ -31,9 +31,16 @@ def narrowing_rules(settings: SpaceSettings, strength: int) -> list[Rule]:
     ]
 
 
+def is_selective_recompute_idle(settings: SpaceSettings) -> bool:
+    """Whether the granularity core_attn frees nothing."""
+    return bool(settings.model.stated["flash_attention"]) and settings.trainer.selectively_recomputed <= {
+        "attention_core"
+    }
+
+
 def _mild(settings: SpaceSettings, strength: int) -> list[_Narrowing]:
     tokens, fewest = settings.model.stated.get("seq_length"), _FEWEST_CONTEXT_TOKENS[strength]
-    node, has_flash_attention = settings.cluster.gpus_per_node, settings.model.stated.get("flash_attention")
+    node, is_idle = settings.cluster.gpus_per_node, is_selective_recompute_idle(settings)
     widest = max(_WIDEST_MP[strength], node)
     return [
         _Narrowing("mp_degree", f"mp is at most {widest}", lambda c: c.mp_degree <= widest),
@@ -61,7 +68,7 @@ def _mild(settings: SpaceSettings, strength: int) -> list[_Narrowing]:
         _Narrowing(
             "recompute_granularity",
             "flash attention leaves nothing to save by recomputing its core",
-            lambda c: not has_flash_attention or c.recompute_granularity != "core_attn",
+            lambda c: not is_idle or c.recompute_granularity != "core_attn",
         ),
         _Narrowing(
             "offload",

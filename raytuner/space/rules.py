@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from raytuner.core.axis_table import OUTER_AXES
 from raytuner.core.candidate import Candidate
 from raytuner.core.expressions import compile_expression, layout_variables
 from raytuner.job.settings import SpaceSettings
 from raytuner.model.description import rounded_layers
-from raytuner.space.enumeration import OUTER_AXES
 
 WHOLE_CANDIDATE = "candidate"
 
@@ -171,7 +171,7 @@ def _model_rules(settings: SpaceSettings) -> list[Rule]:
         reason = f"ep must divide num_experts = {experts}"
         rules.append(Rule("experts", reason, lambda c: experts % (c.ep_degree or 1) == 0, "ep_degree"))
     if tokens := stated.get("seq_length"):
-        always = "sequence_parallel" in settings.axes.always_on and not settings.axes.selectors["sequence_parallel"]
+        always = settings.axes.unsearched.get("sequence_parallel") and not settings.axes.selectors["sequence_parallel"]
         rules += [
             Rule(
                 "context_length",

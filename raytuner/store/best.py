@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import math
-import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from raytuner.command.builder import CommandBuilder
-from raytuner.command.placeholders import BRACES, is_placeholder
-from raytuner.command.placement import torchrun_defaults, with_launcher
-from raytuner.command.scripts import launch_script
 from raytuner.core.candidate import Candidate
 from raytuner.core.documents import parse_json, read_text
 from raytuner.core.errors import InputError
@@ -37,7 +32,6 @@ MEASURED_KEYS = (
     "warnings",
 )
 """The keys that a reused plan hands on to best.json. All others are made afresh."""
-_ALONE = {"master_addr": "127.0.0.1", "master_port": 29500, "node_rank": 0}
 
 _SCRIPT = """#!/bin/bash
 # Written by raytuner, and written again by its next run here. Edit a copy, or give sbatch your --time and --partition.
@@ -87,44 +81,6 @@ def measured_entries(history: History, winner: Standing) -> dict[str, Any]:
     if peak_mib and limits_mib and history.is_within_limit(winner):
         entries["memory_to_spare_mib"] = round(min(limits_mib) - peak_mib)
     return entries | {"measurements": winner.metrics, "longest_run_steps": winner.longest_run_steps}
-
-
-def export_command(
-    builder: CommandBuilder, candidate: Candidate, files_dir: Path, uses_paddle_launcher: bool = False
-) -> dict[str, Any]:
-    """The command for the real training. Its edited config files are written to `files_dir`."""
-    command = builder.render(candidate, is_final=True)
-    resolved = command.resolve(trial_dir=files_dir, **(_ALONE if candidate.nodes == 1 else {}))
-    for name, text in resolved.files.items():
-        replace_file(files_dir / name, text)
-    uses_paddle_launcher |= any(editor.uses_paddle_launcher for editor in builder.editors)
-    words = with_launcher(resolved.argv, candidate, builder.is_per_node, uses_paddle_launcher)
-    needed_env = {name: resolved.env[name] for name in command.framework_env}
-    # A variable that is one placeholder holds part of the layout, and nothing of the user's.
-    needed_env |= {
-        name: resolved.env[name]
-        for name, text in builder.settings.env.items()
-        if BRACES.fullmatch(text) and is_placeholder(builder.settings, text[1:-1])
-    }
-    script = launch_script(builder.settings.words, builder.cwd)
-    if builder.is_per_node and script and "torch" in (script.text or "") and not script.has("--nproc-per-node"):
-        needed_env |= torchrun_defaults(candidate)
-    assignments = [f"{name}={_quote(value)}" for name, value in needed_env.items()]
-    return {
-        "command": resolved.argv,
-        "launcher": "per_node" if builder.is_per_node else "per_rank",
-        "shell_command": " ".join([*assignments, *map(_quote, words)]),
-        "nodes": candidate.nodes,
-        "cwd": str(builder.cwd),
-        "env_names": sorted(command.env.keys() - needed_env.keys()),
-        **({"env": needed_env} if needed_env else {}),
-    }
-
-
-def _quote(word: str) -> str:
-    parts = re.split(r"\{(master_addr|master_port|node_rank)\}", word)
-    quoted = [f'"${p.upper()}"' if i % 2 else p and shlex.quote(p) for i, p in enumerate(parts)]
-    return "".join(quoted) or "''"
 
 
 def without_secrets(best: dict[str, Any], secrets: Sequence[str]) -> dict[str, Any]:

@@ -72,7 +72,7 @@ def _results_in(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator
 
 
 def _rehearsals(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str]:
-    models, own = rehearsed_models(path), model_digest(settings.model)
+    models, own = rehearsed_models(path), model_digest(settings)
     for result in table_results(path, settings, metric, Kind.REHEARSAL):
         yield result if models <= {own} else "they are of another model, or of another way to train it"
 
@@ -96,7 +96,7 @@ def _journal_results(path: Path, settings: SpaceSettings, metric: Metric) -> Ite
 
 def _measurement(entry: TrialEntry, run: RunEntry, settings: SpaceSettings, metric: Metric) -> Measurement:
     outcome, described, here = entry.outcome, run.cluster, settings.cluster
-    model = _model_of(run, settings.model)
+    model = _model_of(run, settings)
     if outcome.status not in ("ok", "oom") or outcome.fault:
         raise PassedOverError("they failed for another reason than memory")
     if here.gpu_name and (described["gpu_name"] == LOGICAL_GPU_NAME) != (here.gpu_name == LOGICAL_GPU_NAME):
@@ -123,12 +123,11 @@ def _measurement(entry: TrialEntry, run: RunEntry, settings: SpaceSettings, metr
     return measurement
 
 
-def _model_of(run: RunEntry, own: Model) -> Model:
+def _model_of(run: RunEntry, settings: SpaceSettings) -> Model:
     """A journal that does not record its model is taken at the user's word."""
+    own = settings.model
     try:
-        model = (
-            replace(model_of(ModelKeys.model_validate(run.model_cfg)), trainer=own.trainer) if run.model_cfg else own
-        )
+        model = settings.model_with(ModelKeys.model_validate(run.model_cfg)) if run.model_cfg else own
     except ValidationError:
         raise PassedOverError("their model_cfg cannot be read") from None
     if (model.layers, model.hidden, model.vocabulary) != (own.layers, own.hidden, own.vocabulary):
@@ -136,8 +135,10 @@ def _model_of(run: RunEntry, own: Model) -> Model:
     return model
 
 
-def model_digest(model: Model) -> str:
+def model_digest(settings: SpaceSettings) -> str:
     """Equal for one model that is trained in one way, whatever the batch and the sequence length."""
+    # Stored digests are of the job's own keys, without those that its command implies.
+    model = model_of(settings.model_keys)
     sizes = (model.layer_count, model.hidden, model.vocabulary, round(model.parameters))
     return "m" + digest(
         [*sizes, model.value_bytes, model.gradient_bytes, model.optimizer_bytes, model.layer_weight_bytes]

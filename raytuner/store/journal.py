@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from raytuner.core.errors import InputError
-from raytuner.results.measurement import STATUSES, Kind, Measurement
+from raytuner.results.measurement import STATUSES, Ending, EndReason, Kind, Measurement
 from raytuner.store.entries import Fingerprint, RunEntry, TrialEntry
 from raytuner.store.files import write_failure
 
@@ -29,7 +29,7 @@ class JournalContent:
     trials: list[TrialEntry] = field(default_factory=list)
     forgotten: set[int] = field(default_factory=set)
     ending: dict[str, Any] = field(default_factory=dict)
-    """Of the latest run, if it came to an end: `reason` and `best`."""
+    """Of the latest run, if it came to an end: `reason`, `end_reason` and `best`."""
 
     def apply(self, entry: dict[str, Any]) -> None:
         kind = entry["type"]
@@ -47,7 +47,9 @@ class JournalContent:
             Kind.of_role(trial.layout().role)
             self.trials.append(trial)
         elif kind == "end":
-            self.ending = entry
+            # The first journals say why they ended only in words.
+            has_converged = str(entry.get("reason")).startswith("no untried layout is likely to be")
+            self.ending = {"end_reason": EndReason.CONVERGED if has_converged else None} | entry
 
 
 _RUN = TypeAdapter(RunEntry)
@@ -109,11 +111,12 @@ class Journal:
         self._append({"type": "trial", **asdict(TrialEntry.of(measurement))})
 
     def end_run(
-        self, reason: str, best: dict[str, Any] | None, explanation: dict[str, Any] | None = None
+        self, ending: Ending, best: dict[str, Any] | None, explanation: dict[str, Any] | None = None
     ) -> dict[str, Any]:
         """Returns the entry."""
-        self._append(ending := {"type": "end", "reason": reason, "best": best, "explanation": explanation})
-        return ending
+        entry = {"type": "end", "reason": ending.message, "end_reason": ending.reason, "best": best}
+        self._append(entry := entry | {"explanation": explanation})
+        return entry
 
     def _append(self, entry: dict[str, Any]) -> None:
         line = json.dumps(entry, allow_nan=False).encode() + b"\n"

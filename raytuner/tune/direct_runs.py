@@ -11,14 +11,14 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from raytuner.command.rendered import Command
+from raytuner.command.rendered import Command, Purpose
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import RunError
 from raytuner.injected import source_of
 from raytuner.logs.formats import LogFormat
 from raytuner.node.inspection import Needs, NodeFindings, Problem, inspect_node
-from raytuner.node.orders import Orders, OrderWriter
-from raytuner.results.measurement import Outcome
+from raytuner.node.orders import NodeOrders, OrderWriter
+from raytuner.results.measurement import Outcome, StopReason
 from raytuner.store.folder import TrialFiles
 from raytuner.tune.gang import Gang, describe_fault, outcome_of_error
 from raytuner.tune.inventory import on_node
@@ -31,7 +31,7 @@ _ALL_REDUCE_LIMIT_S = 45
 
 def train(site: Site, writer: OrderWriter, candidate: Candidate, log_dir: Path) -> None:
     """Shows the output of rank 0 and of the rank that reports the metric. Raises RunError if training fails."""
-    orders = writer.orders(candidate, log_dir, is_final=True)
+    orders = writer.orders(candidate, log_dir, Purpose.TRAINING)
     files = TrialFiles()
     files.begin(str(log_dir), orders.command.files, is_final=True)
 
@@ -56,7 +56,7 @@ class LoneRank:
         self._limits, self._group = site.limits, group
         self._gang: Gang | None = None
 
-    def run(self, orders: Orders) -> tuple[Outcome, bytes, bool]:
+    def run(self, orders: NodeOrders) -> tuple[Outcome, bytes, bool]:
         """The verdict on its log, that log, and whether it ended by itself and without an error."""
         files, output = TrialFiles(), bytearray()
         gang = self._gang = self._gang or Gang(self._group)
@@ -80,10 +80,10 @@ class LoneRank:
             self._gang.disband()
         self._gang = None
 
-    def _limit_passed(self, gang: Gang) -> str | None:
+    def _limit_passed(self, gang: Gang) -> StopReason | None:
         if gang.elapsed_s > self._limits.first_trial_s:
-            return "time_limit"
-        return "stall" if gang.silent_s > self._limits.first_stall_s else None
+            return StopReason.TIME_LIMIT
+        return StopReason.STALL if gang.silent_s > self._limits.first_stall_s else None
 
 
 @contextmanager
@@ -116,7 +116,7 @@ def all_reduce_gb_s(site: Site, shape: Candidate, env: dict[str, str]) -> float:
     try:
         with tempfile.TemporaryDirectory() as folder, site.reserved(shape) as group, Gang(group) as gang:
             here = str(Path.cwd())
-            orders = Orders(
+            orders = NodeOrders(
                 command, LogFormat("bus GB/s"), folder, here, logical_gpus=site.cpu, user_env=user_environment()
             )
             gang.run(orders, lambda new: pieces.append(new.get(0, b"")), lambda: gang.elapsed_s > _ALL_REDUCE_LIMIT_S)

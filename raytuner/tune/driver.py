@@ -10,7 +10,9 @@ from typing import Any
 from ray import tune
 
 from raytuner.node.orders import OrderWriter
-from raytuner.search.trial_queue import TrialProgress, TrialQueue
+from raytuner.results.measurement import StopReason
+from raytuner.search.orders import TrialProgress
+from raytuner.search.trial_queue import TrialQueue
 from raytuner.store.folder import OutputFolder
 from raytuner.tune.connection import environment
 from raytuner.tune.layout_trial import TrialSetup, outcome_of, placed_trainable
@@ -46,10 +48,10 @@ def _quiet_ray() -> Iterator[None]:
 def run_trials(
     queue: TrialQueue, site: Site, writer: OrderWriter, folder: OutputFolder, callbacks: Sequence[Any]
 ) -> None:
-    early_stops: dict[str, str] = {}
+    early_stops: dict[str, StopReason] = {}
     searcher, scheduler = QueueSearcher(queue, early_stops), OutOfMemoryScheduler()
     if site.limits.stops_trials_early:
-        scheduler = EarlyStopScheduler(queue.engine, early_stops)
+        scheduler = EarlyStopScheduler(queue.engine, site.limits, early_stops)
     setup = TrialSetup(writer, queue.engine.space.settings, site.limits, folder.trials)
     watchdog = Watchdog(queue, site)
     queue.has_room = site.has_room

@@ -18,9 +18,9 @@ from raytuner.logs.formats import LogFormat
 from raytuner.logs.verdict import has_finished_training, judge, metric_rank
 from raytuner.node.gpus import await_free_memory, find_gpus
 from raytuner.node.node_run import NodeReport, NodeRun, free_ports
-from raytuner.node.orders import Orders
+from raytuner.node.orders import NodeOrders
 from raytuner.node.ranks import Rendezvous
-from raytuner.results.measurement import Outcome
+from raytuner.results.measurement import Outcome, StopReason
 
 _ANSWER_LIMIT_S = 120
 """A node that is silent for this long is taken for lost."""
@@ -63,12 +63,12 @@ class NodeAgent:
             free_ports(len(self._devices) + 1),
         )
 
-    def start(self, orders: Orders, meeting: Rendezvous, node_rank: int) -> None:
+    def start(self, orders: NodeOrders, meeting: Rendezvous, node_rank: int) -> None:
         self.stop()
         if not self._has_thread_limit_of_user:
             # Ray gives its workers OMP_NUM_THREADS=1, which would leave an offloaded optimizer a single thread.
             os.environ.pop("OMP_NUM_THREADS", None)
-        self._lease_ends_at = math.inf if orders.is_final else time.monotonic() + _LEASE_S
+        self._lease_ends_at = math.inf if orders.command.is_final else time.monotonic() + _LEASE_S
         self._run = NodeRun(orders, self._devices, meeting, node_rank, self._is_orphaned)
 
     def _users_variables(self) -> set[str]:
@@ -116,7 +116,7 @@ class Gang(contextlib.AbstractContextManager["Gang"]):
     def __exit__(self, *exception: object) -> None:
         self.disband()
 
-    def start(self, orders: Orders) -> Rendezvous:
+    def start(self, orders: NodeOrders) -> Rendezvous:
         answers = self._gather([agent.prepare.remote(orders.logical_gpus) for agent in self._agents])
         # The real training will have its ranks in Slurm's order, which follows the network.
         order = sorted(range(len(answers)), key=lambda index: answers[index][0])
@@ -131,7 +131,10 @@ class Gang(contextlib.AbstractContextManager["Gang"]):
         return meeting
 
     def run(
-        self, orders: Orders, keep: Callable[[dict[int, bytes]], None], is_enough: Callable[[], bool] = lambda: False
+        self,
+        orders: NodeOrders,
+        keep: Callable[[dict[int, bytes]], None],
+        is_enough: Callable[[], bool] = lambda: False,
     ) -> None:
         """For a run outside Tune. It lasts until all ranks have exited, one has failed, or it `is_enough`."""
         self.start(orders)
@@ -195,12 +198,12 @@ class Gang(contextlib.AbstractContextManager["Gang"]):
     def _findings(self) -> dict[int, Findings]:
         return {rank: found for report in self._reports for rank, found in report.findings.items()}
 
-    def outcome(self, stopped: str | None = None) -> Outcome:
+    def outcome(self, stopped: StopReason | None = None) -> Outcome:
         """The verdict if the trial ended now."""
         if fault := next((report.fault for report in self._reports if report.fault), None):
             return Outcome("error", cause=fault, fault=True, duration_s=self.elapsed_s)
         if wrong_ranks := next((report.wrong_ranks for report in self._reports if report.wrong_ranks), None):
-            return Outcome("error", cause=wrong_ranks, duration_s=self.elapsed_s)
+            return Outcome("error", cause=wrong_ranks, stopped=StopReason.WRONG_RANKS, duration_s=self.elapsed_s)
         outcome = replace(
             judge(self._findings, self._exit_codes, self._log_format, stopped), duration_s=round(self.elapsed_s, 3)
         )

@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,18 @@ from ray import tune
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytuner.build import check_launchable, command_builder, job_space, log_format, rule_book, with_gpus_detected
+from raytuner.build import JobParts
 from raytuner.core.candidate import Candidate, safe_name
 from raytuner.core.errors import InputError
 from raytuner.job.schema import Job
 from raytuner.job.settings import Limits, SpaceSettings
-from raytuner.job.splitting import limits_of, without_sampler
+from raytuner.job.splitting import require_job, without_sampler
 from raytuner.node.orders import OrderWriter
-from raytuner.results.measurement import Outcome
+from raytuner.preflight import check_launchable
+from raytuner.results.measurement import Outcome, StopReason
 from raytuner.search.early_stop import has_run_long_enough
-from raytuner.space.given_layouts import candidate_from_values
-from raytuner.space.rules import RuleBook, broken_rules
+from raytuner.search.orders import TrialOrders
+from raytuner.space.rules import broken_rules
 from raytuner.store.folder import TrialFiles
 from raytuner.tune.gang import Gang, outcome_of_error
 from raytuner.tune.private_ray import user_environment
@@ -49,7 +49,7 @@ class TrialSetup:
     space: SpaceSettings
     limits: Limits
     trials_dir: Path
-    rules: Callable[[], RuleBook] | None = None
+    parts: JobParts | None = None
     """To check the layouts of a searcher other than ours, which may suggest any mix of values."""
 
 
@@ -65,10 +65,8 @@ class LayoutTrial(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.halt()
-        # LayoutSearcher adds "trial". Any other searcher gives the axes alone, perhaps an invalid mix.
-        self._details = new_config.get("trial") or {}
-        self._axes = {name: value for name, value in new_config.items() if name != "trial"}
-        self._folder = self._setup.trials_dir / safe_name(self._details.get("name") or self.trial_id)
+        self._orders = TrialOrders.from_config(new_config, self._setup.space, self._setup.limits)
+        self._folder = self._setup.trials_dir / safe_name(self._orders.trial.name or self.trial_id)
         self._reported_oom = False
         self._last_write: Any = None
         return True
@@ -107,15 +105,13 @@ class LayoutTrial(tune.Trainable):
     def _advance(self) -> tuple[Outcome, bool]:
         setup = self._setup
         if not self._is_running:
-            # The job does not know a batch size that was probed.
-            batch = self._details.get("global_batch_size", setup.space.global_batch_size)
-            candidate = candidate_from_values(setup.space, {"global_batch_size": batch} | self._axes)
-            if not self._details and setup.rules and (broken := broken_rules(setup.rules().all, candidate)):
+            rules = setup.parts.rules.all if setup.parts and not self._orders.is_from_the_queue else ()
+            if broken := broken_rules(rules, self._orders.trial.layout):
                 return Outcome("error", cause=f"not launched; rule {broken[0].name}: {broken[0].reason}"), True
-            self._start(candidate)
+            self._start()
         gang = self._gang
         assert gang is not None
-        limit_s = self._details.get("time_limit_s") or setup.limits.trial_s
+        limit_s = self._orders.time_limit_s
         self._save_output(gang.poll(min(_REPORT_INTERVAL_S, max(limit_s - gang.elapsed_s, 0))))
         stopped = None
         # Reaching this point after an out-of-memory report means that no scheduler acted on it.
@@ -129,22 +125,22 @@ class LayoutTrial(tune.Trainable):
         ray.get(self._last_write, timeout=_WRITE_LIMIT_S)
         return gang.outcome(stopped), True
 
-    def _reason_to_end(self, gang: Gang, so_far: Outcome, limit_s: float) -> str | None:
+    def _reason_to_end(self, gang: Gang, so_far: Outcome, limit_s: float) -> StopReason | None:
         """The limits that hold under any scheduler."""
-        stall_s, long_run_steps = self._setup.limits.stall_s, self._details.get("long_run_steps")
+        stall_s, long_run_steps = self._setup.limits.stall_s, self._orders.long_run_steps
         if gang.silent_s > min(stall_s, _EXIT_LIMIT_S) and gang.has_finished_training:
-            return "hung_at_exit"
-        if gang.silent_s > (stall_s if so_far.readings else self._details.get("start_stall_s", stall_s)):
-            return "stall"
+            return StopReason.HUNG_AT_EXIT
+        if gang.silent_s > (stall_s if so_far.readings else self._orders.start_stall_s):
+            return StopReason.STALL
         if gang.elapsed_s >= limit_s:
-            return "time_limit"
+            return StopReason.TIME_LIMIT
         if gang.is_hopeless:
-            return "not_finite"
-        return "enough" if long_run_steps and has_run_long_enough(so_far, long_run_steps) else None
+            return StopReason.NOT_FINITE
+        return StopReason.ENOUGH if long_run_steps and has_run_long_enough(so_far, long_run_steps) else None
 
-    def _start(self, candidate: Candidate) -> None:
-        orders = self._setup.writer.orders(candidate, self._folder, steps=self._details.get("long_run_steps"))
-        orders = replace(orders, log_format=replace(orders.log_format, time_unit=self._details.get("time_unit")))
+    def _start(self) -> None:
+        orders = self._setup.writer.orders(self._orders.trial.layout, self._folder, steps=self._orders.long_run_steps)
+        orders = replace(orders, log_format=replace(orders.log_format, time_unit=self._orders.time_unit))
         files, folder = self._files, str(self._folder)
         self._gang = self._gang or Gang(ray.util.get_current_placement_group())
         ray.get(files.begin.remote(folder, orders.command.files), timeout=_WRITE_LIMIT_S)
@@ -165,11 +161,10 @@ def trainable(job: Job, trials_dir: str | os.PathLike[str], cpu: bool = False) -
     """
     if not ray.is_initialized():
         raise InputError("start Ray first, with raytuner.tune.local_ray() or ray.init(address=...)")
-    job = without_sampler(with_gpus_detected(job))
-    check_launchable(job)
-    writer = OrderWriter(command_builder(job, for_launch=True), log_format(job), cpu, user_environment())
-    space = job_space(job)
-    setup = TrialSetup(writer, space, limits_of(job), Path(trials_dir).absolute(), partial(rule_book, job, space))
+    parts = JobParts(without_sampler(require_job(job))).with_gpus_detected()
+    check_launchable(parts)
+    writer = OrderWriter(parts.builder, parts.log_format, cpu, user_environment())
+    setup = TrialSetup(writer, parts.space, parts.limits, Path(trials_dir).absolute(), parts)
     return placed_trainable(setup, Placement())
 
 
@@ -178,14 +173,15 @@ def placed_trainable(setup: TrialSetup, placement: Placement) -> Any:
     files = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy=here)(TrialFiles).remote()
 
     def resources(config: dict[str, Any]) -> Any:
-        candidate = candidate_from_values(setup.space, config)
-        if "trial" not in config:
+        orders = TrialOrders.from_config(config, setup.space, setup.limits)
+        candidate = orders.trial.layout
+        if not orders.is_from_the_queue:
             candidate = Candidate(dp_degree=setup.space.cluster.gpus, nodes=setup.space.cluster.nodes)
         bundles = placement.bundles(candidate)
         # After a fault the trial should be placed afresh. Tune reuses an actor only for an equal request, so we ask
         # for one byte of memory for each fault so far.
-        if faults := config.get("trial", {}).get("faults_so_far"):
-            bundles[0]["memory"] = faults
+        if orders.faults_so_far:
+            bundles[0]["memory"] = orders.faults_so_far
         # An empty first bundle puts the Trainable on the first GPU node, instead of on a node of its own.
         return tune.PlacementGroupFactory([{}, *bundles], **placement.options(candidate))
 

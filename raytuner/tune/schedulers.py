@@ -5,11 +5,12 @@ from typing import Any
 
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
-from raytuner.api import Search, engine_of
-from raytuner.results.measurement import Kind, Trial, measure
+from raytuner.api import Search, engine_of, parts_of
+from raytuner.job.settings import Limits
+from raytuner.results.measurement import StopReason, measure
 from raytuner.search.early_stop import reason_to_stop
 from raytuner.search.engine import SearchEngine
-from raytuner.space.given_layouts import candidate_from_values
+from raytuner.search.orders import TrialOrders
 from raytuner.tune.layout_trial import outcome_of
 
 _SHORTEST_MEASUREMENT_S = 2.0
@@ -35,10 +36,10 @@ class OutOfMemoryScheduler(FIFOScheduler):
 
 
 class EarlyStopScheduler(OutOfMemoryScheduler):
-    def __init__(self, engine: SearchEngine, early_stops: dict[str, str]) -> None:
+    def __init__(self, engine: SearchEngine, limits: Limits, early_stops: dict[str, StopReason]) -> None:
         """For each trial that it ends early, it writes the reason to `early_stops` under Tune's id of the trial."""
         super().__init__()
-        self._engine, self._early_stops = engine, early_stops
+        self._engine, self._limits, self._early_stops = engine, limits, early_stops
         self._first_reading_at: dict[str, float] = {}
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
@@ -47,17 +48,15 @@ class EarlyStopScheduler(OutOfMemoryScheduler):
             return self._stop(trial)
         return super().on_trial_result(tune_controller, trial, result)
 
-    def _reason_to_stop(self, trial: Any, result: dict[str, Any]) -> str | None:
+    def _reason_to_stop(self, trial: Any, result: dict[str, Any]) -> StopReason | None:
         measured_s = time.monotonic() - self._first_reading_at.setdefault(trial.trial_id, time.monotonic())
-        if measured_s < _SHORTEST_MEASUREMENT_S or trial.config.get("trial", {}).get("long_run_steps"):
+        history = self._engine.history
+        orders = TrialOrders.from_config(trial.config, self._engine.space.settings, self._limits)
+        if measured_s < _SHORTEST_MEASUREMENT_S or orders.long_run_steps:
             return None
-        history, settings = self._engine.history, self._engine.space.settings
-        layout = candidate_from_values(settings, trial.config)
-        so_far = measure(
-            Trial(layout, settings.model, settings.cluster, Kind.SEARCH), outcome_of(result), history.objective.metric
-        )
+        so_far = measure(orders.trial, outcome_of(result), history.objective.metric)
         # Probes and replicas differ in size, so their metrics cannot be compared as they are.
-        best = history.best() if layout.role == "layout" else None
+        best = history.best() if so_far.layout.role == "layout" else None
         return reason_to_stop(so_far, best, history.objective)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -69,4 +68,4 @@ class ShortTrialScheduler(EarlyStopScheduler):
     """Also stops a trial as soon as its place in the search's ranking is clear. Its reading is kept."""
 
     def __init__(self, search: Search) -> None:
-        super().__init__(engine_of(search), {})
+        super().__init__(engine_of(search), parts_of(search).limits, {})

@@ -8,14 +8,14 @@ from ray import tune
 from ray.tune.search import Searcher
 from ray.tune.search.sample import Categorical, Domain
 
-from raytuner.api import Search, engine_of
-from raytuner.build import search_engine, with_gpus_detected
+from raytuner.api import Search, engine_of, parts_of
+from raytuner.build import JobParts, search_engine
 from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER
 from raytuner.core.errors import InputError
 from raytuner.job.schema import Job
-from raytuner.job.splitting import limits_of
-from raytuner.results.measurement import Outcome
-from raytuner.search.trial_queue import Attempt, TrialQueue
+from raytuner.results.measurement import Outcome, StopReason
+from raytuner.search.orders import TrialOrders
+from raytuner.search.trial_queue import TrialQueue
 from raytuner.space.enumeration import axis_values
 from raytuner.space.space import Space
 from raytuner.tune.layout_trial import outcome_of
@@ -24,11 +24,10 @@ from raytuner.tune.layout_trial import outcome_of
 class QueueSearcher(Searcher):
     """Suggests a trial queue's attempts to Tune, and hands the queue their outcomes."""
 
-    def __init__(self, queue: TrialQueue, early_stops: Mapping[str, str]) -> None:
+    def __init__(self, queue: TrialQueue, early_stops: Mapping[str, StopReason]) -> None:
         """`early_stops` is filled by the scheduler: for a Tune trial's id, why it was ended."""
         self._queue, self._early_stops = queue, early_stops
-        self._attempts: dict[str, Attempt] = {}
-        self._faults = 0
+        self._attempts: dict[str, TrialOrders] = {}
         self._searched: list[str] = []
         super().__init__(metric="metric", mode="max" if queue.engine.history.objective.metric.maximize else "min")
 
@@ -43,19 +42,10 @@ class QueueSearcher(Searcher):
             return None if self._queue.running else str(Searcher.FINISHED)
         self._attempts[trial_id] = attempt
         layout = attempt.trial.layout
-        details = {
-            "name": attempt.trial.name,
-            "time_limit_s": attempt.time_limit_s,
-            "start_stall_s": attempt.start_stall_s,
-            "long_run_steps": attempt.long_run_steps,
-            "global_batch_size": layout.global_batch_size,
-            "faults_so_far": self._faults,
-            "time_unit": self._queue.time_unit,
-        }
         # Every key of param_space needs a value, or the trial would get the tune.choice object in its place.
         # A batch-size probe lacks some keys of the later layouts, and they lack one of its own.
         others = {name: getattr(layout, name, None) for name in self._searched}
-        return others | layout.as_dict() | {"trial": details}
+        return others | attempt.as_config()
 
     def on_trial_complete(self, trial_id: str, result: Mapping[str, Any] | None = None, error: bool = False) -> None:
         if (attempt := self._attempts.pop(trial_id, None)) is None:
@@ -64,7 +54,6 @@ class QueueSearcher(Searcher):
             outcome = Outcome("error", cause="the trial's Ray worker or its node died", fault=True)
         else:
             outcome = outcome_of({**result, "stopped": self._early_stops.get(trial_id, result["stopped"])})
-        self._faults += outcome.fault
         try:
             self._queue.complete(attempt, outcome)
         except Exception as failure:
@@ -85,7 +74,7 @@ class LayoutSearcher(QueueSearcher):
 
     def __init__(self, search: Search) -> None:
         self._search = search
-        super().__init__(TrialQueue(engine_of(search), limits_of(search.job)), {})
+        super().__init__(TrialQueue(engine_of(search), parts_of(search).limits), {})
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
         axes = self._search.candidates[0].as_dict()
@@ -108,7 +97,7 @@ def param_space(job: Job) -> dict[str, Any]:
     Not every mix of them is valid. `LayoutSearcher` draws only the valid ones; under another searcher
     the trainable turns an invalid mix down without launching it.
     """
-    return _choices(search_engine(with_gpus_detected(job)).space.values_by_axis)
+    return _choices(search_engine(JobParts(job).with_gpus_detected()).space.values_by_axis)
 
 
 def live_param_space(space: Space) -> dict[str, Any]:

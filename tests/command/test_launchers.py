@@ -5,9 +5,8 @@ import shlex
 import pytest
 
 from raytuner import Candidate, InputError
-from raytuner.build import command_builder
-from raytuner.store.best import export_command
-from tests.support import make_job
+from raytuner.session.best_command import export_command
+from tests.support import launchable_builder, make_job
 
 ALONE = "--node_rank=0 --master_addr=127.0.0.1 --master_port=29500"
 BY_VARIABLES = "NPROC_PER_NODE=2 NNODES=1 NODE_RANK=0 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
@@ -32,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def builder_for(command, **keys):
-    return command_builder(make_job(command=command, nodes=1, gpus_per_node=2, **keys), for_launch=True)
+    return launchable_builder(make_job(command=command, nodes=1, gpus_per_node=2, **keys))
 
 
 @pytest.mark.parametrize(

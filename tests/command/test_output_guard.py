@@ -4,8 +4,8 @@ import pytest
 
 import raytuner
 from raytuner import Candidate
-from raytuner.build import command_builder
-from tests.support import make_job
+from raytuner.command.rendered import Purpose
+from tests.support import launchable_builder, make_job
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +20,11 @@ def project(tmp_path, monkeypatch):
 
 def commands(command, **keys):
     """A trial's command line, the real training's, and the warnings."""
-    builder = command_builder(make_job(command=command, **keys), for_launch=True)
-    lines = [" ".join(builder.render(Candidate(), final).resolve(trial_dir="/t").argv) for final in (False, True)]
+    builder = launchable_builder(make_job(command=command, **keys))
+    lines = [
+        " ".join(builder.render(Candidate(), Purpose.TRAINING if final else Purpose.TRIAL).resolve(trial_dir="/t").argv)
+        for final in (False, True)
+    ]
     return *lines, " ".join(builder.warnings)
 
 

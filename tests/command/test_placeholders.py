@@ -1,7 +1,7 @@
 import pytest
 
 from raytuner import Candidate, InputError
-from raytuner.build import command_builder
+from raytuner.build import JobParts
 from tests.support import make_job
 
 LAYOUT = Candidate(dp_degree=4, micro_batch_size=2, global_batch_size=64)
@@ -11,14 +11,14 @@ def test_arithmetic_is_filled_in_and_its_axes_count_as_passed():
     command = (
         "t --accumulate={gradient_accumulation_steps * dp_degree} {mbs * seq_length / 2} '{\"a\": 1}' {a * b} {1,2}"
     )
-    builder = command_builder(make_job({"seq_length": 128}, command=command, trial_args="{trial_steps + 1}"))
+    builder = JobParts(make_job({"seq_length": 128}, command=command, trial_args="{trial_steps + 1}")).builder
     assert builder.render(LAYOUT).argv == ["t", "--accumulate=32", "128", '{"a": 1}', "{a * b}", "{1,2}", "21"]
     assert {"dp_degree", "micro_batch_size"} <= builder.passed_names and builder.warnings == []
 
 
 def test_arithmetic_that_is_not_allowed_is_refused_before_any_trial():
     with pytest.raises(InputError, match=r"placeholder 'dp_degree << 2'.*not allowed"):
-        command_builder(make_job(command="t {dp_degree << 2}"))
+        _ = JobParts(make_job(command="t {dp_degree << 2}")).builder
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_arithmetic_that_is_not_allowed_is_refused_before_any_trial():
     ],
 )
 def test_a_near_miss_gets_a_warning_with_the_right_name(slip):
-    (warning,) = command_builder(make_job(command=["t", slip])).warnings
+    (warning,) = JobParts(make_job(command=["t", slip])).builder.warnings
     assert "mp_degree" in warning.partition("did you mean")[2]
 
 
@@ -51,5 +51,5 @@ def test_a_near_miss_gets_a_warning_with_the_right_name(slip):
     ],
 )
 def test_other_slips(keys, message):
-    (warning,) = command_builder(make_job(**{"command": "t"} | keys)).warnings
+    (warning,) = JobParts(make_job(**{"command": "t"} | keys)).builder.warnings
     assert message in warning

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from raytuner import Candidate, Search
+from raytuner.build import JobParts
 from raytuner.estimate.hardware import hardware_of
 from raytuner.estimate.physics import Physics
-from raytuner.job.splitting import cluster_of, metric_of, space_settings
+from raytuner.job.splitting import cluster_of
 from raytuner.model.description import Layers
 from raytuner.space.columns import Columns
 from tests.support import make_job
@@ -137,12 +138,13 @@ def test_gpus_are_known_by_their_drivers_names(name, tflops, gib):
 def test_units_are_read_from_the_metrics_name(name, value):
     job = make_job(metric_cfg={"name": name})
     assert (
-        metric_of(job).at_one_second(Candidate(dp_degree=8, global_batch_size=16), space_settings(job).model) == value
+        JobParts(job).metric.at_one_second(Candidate(dp_degree=8, global_batch_size=16), JobParts(job).space.model)
+        == value
     )
 
 
 def test_a_model_of_unlike_layers_is_the_sum_of_its_blocks():
-    settings = space_settings(make_job({"num_layers": 4, "vocab_size": 1}))
+    settings = JobParts(make_job({"num_layers": 4, "vocab_size": 1})).space
     attention, dense = settings.model.layers[0].blocks
     experts = replace(dense, experts=8, active_experts=2)
     model = replace(settings.model, layers=(Layers(1, (attention, dense)), Layers(3, (attention, experts))))
@@ -189,4 +191,4 @@ def test_mfu_follows_narayanans_count_of_the_work():
     [("tokens/s/gpu", True), ("tokens/sec/GPU", True), ("tokens per second per GPU", True), ("s/it", False)],
 )
 def test_a_rate_per_gpu_is_maximized(name, is_rate):
-    assert metric_of(make_job(metric_cfg={"name": name})).maximize == is_rate
+    assert JobParts(make_job(metric_cfg={"name": name})).metric.maximize == is_rate

@@ -8,7 +8,8 @@ import pytest
 
 import raytuner
 from raytuner import Candidate
-from raytuner.build import command_builder
+from raytuner.build import JobParts
+from raytuner.command.rendered import Purpose
 from raytuner.rehearse.injection import RankReport
 from raytuner.rehearse.results import Venue, judge_layout, judge_rank
 from raytuner.results.measurement import Outcome
@@ -105,8 +106,8 @@ def test_a_rehearsal_has_the_layouts_settings_but_one_rank(tmp_path):
     (tmp_path / "ds.json").write_text("{}")
     job = job_for("deepspeed", f"deepspeed t.py --deepspeed_config {tmp_path}/ds.json", nodes=4)
     layout = Candidate(sharding_degree=32, sharding_stage=3, nodes=4, global_batch_size=64)
-    command = command_builder(job).render(layout, is_rehearsal=True)
+    command = JobParts(job).builder.render(layout, Purpose.REHEARSAL)
     assert "--no_ssh" not in command.argv and json.loads(command.files["ds.json"])["train_batch_size"] == 64
     job = job_for("megatron", "torchrun --nnodes 4 --nproc-per-node 8 p.py --save out", nodes=4)
-    words = command_builder(job).render(layout, is_rehearsal=True).argv
+    words = JobParts(job).builder.render(layout, Purpose.REHEARSAL).argv
     assert {"--nnodes=1", "--nproc_per_node=1", "--fake-process-group"} <= {*words} and "out" not in words

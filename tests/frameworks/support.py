@@ -4,7 +4,8 @@ import json
 
 import raytuner
 from raytuner import Candidate
-from raytuner.build import command_builder
+from raytuner.command.rendered import Purpose
+from tests.support import launchable_builder
 
 MODEL = {"num_layers": 8, "num_attention_heads": 16, "seq_length": 1024, "global_batch_size": 32}
 
@@ -16,7 +17,11 @@ def job_for(framework, command="python train.py", model=None, **keys):
 
 def render(job, is_final=False, **axes):
     candidate = Candidate(**{"global_batch_size": 32} | axes)
-    return command_builder(job, for_launch=True).render(candidate, is_final).resolve(trial_dir="/t")
+    return (
+        launchable_builder(job)
+        .render(candidate, Purpose.TRAINING if is_final else Purpose.TRIAL)
+        .resolve(trial_dir="/t")
+    )
 
 
 def line(command):

@@ -6,16 +6,18 @@ import shlex
 import pytest
 
 from raytuner import Candidate, InputError
-from raytuner.build import command_builder
+from raytuner.build import JobParts
+from raytuner.session.best_command import export_command
 from raytuner.session.fingerprint import job_fingerprint
-from raytuner.store.best import export_command
 from tests.frameworks.support import job_for, keys_of, line, render
+from tests.support import launchable_builder
 
 TITAN = "python -m torchtitan.train --module my.recipes --config big"
 
 
 def exported(job, folder, **axes):
-    return export_command(command_builder(job), Candidate(global_batch_size=32, **axes), folder / "best")
+    parts, layout = JobParts(job), Candidate(global_batch_size=32, **axes)
+    return export_command(parts.builder, layout, folder / "best", parts.framework.uses_paddle_launcher)
 
 
 def test_megatron_replaces_each_spelling_and_drops_what_conflicts():
@@ -119,7 +121,7 @@ def test_torchtitan_gets_a_recipe_on_the_python_path(folder):
     assert trial.argv[3:] == ["--module", "raytuner_recipe", "--config", "trial", "--output-dir", "/t/output"]
     source = trial.files["raytuner_recipe.py"]
     compile(source, "recipe", "exec")
-    assert "import_module('my.recipes'), 'big'" in source and "'num_pp_microbatches': 8" in source
+    assert "'module': 'my.recipes'" in source and "'num_pp_microbatches': 8" in source
     best = exported(job, folder, dp_degree=8)["shell_command"]
     assert best.startswith(f"PYTHONPATH={folder}/best:/mine torchrun") and "--resume-step 5" in best
 
@@ -183,11 +185,11 @@ def test_only_the_exported_deepspeed_launcher_is_told_the_gpu_count(folder):
 )
 def test_a_command_that_cannot_be_tuned_is_refused_at_once(framework, command, message, folder):
     with pytest.raises(InputError, match=message):
-        command_builder(job_for(framework, command), for_launch=True)
+        launchable_builder(job_for(framework, command))
 
 
 def test_a_plan_only_warns_of_a_missing_file():
-    (warning,) = command_builder(job_for("deepspeed", "python t.py --deepspeed_config gone.json")).warnings
+    (warning,) = JobParts(job_for("deepspeed", "python t.py --deepspeed_config gone.json")).builder.warnings
     assert "gone.json" in warning
 
 
@@ -195,7 +197,7 @@ def test_results_do_not_outlive_the_framework_or_its_files(folder):
     def fingerprint(framework, **keys):
         keys["metric_cfg"] = {"name": "x", "OptimizationDirection": "Maximize"}
         job = job_for(framework, "python t.py --ds_config ds_config.json", **keys)
-        return str(job_fingerprint(job, command_builder(job)))
+        return str(job_fingerprint(job, JobParts(job).builder))
 
     seen = [*map(fingerprint, (None, "megatron", "deepspeed")), fingerprint("megatron", uneven_pipeline=True)]
     (folder / "ds_config.json").write_text("{}")

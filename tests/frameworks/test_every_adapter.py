@@ -9,13 +9,14 @@ from dataclasses import replace
 import pytest
 
 import raytuner
-from raytuner.build import command_builder, log_format
+from raytuner.build import JobParts
+from raytuner.command.rendered import Purpose
 from raytuner.command.visibility import unseen_axes
 from raytuner.core.candidate import identity
 from raytuner.frameworks import BUILT_IN, find_framework
 from raytuner.node.orders import OrderWriter
 from tests.frameworks.support import job_for, render
-from tests.support import ROOT
+from tests.support import ROOT, launchable_builder
 
 each_framework = pytest.mark.parametrize("name", BUILT_IN)
 
@@ -30,7 +31,7 @@ def full_job(name, **keys):
 def test_its_axes_all_vary_and_reach_the_trainer_without_a_warning(name, folder, caplog):
     job = full_job(name)
     candidates = raytuner.Search(job).candidates
-    builder = command_builder(job, for_launch=True)
+    builder = launchable_builder(job)
     for axis in find_framework(name).axes:
         assert len({getattr(c, axis) for c in candidates}) > 1, axis
     assert job.metric_cfg.name and job.metric_cfg.OptimizationDirection
@@ -41,8 +42,10 @@ def test_its_axes_all_vary_and_reach_the_trainer_without_a_warning(name, folder,
 @pytest.mark.parametrize("is_final", [False, True])
 def test_different_layouts_get_different_commands(name, is_final, folder):
     job = full_job(name)
-    builder, candidates = command_builder(job), raytuner.Search(job).candidates
-    commands = {identity(c): repr(builder.render(c, is_final)) for c in candidates}
+    builder, candidates = JobParts(job).builder, raytuner.Search(job).candidates
+    commands = {
+        identity(c): repr(builder.render(c, Purpose.TRAINING if is_final else Purpose.TRIAL)) for c in candidates
+    }
     assert len(set(commands.values())) == len(candidates)
 
 
@@ -58,9 +61,9 @@ def test_a_trial_leaves_the_users_files_alone_and_differs_from_the_real_run(name
 @each_framework
 def test_a_command_renders_on_a_node_that_lacks_the_users_files(name, folder):
     job = full_job(name)
-    writer = OrderWriter(command_builder(job, for_launch=True), log_format(job), logical_gpus=True, user_env=None)
+    writer = OrderWriter(launchable_builder(job), JobParts(job).log_format, logical_gpus=True, user_env=None)
     sample = random.Random(0).sample(raytuner.Search(job).candidates, 5)
-    expected = [command_builder(job).render(c).resolve(trial_dir="/t").files for c in sample]
+    expected = [JobParts(job).builder.render(c).resolve(trial_dir="/t").files for c in sample]
     for path in folder.iterdir():
         path.unlink()
     launches = [pickle.loads(pickle.dumps(writer)).orders(c, "/t") for c in sample]
@@ -91,4 +94,4 @@ def test_finding_them_imports_no_trainer():
 def test_the_examples_plan(path, caplog):
     job = raytuner.load_job(path)
     assert len(raytuner.Search(job).candidates) > 1
-    assert (command_builder(job, for_launch=True).warnings, caplog.messages) == ([], [])
+    assert (launchable_builder(job).warnings, caplog.messages) == ([], [])

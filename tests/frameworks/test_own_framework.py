@@ -7,7 +7,7 @@ import pytest
 
 import raytuner
 from raytuner import InputError
-from raytuner.build import command_builder
+from raytuner.build import JobParts
 from raytuner.frameworks import find_framework
 from raytuner.session.fingerprint import job_fingerprint
 from tests.frameworks.support import MODEL, job_for, line, render, values_of
@@ -24,9 +24,9 @@ def test_a_file_beside_the_job(folder):
     job = raytuner.load_job("jobs/job.json", {"gpus_per_node": 8})
     assert (job.metric_cfg.name, values_of(job, "mp_degree")) == ("tokens/s", {1, 2, 4})
     assert line(render(job, mp_degree=2, dp_degree=4)) == " python t.py --tp 2 --batch 1 --accumulate 8 --steps 20 "
-    before = job_fingerprint(job, command_builder(job))
+    before = job_fingerprint(job, JobParts(job).builder)
     (folder / "jobs/mine.py").write_text(SOURCE.replace("<= 4", "<= 2"))
-    assert job_fingerprint(job, command_builder(job)) != before
+    assert job_fingerprint(job, JobParts(job).builder) != before
 
 
 def test_a_module_and_an_entry_point(folder, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from raytuner import InputError, Search
-from raytuner.build import command_builder
+from raytuner.build import JobParts
 from tests.frameworks.support import job_for, values_of
 
 DP_MP = {"dp_degree": "auto", "mp_degree": "auto"}
@@ -113,4 +113,4 @@ def test_the_users_keys_win_over_the_defaults():
 
 def test_megatron_cannot_probe_the_batch_by_step_time():
     with pytest.raises(InputError, match="cannot compare batch sizes"):
-        command_builder(job_for("megatron", model={"global_batch_size": "auto"}))
+        _ = JobParts(job_for("megatron", model={"global_batch_size": "auto"})).builder

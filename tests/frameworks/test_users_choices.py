@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from raytuner import Candidate, InputError, load_job
-from raytuner.build import command_builder, log_format
+from raytuner.build import JobParts
 from raytuner.core.documents import parse_yaml
 from raytuner.node.orders import OrderWriter
 from tests.frameworks.support import job_for, keys_of, line, render, values_of
@@ -178,7 +178,7 @@ STAGE_1 = {"sharding_degree": 4, "sharding_stage": 1, "mp_degree": 2}
     ],
 )
 def test_a_winner_that_does_not_suit_the_checkpoints_gets_a_warning(framework, flags, layout, message):
-    editors = command_builder(job_for(framework, f"python t.py {flags}")).editors
+    editors = JobParts(job_for(framework, f"python t.py {flags}")).builder.editors
     cautions = [each for editor in editors for each in editor.cautions(replace(Candidate(), **layout))]
     assert [message in each for each in cautions] == [True] * bool(message)
 
@@ -203,7 +203,7 @@ def test_the_installed_release_decides_on_the_warning_and_on_fsdps_flag(folder, 
     (folder / "env/bin").mkdir()
     (folder / "env/bin/python").touch(0o700)
     job = job_for("huggingface", "env/bin/python t.py")
-    assert ["4.46.3 is older than 4.51" in each for each in command_builder(job).warnings] == [True] * is_old
+    assert ["4.46.3 is older than 4.51" in each for each in JobParts(job).builder.warnings] == [True] * is_old
     assert fsdp in line(render(job, **STAGE_2))
 
 
@@ -214,5 +214,5 @@ def test_the_installed_release_decides_on_the_warning_and_on_fsdps_flag(folder, 
 def test_the_trainers_ranks_join_on_logical_gpus(tmp_path, flags, on_cpu, value):
     keys = {"framework": "huggingface", "command": f"torchrun train.py {flags}", "model_cfg": {"num_layers": 1}}
     job = load_job(keys)
-    writer = OrderWriter(command_builder(job), log_format(job), on_cpu, None)
+    writer = OrderWriter(JobParts(job).builder, JobParts(job).log_format, on_cpu, None)
     assert writer.orders(Candidate(), tmp_path).command.env.get("ACCELERATE_USE_CPU") == value

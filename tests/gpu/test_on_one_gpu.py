@@ -9,13 +9,13 @@ import pytest
 
 import raytuner
 from raytuner import Candidate
-from raytuner.build import command_builder, log_format
-from raytuner.command.rendered import Command
+from raytuner.build import JobParts
+from raytuner.command.rendered import Command, Purpose
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.verdict import judge
 from raytuner.node.gpus import find_gpus, visible_devices
 from raytuner.node.node_run import NodeRun, free_ports
-from raytuner.node.orders import Orders
+from raytuner.node.orders import NodeOrders
 from raytuner.node.ranks import Rendezvous
 from raytuner.rehearse.injection import furthest_report, injected
 from tests.support import ROOT, is_alive, wait_until
@@ -46,7 +46,10 @@ EXAMPLE = ROOT / "examples/llama"
 class Launch:
     def __init__(self, command, folder, on_cpu, reading=LogFormat("tokens_per_second")):  # noqa: B008
         command = replace(command, files=command.resolve(trial_dir=folder).files)
-        orders, (port, other) = Orders(command, reading, str(folder), str(EXAMPLE), logical_gpus=on_cpu), free_ports(2)
+        orders, (port, other) = (
+            NodeOrders(command, reading, str(folder), str(EXAMPLE), logical_gpus=on_cpu),
+            free_ports(2),
+        )
         self._run = NodeRun(orders, visible_devices()[:1] or ["0"], Rendezvous(["127.0.0.1"], port, [[other]]), 0)
         self._reading, self.output = reading, ""
 
@@ -98,7 +101,7 @@ def example_job(on_cpu, *flags, **keys):
 
 
 def trained(job, layout, folder, on_cpu):
-    launch = Launch(command_builder(job).render(layout), folder, on_cpu, log_format(job)).to_its_end()
+    launch = Launch(JobParts(job).builder.render(layout), folder, on_cpu, JobParts(job).log_format).to_its_end()
     assert launch.outcome.status == "ok", launch.output
     return launch
 
@@ -130,9 +133,9 @@ def test_a_real_out_of_memory_is_seen_while_the_trainer_still_hangs(tmp_path, on
 
 def test_the_example_trainer_runs_in_a_process_group(tmp_path, on_cpu):
     job = example_job(on_cpu)
-    command = command_builder(job).render(Candidate(micro_batch_size=8, use_recompute=False, global_batch_size=8))
+    command = JobParts(job).builder.render(Candidate(micro_batch_size=8, use_recompute=False, global_batch_size=8))
     command = replace(command, argv=[sys.executable, "-c", WITH_A_PROCESS_GROUP, *command.argv[2:]])
-    launch = Launch(command, tmp_path, on_cpu, log_format(job)).to_its_end()
+    launch = Launch(command, tmp_path, on_cpu, JobParts(job).log_format).to_its_end()
     assert launch.outcome.status == "ok", launch.output
 
 
@@ -155,7 +158,7 @@ def test_the_estimate_and_a_rehearsal_against_the_measured_peak(tmp_path, on_cpu
     estimate_mib = raytuner.Search(job := example_job(on_cpu)).estimate(layout).memory_mib
 
     def rehearsed_mib(layout):
-        command = injected(command_builder(job).render(layout, is_rehearsal=True), layout, 0, on_cpu, "")
+        command = injected(JobParts(job).builder.render(layout, Purpose.REHEARSAL), layout, 0, on_cpu, "")
         output = Launch(command, tmp_path, on_cpu).to_its_end().output
         assert furthest_report(output.encode()).steps == 5, output
         return furthest_report(output.encode()).peak_bytes / 2**20

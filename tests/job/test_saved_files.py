@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import raytuner
 from raytuner import InputError, Search
-from raytuner.build import command_builder
+from raytuner.build import JobParts
 from raytuner.core.tables import escape_formula, read_table
 from raytuner.core.values import parse_cell_number
 from raytuner.job.schema import Job
@@ -170,7 +170,7 @@ def test_any_value_under_any_key_is_read_or_refused(key):
         with contextlib.suppress(InputError):
             job = raytuner.load_job(job_keys(gpus_per_node=2, command="t", use_recompute=False), {key: value})
             search = Search(job)
-            assert all(isinstance(word, str) for word in command_builder(job).render(search.candidates[0]).argv)
+            assert all(isinstance(word, str) for word in JobParts(job).builder.render(search.candidates[0]).argv)
             assert search.ask() in (None, *search.candidates)
 
     check()

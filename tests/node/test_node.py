@@ -2,6 +2,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,24 +10,24 @@ import psutil
 import pynvml
 import pytest
 
-from raytuner.command.rendered import Command, late
+from raytuner.command.rendered import Command, Purpose, late
 from raytuner.core.cluster import ClusterRequest
 from raytuner.core.errors import RunError
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.verdict import judge
 from raytuner.node import gpus
 from raytuner.node.node_run import NodeRun
-from raytuner.node.orders import Orders
+from raytuner.node.orders import NodeOrders
 from raytuner.node.ranks import Rendezvous
 from tests.support import is_alive, wait_until
 
 MIB = 1024 * 1024
 
 
-def start(stub, devices=("0", "1"), argv=None, node_rank=0, **options):
-    command = Command(argv or stub.command, {}, {})
+def start(stub, devices=("0", "1"), argv=None, node_rank=0, is_final=False, **options):
+    command = Command(argv or stub.command, {}, {}, purpose=Purpose.TRAINING if is_final else Purpose.TRIAL)
     options = {"logical_gpus": True, "user_env": os.environ | stub.env} | options
-    orders = Orders(command, LogFormat("tps"), str(stub.folder), str(stub.folder), **options)
+    orders = NodeOrders(command, LogFormat("tps"), str(stub.folder), str(stub.folder), **options)
     meeting = Rendezvous(["127.0.0.1"] * (node_rank + 1), 1234, [[1] * len(devices)] * (node_rank + 1))
     return NodeRun(orders, list(devices), meeting, node_rank)
 
@@ -132,7 +133,7 @@ def test_an_unknown_device_is_named(fake_nvml, device):
 
 def test_a_node_without_the_drivers_folder_gets_its_own_copy_of_the_files(stub):
     command = Command([*stub.command, f"{late('trial_dir')}/a.json"], {}, {"a.json": '{"out": "/no/such/trial/x"}'})
-    orders = Orders(command, LogFormat("tps"), "/no/such/trial", "/no/such/cwd", logical_gpus=True)
+    orders = NodeOrders(command, LogFormat("tps"), "/no/such/trial", "/no/such/cwd", logical_gpus=True)
     finish(NodeRun(orders, ["0"], Rendezvous(["127.0.0.1"], 1, [[1]]), 0))
     ((path, text),) = stub.launches()[0]["files"].items()
     assert text == f'{{"out": "{Path(path).parent}/x"}}' and not Path(path).parent.exists()
@@ -172,7 +173,9 @@ def test_a_kill_leaves_no_build_lock_and_no_half_written_index(stub, name, mode,
 def test_the_real_trainings_files_stay_on_a_node_without_the_drivers_folder(stub):
     command = Command(["sh", "-c", f"echo 50000 > {late('trial_dir')}/checkpoint"], {}, {})
     folder = stub.folder / "not-shared" / "best"
-    orders = Orders(command, LogFormat("tps"), str(folder), str(stub.folder), logical_gpus=True, is_final=True)
+    orders = NodeOrders(
+        replace(command, purpose=Purpose.TRAINING), LogFormat("tps"), str(folder), str(stub.folder), logical_gpus=True
+    )
     finish(NodeRun(orders, ["0"], Rendezvous(["127.0.0.1"], 1234, [[1]]), 0))
     assert (folder / "checkpoint").read_text() == "50000\n"
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from raytuner import Candidate, InputError
-from raytuner.build import command_builder
-from tests.support import make_job
+from raytuner.build import JobParts
+from tests.support import launchable_builder, make_job
 
 LAYOUT = Candidate(mp_degree=2, sharding_degree=4, global_batch_size=16)
 
@@ -19,11 +19,7 @@ def files(tmp_path, monkeypatch):
 
 
 def render(command, run_cmd, layout=LAYOUT, **keys):
-    return (
-        command_builder(make_job(command=command, run_cmd=run_cmd, **keys), for_launch=True)
-        .render(layout)
-        .resolve(trial_dir="T")
-    )
+    return launchable_builder(make_job(command=command, run_cmd=run_cmd, **keys)).render(layout).resolve(trial_dir="T")
 
 
 @pytest.mark.parametrize(
@@ -68,9 +64,9 @@ def test_twins_differ_in_their_commands(mp):
 
 
 def test_a_file_that_the_command_does_not_name_passes_no_axis():
-    builder = command_builder(
+    builder = JobParts(
         make_job(command="t", run_cmd={"mp_degree": ["llama-opt.json", "tp"], "vpp_degree:": ["--v", ""]})
-    )
+    ).builder
     assert not builder.passed_names
     assert "did you mean 'vpp_degree'" in builder.warnings[0] and "does not name llama-opt.json" in builder.warnings[1]
 
@@ -87,4 +83,4 @@ def test_a_file_that_the_command_does_not_name_passes_no_axis():
 )
 def test_bad_entries_fail_before_any_trial(run_cmd, message):
     with pytest.raises(InputError, match=message):
-        command_builder(make_job(command="t", run_cmd=run_cmd), for_launch=True)
+        launchable_builder(make_job(command="t", run_cmd=run_cmd))

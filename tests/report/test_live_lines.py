@@ -4,7 +4,7 @@ import pytest
 
 from raytuner.report import terminal
 from raytuner.results.measurement import Outcome
-from raytuner.search.trial_queue import TrialProgress
+from raytuner.search.orders import TrialProgress
 from raytuner.session.progress import search_line, trial_line
 from tests.support import make_job, stored_queue
 

@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from raytuner.cli import main
 from raytuner.report.insights import explanation
-from raytuner.results.measurement import Outcome
+from raytuner.results.measurement import Ending, EndReason, Outcome
 from tests.support import make_job, stored_queue
 
 HOSTILE = '</script><img src=x onerror="window.hacked=1"><b>$rows</b>'
@@ -33,7 +33,9 @@ def report(tmp_path):
     queue, journal = stored_queue(job, tmp_path)
     while attempt := queue.next_attempt():
         queue.complete(attempt, answer(attempt.trial.layout))
-    journal.end_run("done", {"shell_command": f"train {HOSTILE}"}, explanation(queue.engine))
+    journal.end_run(
+        Ending(EndReason.EXHAUSTED, "done"), {"shell_command": f"train {HOSTILE}"}, explanation(queue.engine)
+    )
     assert main(["report", str(tmp_path)]) == 0
     return tmp_path / "report.html"
 

@@ -28,12 +28,12 @@ def test_warmup_time_is_for_the_first_trial(play):
 
 def test_max_search_time_ends_the_search(play):
     queue, trials = play(lambda c: Outcome("ok", 1.0), max_search_time=1e-9)
-    assert len(trials) == 1 and "max_search_time" in queue.stop_reason
+    assert len(trials) == 1 and "max_search_time" in queue.ending.message
 
 
 def test_failures_that_are_all_alike_end_the_search_and_are_retried_by_the_next(play):
     queue, trials = play(lambda c: CRASH)
-    assert len(trials) == 4 and "all failed in the same way: ImportError" in queue.stop_reason
+    assert len(trials) == 4 and "all failed in the same way: ImportError" in queue.ending.message
     _, again = play(lambda c: Outcome("ok", 1.0), task_limit=2)
     assert [each.trial.layout for each in again] == [each.trial.layout for each in trials[:2]]
 
@@ -101,7 +101,7 @@ def test_retries_and_repeats_share_the_one_budget(play):
     queue, attempts = play(
         lambda c: next(answers), mp_degree=8, use_recompute=False, micro_batch_size=[1, 2], task_limit=3
     )
-    assert [(each.trial.number, each.count, each.trial.kind) for each in attempts] == [
+    assert [(each.trial.number, each.attempt, each.trial.kind) for each in attempts] == [
         (1, 1, "search"),
         (1, 2, "search"),
         (2, 1, "search"),

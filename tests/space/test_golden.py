@@ -7,7 +7,8 @@ import pytest
 from ruamel.yaml import YAML
 
 import raytuner
-from raytuner.build import command_builder
+from raytuner.build import JobParts
+from raytuner.command.rendered import Purpose
 from tests.support import DATA, read_csv
 
 GOLDEN = DATA / "golden"
@@ -43,7 +44,11 @@ def test_the_same_commands_and_files(name):
     for case in json.loads((GOLDEN / f"{name}.commands.json").read_text()):
         search = search_for(name, command=["train", *case["script_args_in"]], cwd=str(GOLDEN))
         candidate = search.candidates[case["row"]]
-        command = command_builder(search.job).render(candidate, case["run_best"]).resolve(trial_dir="/copy")
+        command = (
+            JobParts(search.job)
+            .builder.render(candidate, Purpose.TRAINING if case["run_best"] else Purpose.TRIAL)
+            .resolve(trial_dir="/copy")
+        )
 
         def canonical(text, candidate=candidate):
             return text.replace("stage3", "stage1") if candidate.sharding_degree == 1 else text

@@ -3,7 +3,7 @@
 import pytest
 
 import raytuner
-from raytuner.build import command_builder
+from raytuner.build import JobParts
 from raytuner.core.candidate import layout_label
 from raytuner.results.measurement import Outcome
 from raytuner.store.entries import TrialEntry
@@ -24,7 +24,7 @@ def test_each_value_is_passed_shown_told_and_stored(keys):
     for layout in search.candidates:
         value, entry = layout.as_dict()["offload"], TrialEntry(1, "", layout.as_dict(), 1, 1, 1, Outcome("ok"))
         seen |= {value, entry.layout().as_dict()["offload"]}
-        assert command_builder(job).render(layout).argv == ["t", str(value)]
+        assert JobParts(job).builder.render(layout).argv == ["t", str(value)]
         assert layout.offload == "none" or f"offload={value}" in layout_label(layout)
         assert search.estimate(layout.as_dict()) == search.estimate(layout)
     assert len(seen) == 2

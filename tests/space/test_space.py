@@ -1,7 +1,7 @@
 import pytest
 
 from raytuner import InputError, Search
-from raytuner.build import search_engine
+from raytuner.build import JobParts, search_engine
 from tests.support import make_job
 
 
@@ -13,7 +13,7 @@ def test_the_tally_accounts_for_every_combination():
     job = make_job(
         refined_recompute=["a", "b"], sequence_parallel="auto", cp_degree="auto", constraints=["mbs < 8"], nodes=2
     )
-    space = search_engine(job).space
+    space = search_engine(JobParts(job)).space
     assert space.tally.total - sum(space.tally.removed.values()) == len(space.candidates) > 0
     assert {"gpu_count", "mp_cap", "pp_cap", "layers", "refined_order", "constraint mbs < 8"} <= set(
         space.tally.removed

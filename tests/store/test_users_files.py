@@ -2,7 +2,7 @@
 
 import pytest
 
-from raytuner.build import command_builder
+from raytuner.build import JobParts
 from raytuner.session.fingerprint import job_fingerprint
 from tests.support import make_job
 
@@ -28,7 +28,7 @@ def test_an_edit_to_a_named_config_file_changes_the_fingerprint(tmp_path, monkey
     def fingerprint(content):
         (tmp_path / "cfg.yaml").write_bytes(content)
         job = make_job(**keys)
-        return job_fingerprint(job, command_builder(job))
+        return job_fingerprint(job, JobParts(job).builder)
 
     monkeypatch.chdir(tmp_path)
     assert (fingerprint(b"length: 4\n") != fingerprint(b"length: 8\n")) is is_an_input

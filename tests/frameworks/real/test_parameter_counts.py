@@ -5,7 +5,7 @@ import json
 import pytest
 
 from raytuner.model.parameter_count import checked_shape, count_on_meta_device
-from tests.job.model_configs import BASE, CONFIGS, PARAMETERS
+from tests.model.model_configs import BASE, CONFIGS, PARAMETERS
 
 
 @pytest.mark.parametrize("name", CONFIGS)

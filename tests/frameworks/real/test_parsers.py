@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import raytuner
-from raytuner.build import command_builder
 from raytuner.cli import main
+from raytuner.command.rendered import Purpose
 from raytuner.frameworks import find_framework
 from raytuner.model.description import chunk_layers
-from tests.support import ROOT
+from tests.support import ROOT, launchable_builder
 
 PARSERS = Path(__file__).parent / "parsers"
 
@@ -25,12 +25,11 @@ def parsed(framework, folder, command, model, count=40, environment="parsers", i
     job = raytuner.load_job(job | axes | keys)
     candidates = raytuner.Search(job).candidates
     sample = random.Random(0).sample(candidates, min(count, len(candidates)))
-    builder, cases = command_builder(job, for_launch=True), []
+    builder, cases = launchable_builder(job), []
     for index, candidate in enumerate(sample):
         (trial := folder / str(index)).mkdir()
-        rendered = builder.render(candidate, index % 2 == 1 and not is_rehearsal, is_rehearsal=is_rehearsal).resolve(
-            trial_dir=trial
-        )
+        purpose = Purpose.REHEARSAL if is_rehearsal else Purpose.TRAINING if index % 2 else Purpose.TRIAL
+        rendered = builder.render(candidate, purpose).resolve(trial_dir=trial)
         for name, text in rendered.files.items():
             (trial / name).write_text(text)
         cases.append({"argv": rendered.argv, "env": rendered.env, "gpus": candidate.num_gpus})

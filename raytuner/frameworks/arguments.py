@@ -1,0 +1,111 @@
+"""Everything that a command tells its trainer, by name, whichever way it is told."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from raytuner.command.config_files import flattened
+from raytuner.command.flags import OVERRIDE, Flags, flag_name
+from raytuner.command.scripts import LaunchScript
+from raytuner.core.values import parse_bool, parse_whole
+
+_FILE_FLAGS = (
+    "-c",
+    "--config",
+    "--config-file",
+    "--config-path",
+    "--cfg",
+    "--args-file",
+    "--training-config",
+    "--yaml",
+)
+_OF_SOMETHING_ELSE = re.compile(
+    r"(?:^|[._])(?:eval\w*|val|valid\w*|test|predict|generat\w+|teacher|ref|reward|deepspeed|fsdp)[._]"
+)
+
+
+class Fact(NamedTuple):
+    """Something that was learned of a command."""
+
+    value: Any
+    origin: str
+    """Where it was found, for the user."""
+    is_guess: bool = False
+
+    def whole(self) -> "Fact | None":
+        """The same fact as a whole number. None if it is none above 0, such as `auto`, `-1` or a placeholder."""
+        try:
+            return self._replace(value=parse_whole(self.value))
+        except ValueError:
+            return None
+
+
+class Arguments:
+    """Flags, `key=value` overrides, a launch script's flags and the keys of config files, under names with `_`."""
+
+    def __init__(self, words: list[str], script: LaunchScript | None, read: Callable[[str], Mapping[str, Any]]) -> None:
+        entries = [
+            *(_in_words(script.flag_words, f" in {script.name}") if script else ()),
+            *_in_files(words, read),
+            *_in_words(words, ""),
+            # The Trainer's example scripts take a new model's sizes as `n_layer=2,n_embd=128`.
+            *_in_words((Flags(words).get("--config_overrides") or "").split(","), " in --config_overrides"),
+        ]
+        # What comes later wins.
+        self._facts = {key.replace("-", "_"): fact for key, fact in entries if fact.value not in (None, "null")}
+
+    def get(self, *names: str) -> Fact | None:
+        """The first of these names that is given, at the top or inside a section."""
+        for name in names:
+            keys = [
+                key
+                for key in self._facts
+                if key == name or (key.endswith(f".{name}") and not _OF_SOMETHING_ELSE.search(key))
+            ]
+            if keys:
+                return self._facts[name if name in keys else keys[-1]]
+        return None
+
+    def has(self, *names: str) -> bool:
+        return self.get(*names) is not None
+
+    def number(self, *names: str) -> Fact | None:
+        return next(filter(None, (fact and fact.whole() for fact in map(self.get, names))), None)
+
+    def whole(self, name: str, default: int) -> int:
+        return fact.value if (fact := self.number(name)) else default
+
+    def switch(self, *names: str) -> Fact | None:
+        try:
+            return fact._replace(value=parse_bool(fact.value)) if (fact := self.get(*names)) else None
+        except ValueError:
+            return None
+
+    def switched_on(self, *names: str) -> Fact | None:
+        return next((fact for fact in map(self.switch, names) if fact and fact.value), None)
+
+    def word(self, *names: str) -> str:
+        return str(fact.value).lower() if (fact := self.get(*names)) else ""
+
+
+def _in_words(words: list[str], where: str) -> Iterator[tuple[str, Fact]]:
+    for word, following in zip(words, [*words[1:], "--"]):
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            is_bare = not equals and (following.startswith("--") or bool(OVERRIDE.fullmatch(following)))
+            yield flag[2:], Fact(True if is_bare else value if equals else following, flag + where)
+            if is_bare and flag.startswith(("--no_", "--no-")):
+                yield flag[5:], Fact(False, flag + where)
+        elif match := OVERRIDE.fullmatch(word):
+            yield match["name"], Fact(match["value"], f"{match['name']}={where}")
+
+
+def _in_files(words: list[str], read: Callable[[str], Mapping[str, Any]]) -> Iterator[tuple[str, Fact]]:
+    for before, word in zip(["", *words], words):
+        flag, path = word.split("=", 1) if word.startswith("--") and "=" in word else (before, word)
+        section = flag.removeprefix("--") if flag in ("--trainer", "--data", "--model") else ""
+        is_settings_file = section or flag_name(flag) in _FILE_FLAGS or not flag.startswith("-")
+        if is_settings_file and path.endswith((".json", ".yaml", ".yml")) and not OVERRIDE.fullmatch(path):
+            for key, value in flattened(read(path), section).items():
+                if not isinstance(value, Mapping):
+                    yield key, Fact(value, f"{key} in {path}")
