@@ -1,20 +1,30 @@
-# The slow tests against the real frameworks. They need no GPU, but a C++ compiler for DeepSpeed.
+# The slow tests against the real frameworks. They need no GPU, but a C++ compiler for DeepSpeed and Megatron-LM.
 PYTHON ?= python3
 TRAINERS := .venv-frameworks
 PARSERS := .venv-parsers
+MEGATRON := .venv-megatron
 # These need other releases of transformers. Each has an environment that is laid over that of TRAINERS.
 OVERLAYS := transformers-4.51 transformers-4.57 llamafactory swift
 REQUIREMENTS := tests/frameworks/real/requirements
 
-.PHONY: test-frameworks
+.PHONY: demo-megatron test-frameworks
 
-test-frameworks: $(TRAINERS)/installed $(PARSERS)/installed $(OVERLAYS:%=.venv-%/overlaid)
+demo-megatron: .venv/demo-installed $(MEGATRON)/installed
+	rm -rf raytuner-results/megatron
+	mkdir -p raytuner-results/megatron
+	cd raytuner-results/megatron && PATH="$(CURDIR)/$(MEGATRON)/bin:$$PATH" bash "$(CURDIR)/examples/megatron/tune.sh"
+
+test-frameworks: $(TRAINERS)/installed $(PARSERS)/installed $(MEGATRON)/installed $(OVERLAYS:%=.venv-%/overlaid)
 	RAYTUNER_PARSERS_PYTHON=$(CURDIR)/$(PARSERS)/bin/python $(TRAINERS)/bin/pytest tests/frameworks/real --timeout 1200
 
 $(TRAINERS)/installed: pyproject.toml requirements-demo.txt $(REQUIREMENTS)/trainers.txt
 	$(PYTHON) -m venv $(TRAINERS)
 	$(TRAINERS)/bin/pip install --quiet -r requirements-demo.txt
 	$(TRAINERS)/bin/pip install --quiet -r $(REQUIREMENTS)/trainers.txt -e .
+	touch $@
+
+$(MEGATRON)/installed: examples/megatron/install.sh examples/megatron/requirements.txt
+	bash examples/megatron/install.sh $(PYTHON) $(MEGATRON)
 	touch $@
 
 .venv-%/overlaid: $(REQUIREMENTS)/%.txt $(TRAINERS)/installed
