@@ -22,6 +22,13 @@ class Matmul(NamedTuple):
     output_values: np.ndarray
 
 
+class Part(NamedTuple):
+    """Something that selective recompute may run again: the bytes that this frees, and the matrix work it costs."""
+
+    freed_bytes: Amount
+    flop: Amount = 0.0
+
+
 @dataclass(frozen=True)
 class BlockCost:
     matmuls: dict[str, Matmul]
@@ -30,6 +37,8 @@ class BlockCost:
     """Kept for the backward pass if nothing is recomputed."""
     recomputed_from_level: int
     """The lowest `Columns.recompute_level` at which the whole block is run again."""
+    parts: dict[str, Part]
+    """By the names in `TrainerTraits.selectively_recomputed`."""
     dense_parameters: Amount = 0.0
     expert_parameters: Amount = 0.0
     """Those that expert parallelism has already spread over its ranks."""
@@ -71,6 +80,11 @@ def _bytes_around_block(model: Model, c: Columns) -> np.ndarray:
     return stream * (model.value_bytes + fp32_copy + model.has_dropout) + output * _input_bytes(model)
 
 
+def _norm_part(model: Model, c: Columns) -> Part:
+    """Only the norm's input and the dropout mask stay."""
+    return Part(_bytes_around_block(model, c) - stream_values(model, c) * (model.value_bytes + model.has_dropout))
+
+
 def _score_bytes(block: Attention | LatentAttention, model: Model, c: Columns) -> Amount:
     """The softmax's output, its dropout mask and the dropout's output."""
     return (2 * model.value_bytes + 1) * block.heads * model.tokens / c.mp if block.keeps_scores else 0.0
@@ -94,6 +108,7 @@ def _attention_cost(block: Attention, model: Model, c: Columns) -> BlockCost:
         },
         activation_bytes=_bytes_around_block(model, c) + model.value_bytes * (projected + query) + scores,
         recomputed_from_level=2,
+        parts={"norms": _norm_part(model, c), "attention_core": Part(scores)},
         dense_parameters=model.hidden * (projected + query),
         score_bytes=scores,
         attention_flop=block.mixing_flop(model.tokens) / c.mp,
@@ -116,6 +131,11 @@ def _latent_attention_cost(block: LatentAttention, model: Model, c: Columns) -> 
         },
         activation_bytes=_bytes_around_block(model, c) + model.value_bytes * kept_values + scores,
         recomputed_from_level=2,
+        parts={
+            "norms": _norm_part(model, c),
+            "attention_core": Part(scores),
+            "latent_projections": Part(model.value_bytes * (2 * query + value), 2 * sum(ups) / c.mp),
+        },
         dense_parameters=down + (sum(ups) + out) / c.mp,
         score_bytes=scores,
         attention_flop=block.mixing_flop(model.tokens) / c.mp,
@@ -135,6 +155,7 @@ def _recurrence_cost(block: Recurrence, model: Model, c: Columns) -> BlockCost:
         # The projection is kept, and the scan's output before and after its gate.
         activation_bytes=_bytes_around_block(model, c) + model.value_bytes * (projected + 2 * inner),
         recomputed_from_level=2,
+        parts={"norms": _norm_part(model, c)},
         dense_parameters=model.hidden * (projected + inner),
         attention_flop=block.mixing_flop(model.tokens) / c.mp,
         attention_output_values=inner,
@@ -154,6 +175,12 @@ def _mlp_cost(block: Mlp, model: Model, c: Columns) -> BlockCost:
     routed = block.active_experts * width_in / c.mp * has_experts
     # Each slice of an expert gets a copy of its tokens.
     routed_bytes = routed * split * (_input_bytes(model) + size * (not model.trainer.weighs_experts_early))
+    whole, activation = ("experts", "expert_activation") if has_experts else ("mlp", "mlp_activation")
+    shared = block.shared_width / c.mp
+    parts = {whole: Part(inner * inner_bytes + routed_bytes, flop)}
+    if whole not in model.trainer.selectively_recomputed:
+        parts[activation] = Part((inner - shared) * (inner_bytes - size * inputs))
+        parts["shared_experts"] = Part(shared * inner_bytes, 2 * (inputs + 1) * model.hidden * shared)
     return BlockCost(
         matmuls={
             "mlp_column": Matmul(flop * inputs / (inputs + 1), inner * inputs),
@@ -161,6 +188,7 @@ def _mlp_cost(block: Mlp, model: Model, c: Columns) -> BlockCost:
         },
         activation_bytes=_bytes_around_block(model, c) + inner * inner_bytes + routed_bytes,
         recomputed_from_level=3,
+        parts=parts | {"norms": _norm_part(model, c)},
         dense_parameters=beside if has_experts else own,
         expert_parameters=own * block.experts / c.ep if has_experts else 0.0,
         expert_flop=own_flop * has_experts,

@@ -68,14 +68,17 @@ def _layer(blocks: tuple[Block, ...], model: Model, c: Columns, refined_ops: tup
     def total(name: str) -> np.ndarray:
         return sum((getattr(cost, name) for cost in costs), zero)
 
+    selected = model.trainer.selectively_recomputed
     whole, input_bytes = total("activation_bytes"), size * stream_values(model, c)
     # Where whole blocks are run again, their input has to be kept in their place.
     kept, matmul, redone_flop = (level >= 2) * input_bytes, zero, zero
     for cost in costs:
         is_redone, flop = level >= cost.recomputed_from_level, sum(each.flop for each in cost.matmuls.values())
-        kept = kept + ~is_redone * (cost.activation_bytes - (level > 0) * cost.score_bytes)
-        matmul, redone_flop = matmul + flop, redone_flop + is_redone * flop
-    redone_attention = (level > 0).astype(float)
+        parts = [part for name, part in cost.parts.items() if name in selected]
+        kept = kept + ~is_redone * (cost.activation_bytes - (level == 1) * sum(part.freed_bytes for part in parts))
+        matmul = matmul + flop
+        redone_flop = redone_flop + is_redone * flop + (level == 1) * sum(part.flop for part in parts)
+    redone_attention = (level > ("attention_core" not in selected)).astype(float)
 
     # An op that refined recompute exempts keeps its output, and is not run again.
     for op, exempt_layers in zip(refined_ops, c.refined.T):

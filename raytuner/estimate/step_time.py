@@ -32,6 +32,8 @@ _HOST_BYTES_S = 25e9
 """About what PCIe carries, and also one GPU's share of the host's memory bandwidth."""
 _STAGE_WAITS = 10
 """A handover between stages also stops the host, so it costs as much as many waits on the GPU."""
+_MOST_NODES_THAT_SLOW_THE_RAMP = 64
+"""Filling a pipeline takes longer on more nodes, but published runs on thousands of GPUs show that this levels off."""
 
 COMMON_TERMS = (
     *("matmul", "memory_traffic", "launch", "imbalance", "optimizer"),
@@ -76,7 +78,7 @@ def time_terms_s(model: Model, layer: Layer, stages: Stages, hardware: Hardware,
     fetched_bytes = (
         (c.offload_level == 2) * 2 * c.micro_batches * updated * (model.layer_weight_bytes or model.value_bytes)
     )
-    jitter_s = INTRA_NODE_LATENCY_S * (1 + np.log2(c.nodes))
+    jitter_s, ramp_nodes = _jitter_s(c.nodes), np.minimum(c.nodes, _MOST_NODES_THAT_SLOW_THE_RAMP)
     spare_s = (layers - stages.layers[LAST].sum(axis=0)) * layer_s
     return {
         "matmul": slots * (layers * (matmul_s + attention_s) + head_s / c.pp),
@@ -96,9 +98,13 @@ def time_terms_s(model: Model, layer: Layer, stages: Stages, hardware: Hardware,
         # A collective waits for its slowest rank, and that wait grows with the number of nodes.
         "tensor_waits": slots * layers * collectives * jitter_s,
         "pipeline_waits": slots * (c.pp > 1) * c.vpp * 2 * _STAGE_WAITS * jitter_s,
-        "pipeline_ramp": (c.pp - 1) * 2 * _STAGE_WAITS * jitter_s * c.nodes,
+        "pipeline_ramp": (c.pp - 1) * 2 * _STAGE_WAITS * _jitter_s(ramp_nodes) * ramp_nodes,
         "bubble": 1 - c.micro_batches / slots,
     }
+
+
+def _jitter_s(nodes: np.ndarray) -> np.ndarray:
+    return np.asarray(INTRA_NODE_LATENCY_S * (1 + np.log2(nodes)))
 
 
 def _compute_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> tuple[np.ndarray, ...]:
@@ -127,6 +133,8 @@ def _memory_traffic_bytes(model: Model, layer: Layer, c: Columns) -> np.ndarray:
     # A LoRA adapter reads its matrix's input again, and adds to its output.
     passes = _PASSES_OVER_ACTIVATIONS * (1 + model.has_adapters)
     per_token = passes * layer.whole_bytes + 6 * layer.blocks * size * model.hidden
+    # What selective recompute drops is written and read once more.
+    per_token = per_token + 2 * (layer.whole_bytes - layer.kept_bytes) * (c.recompute_level == 1)
     # Tokens are sorted by expert and sorted back, and so are their gradients. Each time they are read and written.
     per_token = per_token + 8 * size * layer.routed_values
     # At each further step of a ring, attention reads its inputs again and merges its result and gradients in fp32.
