@@ -104,10 +104,13 @@ class Search:
 
     @property
     def best(self) -> Candidate | None:
-        """The candidate with the best result so far. Under rule_based, the one with the best estimate."""
+        """The candidate with the best result so far, or with the lowest peak if all are over the memory limit.
+
+        Under rule_based, it is the one with the best estimate.
+        """
         self._engine.take_results_from_study()
-        if best := self._engine.history.best():
-            return best.layout
+        if contenders := self._engine.history.contenders():
+            return contenders[0].layout
         return self._engine.ranked_by_estimate()[0] if self._engine.settings.name == "rule_based" else None
 
     @property

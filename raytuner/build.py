@@ -213,7 +213,7 @@ def search_engine(
         source = read_source(path, parts.space, parts.metric)
         for measurement in source.taken:
             history.add(measurement)
-        if say or source.passed_over or not source.taken:
+        if say or source.passed_over or source.unread_columns or not source.taken:
             (say or logger.warning)(source.summary())
     has_speeds = any(each.metric for each in history.from_elsewhere)
     if has_speeds and not any(each.seconds_per_step for each in history.from_elsewhere):

@@ -39,6 +39,7 @@ def _wishes(arguments: argparse.Namespace) -> Wishes:
     sizes = {key: getattr(arguments, key) for key in ("nodes", "gpus_per_node")}
     return Wishes(
         command=arguments.command,
+        out=Path(arguments.out),
         runs_script=arguments.run_script,
         framework=arguments.framework,
         model=arguments.model,

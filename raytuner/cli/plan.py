@@ -15,13 +15,12 @@ from raytuner.core.values import whole_flag
 from raytuner.job.schema import Job
 from raytuner.preflight import warn_of_contradictions
 from raytuner.report.costs import CostBasis
-from raytuner.report.plan_view import show_basis, show_estimates, show_space
+from raytuner.report.plan_view import show_basis, show_estimates, show_removed_settings, show_space
 from raytuner.report.sizing_view import best_size, show_sizes, show_ways_to_fit
 from raytuner.report.terminal import make_console
 from raytuner.search.engine import SearchEngine
 from raytuner.session.sizing import size_of, ways_to_fit
 from raytuner.space.explain import matches, parse_layout, reasons_for_absence
-from raytuner.space.rules import Rule
 from raytuner.store.files import write_csv
 
 logger = logging.getLogger("raytuner")
@@ -44,7 +43,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.csv:
         write_csv(Path(arguments.csv), [candidate.as_dict() for candidate in engine.space.candidates])
     if arguments.why:
-        _explain(console, engine, [*parts.rules.all, *engine.space.narrowing], arguments.why)
+        _explain(console, engine, parts, arguments.why)
         return 0
     show_space(console, engine)
     if engine.is_probing:
@@ -58,6 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
             show_sizes(console, [size], cost_basis, knows_memory)
         if knows_memory and not size.should_fit:
             show_ways_to_fit(console, size.nodes, [*ways_to_fit(parts, size.nodes)])
+    show_removed_settings(console, [builder.removed_settings(layout) for layout in samples[: arguments.top]])
     if lines := [shlex.join(argv) for c in samples[:2] if (argv := builder.render(c).resolve().argv)]:
         console.print("\nSample commands:")
         for line in lines:
@@ -98,8 +98,8 @@ def _require_estimates(job: Job) -> None:
         raise InputError(f"sizes, days and costs need a number for {' and '.join(missing)} in model_cfg")
 
 
-def _explain(console: Console, engine: SearchEngine, rules: list[Rule], text: str) -> None:
-    settings = engine.space.settings
+def _explain(console: Console, engine: SearchEngine, parts: JobParts, text: str) -> None:
+    settings, rules = engine.space.settings, [*parts.rules.all, *engine.space.narrowing]
     wanted = parse_layout(settings, text)
     if not (found := [candidate for candidate in engine.space.candidates if matches(candidate, wanted)]):
         console.print(f"No candidate has {text}:")
@@ -112,3 +112,4 @@ def _explain(console: Console, engine: SearchEngine, rules: list[Rule], text: st
     if best in places and not settings.model.missing:
         console.print(f"By estimate, the best of them comes in place {places[best]:,} of {len(places):,}.")
         show_estimates(console, engine, [best])
+    show_removed_settings(console, [parts.builder.removed_settings(best)])

@@ -1,6 +1,8 @@
 """The script that a command runs. A shell script's own flags are hidden from the command."""
 
+import contextlib
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,3 +89,15 @@ def text_of(path: Path) -> str | None:
 
 def _has_shell_header(path: Path) -> bool:
     return bool(re.match(r"#!.*\b(ba|z)?sh\b", text_of(path) or ""))
+
+
+def line_end_problem(words: Sequence[str], cwd: Path) -> str | None:
+    """A shell takes the CR of a Windows line end for a part of the line, and so does the kernel in a `#!` line."""
+    script = launch_script(words, cwd)
+    name = script.name if script else words[0] if words and "/" in words[0] else None
+    with contextlib.suppress(OSError, ValueError), (cwd / (name or "")).open("rb") as file:
+        # After a comment, a CR does no harm.
+        if re.search(rb"(?m)\A#!.*\r$|^[^#\n]*\r$" if script else rb"\A#!.*\r\n", file.read(MAX_JSON_BYTES)):
+            fix = f"sed -i 's/\\r$//' {shlex.quote(str(name))}"
+            return f"{name} has Windows (CRLF) line ends, which break it; convert it with {fix}"
+    return None

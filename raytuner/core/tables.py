@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,10 +48,11 @@ def _fold(header: str) -> str:
     return re.sub(r"[\s_-]+", "_", _unescape(header).strip("#\"'\ufeff ").lower())
 
 
-def read_table(path: Path, wanted: Collection[str]) -> Table:
-    """The header is the early line that names the most of the `wanted` columns."""
+def read_table(path: Path, wanted: Collection[str] | Mapping[str, str]) -> Table:
+    """The header is the early line that names the most of the `wanted` columns. A mapping gives other headers too."""
     lines = read_text(path, MAX_CSV_BYTES).split("\n")
-    spelling = {_fold(name): name for name in wanted}
+    meanings = wanted if isinstance(wanted, Mapping) else {name: name for name in wanted}
+    spelling = {_fold(header): name for header, name in meanings.items()}
     score, header_index, delimiter = max(
         (sum(_fold(cell) in spelling for cell in line[:20_000].split(delimiter)), -index, delimiter)
         for index, line in enumerate(lines[:_MOST_TITLE_LINES])
@@ -59,7 +60,8 @@ def read_table(path: Path, wanted: Collection[str]) -> Table:
     )
     header_index = -header_index
     if score == 0:
-        raise InputError(f"{path}: no header line; it should name columns such as {', '.join([*wanted][:3])}")
+        examples = ", ".join([*dict.fromkeys(meanings.values())][:3])
+        raise InputError(f"{path}: no header line; it should name columns such as {examples}")
     if score == 1 and not lines[header_index].count(delimiter):
         delimiter = ","
     body = io.StringIO("\n".join(lines[header_index:]))
@@ -67,10 +69,18 @@ def read_table(path: Path, wanted: Collection[str]) -> Table:
     try:
         header = next(reader)
         names = [spelling.get(_fold(cell)) for cell in header]
+        # A column that has the exact name is meant, whatever the others are called.
+        exact = {name for cell, name in zip(header, names) if name and _fold(cell) == _fold(name)}
+        names = [
+            None if name and name in exact and _fold(cell) != _fold(name) else name for cell, name in zip(header, names)
+        ]
         columns = [name for name in names if name]
         for name in columns:
             if columns.count(name) > 1:
-                raise InputError(f"{path}, line {header_index + 1}: the column {name} appears twice; keep one")
+                both = " and ".join(cell.strip() for cell, each in zip(header, names) if each == name)
+                raise InputError(
+                    f"{path}, line {header_index + 1}: the column {name} appears twice, as {both}; keep one"
+                )
         rows = []
         for cells in reader:
             line = header_index + reader.line_num

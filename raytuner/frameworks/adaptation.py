@@ -9,9 +9,9 @@ from raytuner.command.flags import Flags
 from raytuner.command.launchers import cluster_launcher_in, other_subcommand
 from raytuner.command.placeholders import filled_command, passed_names
 from raytuner.command.rendered import Command, Purpose
-from raytuner.command.scripts import shell_line
+from raytuner.command.scripts import line_end_problem, shell_line
 from raytuner.command.sources import CommandSettings, Runnable, Sources
-from raytuner.command.wrappers import run_script_advice
+from raytuner.command.wrappers import run_script_advice, split_wrappers
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import Candidate
 from raytuner.frameworks.base import Framework
@@ -54,6 +54,8 @@ class LauncherEditor(CommandEditor):
                 f"{launcher.name} starts the ranks itself, so each GPU would get several trainers; "
                 "remove `launcher: per_rank`"
             ]
+        if problem := line_end_problem(split_wrappers(settings.words)[1], self._sources.cwd):
+            return [problem]
         if subcommand := other_subcommand([*settings.words], settings.launchers):
             return [f"`{subcommand}` does not train, so it has no layout to tune; give the command that trains"]
         if (script := self._sources.script) is None or settings.launcher:

@@ -1,6 +1,7 @@
 """Puts together the job that `raytuner init` writes, from what a command says and what has to be guessed."""
 
 import logging
+import re
 import shlex
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from raytuner.build import JobParts
 from raytuner.command.placeholders import passed_names
 from raytuner.command.wrappers import run_script_advice
 from raytuner.core.cluster import Cluster, ClusterRequest
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, short_path
 from raytuner.estimate.hardware import hardware_of
 from raytuner.frameworks import BUILT_IN, find_framework
 from raytuner.frameworks.arguments import Fact
@@ -18,10 +19,12 @@ from raytuner.frameworks.registry import known_launchers, named_adapters, recogn
 from raytuner.frameworks.training import Training
 from raytuner.init.first_space import offered_axes, settle_space
 from raytuner.init.job_draft import JobDraft
-from raytuner.init.script_run import learn_command
+from raytuner.init.script_run import LearnedCommand, learn_command
 from raytuner.model.parameter_count import checked_shape
 from raytuner.node.gpus import with_local_gpus
 from raytuner.preflight import warn_of_contradictions
+from raytuner.store.entries import digest
+from raytuner.store.files import replace_file
 
 logger = logging.getLogger("raytuner")
 
@@ -39,6 +42,7 @@ class Wishes:
     """What the user said to `init`. All of it wins over what the command says."""
 
     command: list[str]
+    out: Path
     runs_script: bool
     framework: str | None
     model: str | None
@@ -79,6 +83,7 @@ def _with_command(wishes: Wishes) -> tuple[JobDraft, dict[str, Fact]]:
         is_one_line = len(wishes.command) == 1 and not Path(wishes.command[0][:250]).exists()
         return JobDraft({"command": wishes.command[0] if is_one_line else shlex.join(wishes.command) or None}), {}
     learned = learn_command(wishes.command, known_launchers(*named_adapters(wishes.framework)))
+    _keep_passing_files(learned, wishes.out)
     for note in learned.notes:
         logger.warning("%s", note)
     trainer = {
@@ -87,6 +92,28 @@ def _with_command(wishes: Wishes) -> tuple[JobDraft, dict[str, Fact]]:
         "cwd": learned.cwd != Path.cwd() and str(learned.cwd),
     }
     return JobDraft({key: value for key, value in trainer.items() if value}), learned.resources
+
+
+def _keep_passing_files(learned: LearnedCommand, job_file: Path) -> None:
+    """Trials run without the script, so a config that it made for one launch is saved beside the job."""
+    passing, folder = learned.passing_files, job_file.absolute().with_name(f"{job_file.stem}-files")
+    copies = {
+        name: folder / f"{digest(text)[:8]}-{Path(name).name}" for name, text in passing.items() if text is not None
+    }
+
+    def repointed(text: str) -> str:
+        return re.sub(r"[\w./+~-]+", lambda match: str(copies.get(match[0], match[0])), str(copies.get(text, text)))
+
+    for name, text in passing.items():
+        if text is None:
+            learned.notes.append(f"the script made {name} for this one launch; put a lasting path in the job's command")
+        else:
+            replace_file(copies[name], repointed(text))
+            learned.notes.append(
+                f"the script made {name} for this one launch, so it is kept as {short_path(copies[name])}"
+            )
+    learned.words = [*map(repointed, learned.words)]
+    learned.env = {name: repointed(value) for name, value in learned.env.items()}
 
 
 def _framework(wishes: Wishes, parts: JobParts) -> Fact | None:

@@ -15,12 +15,13 @@ from pathlib import Path
 
 import psutil
 
+from raytuner.command.config_files import paths_in
 from raytuner.command.flags import Flags
 from raytuner.command.launchers import LauncherSyntax, has_launcher, programs_of, split_command
-from raytuner.command.scripts import launch_script, shell_line
+from raytuner.command.scripts import launch_script, line_end_problem, shell_line, text_of
 from raytuner.command.wrappers import PLACEMENT_VARIABLES, PYTHON, split_wrappers, without_variables
 from raytuner.core.documents import MAX_JSON_BYTES, read_text
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, brief
 from raytuner.core.secrets import hide_secrets, secrets_in
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.launcher import Torchrun
@@ -65,6 +66,8 @@ class LearnedCommand:
     resources: dict[str, Fact] = field(default_factory=dict)
     """What it asks Slurm for."""
     notes: list[str] = field(default_factory=list)
+    passing_files: dict[str, str | None] = field(default_factory=dict)
+    """What the script made for this one launch, by the command's spelling. None stands for a folder or a pipe."""
 
 
 def learn_command(words: list[str], launchers: Sequence[LauncherSyntax]) -> LearnedCommand:
@@ -73,6 +76,8 @@ def learn_command(words: list[str], launchers: Sequence[LauncherSyntax]) -> Lear
     script = launch_script(words, Path.cwd())
     if (text := shell_line(words) or (script.text if script else None)) is None:
         raise InputError(f"--run-script needs a shell script that is on this machine, but got `{shlex.join(words)}`")
+    if problem := line_end_problem(words, Path.cwd()):
+        raise InputError(problem)
     resources = slurm_resources(slurm_options)
     with tempfile.TemporaryDirectory(prefix="raytuner-stand-ins-") as name:
         _write_stand_ins(folder := Path(name), programs := {*programs_of(launchers), "uv"})
@@ -84,7 +89,22 @@ def learn_command(words: list[str], launchers: Sequence[LauncherSyntax]) -> Lear
             learned.notes.append("the script trains inside a container, which raytuner and Ray have to run in too")
     learned.env = _set_by_script(learned, os.environ | env, name, launchers)
     learned.resources = resources
+    if broken := next((text for text in (*learned.words, *learned.env.values()) if "\r" in text), None):
+        raise InputError(
+            f"the script's value {brief(hide_secrets(broken))} holds a carriage return, so a file that it "
+            "reads or sources has Windows (CRLF) line ends; convert that file with dos2unix"
+        )
+    learned.passing_files = {
+        name: content
+        for name, content in learned.passing_files.items()
+        if not (path := learned.cwd / name).exists() or _is_temporary(path)
+    }
     return learned
+
+
+def _is_temporary(path: Path) -> bool:
+    folders = (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")
+    return any(map(path.is_relative_to, folders)) and not path.is_relative_to(Path.cwd())
 
 
 def _as_local_command(words: list[str]) -> tuple[list[str], Flags]:
@@ -160,6 +180,8 @@ class _Watcher:
         self._launchers, self._programs = launchers, programs
         self._stand_ins, self._expects_launcher = stand_ins, expects_launcher
         self._skipped: dict[int, str] = {}
+        # A file's time is on the file system's coarser clock, so another file gives the time to compare it with.
+        self._started_ns = stand_ins.stat().st_ctime_ns
 
     def run(self, words: list[str], env: dict[str, str]) -> LearnedCommand:
         tree = ProcessTree([ProcessSpec(words, env, str(Path.cwd()))])
@@ -203,7 +225,9 @@ class _Watcher:
         if PYTHON.fullmatch(name) and words[1:2] in ([], ["-c"], ["-V"], ["--version"], ["-"]):
             return None
         if self._is_training(name, words):
-            return LearnedCommand(words, process.environ(), Path(process.cwd()))
+            learned = LearnedCommand(words, process.environ(), Path(process.cwd()))
+            self._note_new_files(learned)
+            return learned
         if name in (*ELSEWHERE, "sbatch") and (name == "sbatch" or has_launcher(shlex.join(words), self._launchers)):
             raise InputError(f"the script starts its training through {name}; give init the command that {name} runs")
         # A stand-in that has not got as far as its first `sleep` would die of the signal.
@@ -211,6 +235,22 @@ class _Watcher:
             self._skipped[process.pid] = hide_secrets(shlex.join(words[:4]))
             process.send_signal(signal.Signals[f"SIG{RELEASE_SIGNAL}"])
         return None
+
+    def _note_new_files(self, learned: LearnedCommand) -> None:
+        """They are read now, as the script may remove them when it ends. One of them may name another."""
+        texts = [*learned.words, *(value for name, value in learned.env.items() if os.environ.get(name) != value)]
+        for text in texts:
+            for name in {*paths_in(text)} - learned.passing_files.keys():
+                with contextlib.suppress(OSError, ValueError):
+                    if name.startswith("/dev/fd/"):
+                        learned.passing_files[name] = None
+                    elif self._is_new(path := learned.cwd / name):
+                        learned.passing_files[name] = content = text_of(path)
+                        texts += [content] if content else []
+
+    def _is_new(self, path: Path) -> bool:
+        is_ours = any(folder.is_relative_to(path) for folder in (self._stand_ins, Path.cwd()))
+        return not is_ours and path.stat().st_ctime_ns >= self._started_ns
 
     def _is_training(self, name: str, words: list[str]) -> bool:
         parts = split_command(words, self._launchers)

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from functools import lru_cache
 
-from raytuner.results.measurement import SECONDS_PER_UNIT
+from raytuner.results.metric import SECONDS_PER_UNIT
 
 # A plain space is no thousands mark, as it also stands between the columns of a table.
 _THOUSANDS_MARK = re.compile("[,_'\u2019\u00a0\u2009\u202f]")
@@ -30,6 +30,7 @@ _BARE_VALUE_AFTER = re.compile(rf"[)\]]?\s{{1,40}}{_FIGURE}(?![\d:/]|\.\d)", re.
 _OWN_UNIT = re.compile(r"\s?(?:%|\w+/\w|m?s\b|[A-Za-z]+\s*(?:$|[|,;)]))")
 _ENDS_IN_A_LABEL = re.compile(r"[A-Za-z_][:=]?\s*$")
 _TIME_UNIT = re.compile(r"\s?(us|\u00b5s|ms|secs?|seconds|s|min|m(?=\d))(?![A-Za-z/])(?:(?<=[mn])([\d.]+\d|\d)s)?")
+_TIME_UNIT_OF_LABEL = re.compile(r"\s?[(\[](us|\u00b5s|ms|secs?|seconds|s|min)[)\]]()")
 _VALUE_BEFORE = re.compile(rf"(?<![\w.])(?<!\d[,/]){_FIGURE}\s{{0,3}}$", re.ASCII)
 _QUALIFIER_BEFORE = re.compile(r"(?:(?<![\w.%/)])[A-Za-z]+ |\w[/.])$")
 _NOT_TRAINING = re.compile(
@@ -110,7 +111,7 @@ class FigureReader:
         return None if value is None or ("%|" in line and _OTHER_BAR.search(line)) else value
 
     def _read_labelled(self, line: str, label: re.Pattern[str]) -> float | None:
-        found: list[tuple[int, int, re.Match[str] | None]] = []
+        found: list[tuple[int, int, int, re.Match[str] | None]] = []
         for match in label.finditer(line):
             start, end = match.span()
             before = line[max(0, start - 60) : start]
@@ -120,7 +121,9 @@ class FigureReader:
                 continue
             if separator := _SEPARATOR.match(line, end) or (_CELL_START.search(before) and _CELL_END.match(line, end)):
                 # `ips: nan` is no reading, and neither is a number beside it.
-                found.append((1 if _QUALIFIER_BEFORE.search(before) else 0, start, _VALUE.match(line, separator.end())))
+                found.append(
+                    (1 if _QUALIFIER_BEFORE.search(before) else 0, start, end, _VALUE.match(line, separator.end()))
+                )
                 continue
             following = _BARE_VALUE_AFTER.match(line, end)
             if following and preceding and self._is_unit:
@@ -128,14 +131,15 @@ class FigureReader:
                 is_taken = _ENDS_IN_A_LABEL.search(before, 0, preceding.start())
                 following = following if is_taken and not _OWN_UNIT.match(line, following.end()) else None
             if following or (preceding and not re.match(r"\s+[-+]?(nan|inf)\b", line[end : end + 50], re.IGNORECASE)):
-                found.append((2, start, following or preceding))
+                found.append((2, start, end, following or preceding))
         if not found:
             return None
-        _, start, figure = min(found)
+        _, start, end, figure = min(found)
         if figure is None or _NOT_TRAINING.search(line, max(0, start - 300), start):
             return None
         value = _to_float(figure)
         unit = _TIME_UNIT.match(line, figure.end()) if figure.string is line else None
+        unit = unit or _TIME_UNIT_OF_LABEL.match(line, end)
         return self._in_one_time_unit(value, unit) if unit and value is not None else value
 
     def _in_one_time_unit(self, value: float, unit: re.Match[str]) -> float:

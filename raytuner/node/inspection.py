@@ -6,7 +6,7 @@ import platform
 import shutil
 import socket
 from dataclasses import dataclass, field
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +51,7 @@ def inspect_node(needs: Needs, wants_gpus: bool) -> NodeFindings:
             findings.versions[package] = metadata.version(package)
     if wants_gpus:
         _inspect_gpus(findings)
-    findings.problems += [*_shared_memory_problems(), *_command_problems(needs)]
+    findings.problems += [*filter(None, [pyarrow_problem()]), *_shared_memory_problems(), *_command_problems(needs)]
     return findings
 
 
@@ -85,6 +85,15 @@ def _busy(gpu: Gpu) -> Problem:
         f"GPU {name} already holds {gpu.used_mib() or 0:,.0f} MiB{owners}",
         "wait for that work, or leave the GPU out of CUDA_VISIBLE_DEVICES",
     )
+
+
+def pyarrow_problem() -> Problem | None:
+    """Ray Tune needs pyarrow, and takes its failure to import for a missing install of itself."""
+    try:
+        import_module("pyarrow")
+    except ImportError as error:
+        return Problem(f"pyarrow, which Ray Tune needs, cannot be imported: {error}", "run pip install 'pyarrow<26'")
+    return None
 
 
 def _shared_memory_problems() -> list[Problem]:

@@ -1,6 +1,7 @@
 """Figures and outcomes as short texts."""
 
 import math
+from typing import Any
 
 from raytuner.results.measurement import LONG_KINDS, StopReason, Trial
 
@@ -44,3 +45,9 @@ def memory(mib: float | None) -> str:
 def repetition(trial: Trial) -> str | None:
     verb = "a longer run of" if trial.kind in LONG_KINDS else "repeats"
     return f"{verb} #{trial.repeat_of}" if trial.repeat_of else None
+
+
+def removal_note(best: dict[str, Any]) -> str:
+    """`best` is the content of best.json."""
+    names = ", ".join(best.get("removed_settings", ()))
+    return names and f"Removed from your command, as this layout replaces them or cannot have them: {names}"

@@ -83,3 +83,17 @@ def show_estimates(console: Console, engine: SearchEngine, ranked: list[Candidat
 def describe_time(estimate: Estimate) -> str:
     shares = {name: seconds / estimate.step_time_s for name, seconds in estimate.step_time_parts_s.items()}
     return ", ".join(f"{name.replace('_', ' ')} {share:.0%}" for name, share in shares.items() if share >= 0.005)
+
+
+def show_removed_settings(console: Console, removed: list[list[str]]) -> None:
+    """`removed` has the settings that each of the layouts shown takes out of the user's command."""
+    by_rows: dict[tuple[int, ...], list[str]] = {}
+    for name in dict.fromkeys(name for names in removed for name in names):
+        by_rows.setdefault(tuple(row for row, names in enumerate(removed, start=1) if name in names), []).append(name)
+    if by_rows:
+        console.print("\nA setting of your command is removed where a layout replaces it or cannot have it:")
+    for rows, names in by_rows.items():
+        where = (
+            "every layout shown" if len(rows) == len(removed) else f"layout {', '.join(map(str, rows))} of those shown"
+        )
+        console.print(f"  {', '.join(names)}: removed in {where}", soft_wrap=True)

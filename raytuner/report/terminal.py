@@ -179,6 +179,8 @@ class Terminal:
         where += f", with {', '.join(best['env_names'])} set as in the job" if best["env_names"] else ""
         self.say(f"Its command, to run{where}:" if where else "Its command:")
         self.say(f"  {best['shell_command']}", "bold")
+        if note := formatting.removal_note(best):
+            self.say(note, "yellow")
 
     def _status_lines(self) -> list[str]:
         now = time.monotonic()

@@ -117,6 +117,12 @@ class History:
         self.objective = replace(self.objective, metric=metric)
         self.measurements = [measure(each.trial, each.outcome, metric) for each in self.measurements]
 
+    @property
+    def time_unit(self) -> str | None:
+        """A trainer may print one layout's step as 950ms and another's as 1.05s. The first unit serves for all."""
+        outcomes = [(each.trial.number, each.outcome) for each in (*self.set_aside, *self.measurements)]
+        return min(((n, each.time_unit) for n, each in outcomes if each.time_unit), default=(0, None))[1]
+
     def of_kind(self, *kinds: Kind) -> list[Measurement]:
         return [each for each in (*self.from_elsewhere, *self.measurements) if each.trial.kind in kinds]
 

@@ -11,8 +11,8 @@ from raytuner.model.description import Model
 from raytuner.results.metric import Metric
 
 STATUSES = ("ok", "oom", "error", "timeout", "no_metric")
-SECONDS_PER_UNIT = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
-"""For the values of `Outcome.time_unit`."""
+DISAGREEMENT = 0.08
+"""Two runs of one layout that differ by more than this share did not measure the same thing."""
 
 
 class Kind(StrEnum):
@@ -75,8 +75,6 @@ class Ending(NamedTuple):
 
 LONG_KINDS = (Kind.RECHECK, Kind.CONFIRM)
 KINDS_FROM_ELSEWHERE = (Kind.EARLIER, Kind.REHEARSAL)
-DISAGREEMENT = 0.08
-"""Two runs of one layout that differ by more than this share did not measure the same thing."""
 
 
 class Prediction(NamedTuple):
@@ -193,5 +191,5 @@ class Measurement:
 
 
 def measure(trial: Trial, outcome: Outcome, metric: Metric) -> Measurement:
-    value = metric.per_optimizer_step(outcome.metric, trial.layout)
+    value, metric = metric.per_optimizer_step(outcome.metric, trial.layout), metric.in_time_unit(outcome.time_unit)
     return Measurement(trial, outcome, value, metric.seconds_per_step(value, trial.layout, trial.model))

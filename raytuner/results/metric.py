@@ -2,12 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raytuner.core.candidate import Candidate
 from raytuner.model.description import Model
 
 PER_GPU = "/gpu"
+_NOT_OF_A_STEP = {"token", "tokens", "sample", "samples", "epoch", "loss"}
+SECONDS_PER_UNIT = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0}
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Metric:
     name: str
     maximize: bool
     unit: str | None = None
-    """`s`, `ms`, `steps/s`, `samples/s` or `tokens/s`; the last two may end in `/gpu`. None if it is unknown."""
+    """One of time, `steps/s`, `samples/s` or `tokens/s`; the last two may end in `/gpu`. None if it is unknown."""
     per: str = "step"
     """What the printed figure counts: `step` or `micro_batch`."""
     is_per_in_doubt: bool = False
@@ -28,6 +30,11 @@ class Metric:
         passes = max(layout.gradient_accumulation_steps, 1)
         return float(f"{value / passes if self.maximize else value * passes:.10g}")
 
+    def in_time_unit(self, logged_unit: str | None) -> "Metric":
+        """A unit that the log writes beside the values beats the one that the name suggests."""
+        is_time_of_a_step = not self.maximize and not _words(self.name) & _NOT_OF_A_STEP
+        return replace(self, unit=logged_unit) if logged_unit and is_time_of_a_step else self
+
     def slowdown(self, value: float, reference: float) -> float:
         """How much worse the value is than the reference: about 0.1 for 10%, and negative if it is better."""
         sign = -1 if self.maximize else 1
@@ -38,7 +45,8 @@ class Metric:
     def at_one_second(self, layout: Candidate, model: Model | None) -> float | None:
         """What the trainer would print if a step of this layout took one second. None if that cannot be known."""
         unit = self.unit or ""
-        amounts = {"s": 1.0, "ms": 1000.0, "steps/s": 1.0, "samples/s": float(layout.global_batch_size)}
+        amounts = {name: 1 / seconds for name, seconds in SECONDS_PER_UNIT.items()}
+        amounts |= {"steps/s": 1.0, "samples/s": float(layout.global_batch_size)}
         if model and "seq_length" not in model.missing:
             amounts["tokens/s"] = layout.global_batch_size * model.tokens
         amount = amounts.get(unit.removesuffix(PER_GPU))
@@ -53,9 +61,9 @@ class Metric:
 
 def unit_from_name(name: str, maximize: bool) -> str | None:
     """One of the units that `Metric` knows, or None if the name does not tell."""
-    words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    words = _words(name)
     if not maximize:
-        if words & {"token", "tokens", "sample", "samples", "epoch", "loss"}:
+        if words & _NOT_OF_A_STEP:
             return None
         if words & {"ms", "milliseconds"}:
             return "ms"
@@ -68,6 +76,10 @@ def unit_from_name(name: str, maximize: bool) -> str | None:
     if words & {"sample", "samples", "sequences", "seq"}:
         return f"samples/s{per_gpu}"
     return "steps/s" if words & {"it", "step", "steps", "iter", "iterations", "batch", "batches"} else None
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
 def is_rate_name(name: str) -> bool:

@@ -35,6 +35,6 @@ def apart_from_micro_batch(layout: Candidate) -> object:
 
 
 def metric_by_evidence(history: History) -> Metric:
-    """The history's metric, with what it counts settled if the job left that open."""
-    metric = history.objective.metric
+    """The history's metric in the log's own unit of time, with what it counts settled if the job left that open."""
+    metric = history.objective.metric.in_time_unit(history.time_unit)
     return replace(metric, per=counted_unit(history) or "step") if metric.is_per_in_doubt else metric

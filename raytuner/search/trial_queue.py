@@ -8,7 +8,6 @@ from raytuner.core.candidate import Candidate, trial_name
 from raytuner.job.settings import Limits
 from raytuner.results.measurement import (
     LONG_KINDS,
-    SECONDS_PER_UNIT,
     Ending,
     EndReason,
     Kind,
@@ -18,6 +17,7 @@ from raytuner.results.measurement import (
     Trial,
     measure,
 )
+from raytuner.results.metric import SECONDS_PER_UNIT
 from raytuner.results.metric_evidence import metric_by_evidence
 from raytuner.search.closing_checks import Check, early_check, next_check
 from raytuner.search.engine import SearchEngine
@@ -63,15 +63,7 @@ class TrialQueue:
         self._last_number = max((each.trial.number for each in self._ever_measured()), default=0)
         self._results_before = len(self._history.measurements)
         self._started_at = time.monotonic()
-        self._settle_counted_unit()
-
-    @property
-    def time_unit(self) -> str | None:
-        """A trainer may print one layout's step as 950ms and another's as 1.05s. The first unit serves for all."""
-        units = [
-            (each.trial.number, each.outcome.time_unit) for each in self._ever_measured() if each.outcome.time_unit
-        ]
-        return min(units)[1] if units else None
+        self._settle_metric()
 
     def has_work(self) -> bool:
         """Whether a further trial is to be started. If so, its layout has been chosen."""
@@ -101,7 +93,7 @@ class TrialQueue:
             orders, self._chosen = self._first_orders(self._chosen), None
         else:
             return None
-        orders = replace(orders, time_unit=self.time_unit, faults_so_far=self._faults)
+        orders = replace(orders, time_unit=self._history.time_unit, faults_so_far=self._faults)
         self.running[orders.trial.number] = orders
         self.listener.started(orders.trial)
         return orders
@@ -117,11 +109,16 @@ class TrialQueue:
             self.listener.note(f"#{trial.number} attempt {orders.attempt} of {attempts} is void: {outcome.cause}")
             self._retries.append(replace(orders, attempt=orders.attempt + 1))
             return
-        if outcome.metric and outcome.time_unit and (unit := self.time_unit) and unit != outcome.time_unit:
+        if outcome.metric and outcome.time_unit and (unit := self._history.time_unit) and unit != outcome.time_unit:
             metric = outcome.metric * SECONDS_PER_UNIT[outcome.time_unit] / SECONDS_PER_UNIT[unit]
             outcome = replace(outcome, metric=float(f"{metric:.10g}"), time_unit=unit)
+        before = self._history.objective.metric
+        if trial.prediction.metric and before.unit and (unit := before.in_time_unit(outcome.time_unit).unit):
+            # The first prediction was made before any log had shown its unit.
+            ratio = SECONDS_PER_UNIT.get(before.unit, 1) / SECONDS_PER_UNIT.get(unit, 1)
+            trial = replace(trial, prediction=trial.prediction._replace(metric=trial.prediction.metric * ratio))
         self.listener.finished(self._record(trial, outcome))
-        self._settle_counted_unit()
+        self._settle_metric()
         if trial.kind in LONG_KINDS or self._history.objective.metric.is_per_in_doubt:
             # The result may have changed what is worth trying, so the strategy is asked once more.
             self.ending = None
@@ -143,9 +140,11 @@ class TrialQueue:
         self.engine.record(measurement)
         return measurement
 
-    def _settle_counted_unit(self) -> None:
-        if (metric := metric_by_evidence(self._history)) != self._history.objective.metric:
+    def _settle_metric(self) -> None:
+        before, metric = self._history.objective.metric, metric_by_evidence(self._history)
+        if metric != before:
             self.engine.use_metric(metric)
+        if metric.per != before.per:
             counted = "micro-batches" if metric.per == "micro_batch" else "optimizer steps"
             self.listener.note(
                 f"{metric.name!r} counts {counted}, going by how it changes with the micro batch. "

@@ -48,6 +48,7 @@ def export_command(
         "cwd": str(builder.cwd),
         "env_names": sorted(command.env.keys() - needed_env.keys()),
         **({"env": needed_env} if needed_env else {}),
+        **({"removed_settings": removed} if (removed := builder.removed_settings(candidate)) else {}),
     }
 
 

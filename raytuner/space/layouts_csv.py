@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from raytuner.core.axis_table import AXES, is_inert
+from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
 from raytuner.core.candidate import Candidate, identity
 from raytuner.core.errors import InputError, did_you_mean
 from raytuner.core.tables import read_table
@@ -17,11 +17,34 @@ logger = logging.getLogger("raytuner")
 
 _MOST_ROWS_NAMED = 10
 
+_OTHER_AXIS_NAMES = {
+    "mp_degree": ("tensor_parallel", "tensor_model_parallel", "model_parallel"),
+    "pp_degree": ("pipeline_parallel", "pipeline_model_parallel", "pipeline"),
+    "dp_degree": ("data_parallel",),
+    "vpp_degree": ("vp", "virtual_pipeline", "virtual_pp", "virtual_pipeline_model_parallel"),
+    "cp_degree": ("context_parallel",),
+    "ep_degree": ("expert_parallel", "expert_model_parallel"),
+    "sharding_degree": ("fsdp", "sharding_parallel"),
+    "sharding_stage": ("zero", "zero_stage"),
+    "micro_batch_size": ("micro_batch", "microbatch", "per_device_train_batch"),
+    "use_recompute": ("activation_checkpointing", "gradient_checkpointing"),
+}
+
+
+def column_meanings(settings: SpaceSettings) -> dict[str, str]:
+    """For each header that people give an axis's column, such as `TP size`, that axis."""
+    meanings: dict[str, str] = {}
+    for axis in AXES:
+        for stem in (*axis.short_names, *_OTHER_AXIS_NAMES.get(axis.name, ())):
+            stems = (stem, f"{stem}ism") if stem.endswith("parallel") else (stem,)
+            meanings |= {each + ending: axis.name for each in stems for ending in ("", "_size", "_degree")}
+    return meanings | {name: name for name in (*AXIS_BY_NAME, *settings.axes.names)}
+
 
 def read_candidates(settings: SpaceSettings, rules: list[Rule]) -> tuple[list[Candidate], Tally]:
     """The rows of the file, in order."""
     path, names = settings.file.find("configs_csv", settings.layouts_csv or ""), settings.axes.names
-    table = read_table(path, names)
+    table = read_table(path, {header: name for header, name in column_meanings(settings).items() if name in names})
     if len(table.rows) > MAX_CANDIDATES:
         raise InputError(f"{path}: more rows than the limit of {MAX_CANDIDATES:,} candidates")
     if not table.rows:

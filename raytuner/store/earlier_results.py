@@ -8,14 +8,14 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from raytuner.core.cluster import LOGICAL_GPU_NAME, Cluster
-from raytuner.core.errors import InputError, counted, short_path
+from raytuner.core.errors import InputError, brief, counted, short_path
 from raytuner.core.tables import read_table
 from raytuner.job.settings import SpaceSettings
 from raytuner.model.description import Model
 from raytuner.model.keys import ModelKeys, model_of
 from raytuner.results.measurement import Kind, Measurement, Trial, measure
 from raytuner.results.metric import Metric
-from raytuner.store.earlier_table import PassedOverError, layout_in, table_results
+from raytuner.store.earlier_table import PassedOverError, UnreadColumn, layout_in, table_results
 from raytuner.store.entries import RunEntry, TrialEntry, digest
 from raytuner.store.folder import OutputFolder
 from raytuner.store.journal import read_journal
@@ -31,6 +31,7 @@ class Source:
     taken: list[Measurement]
     passed_over: Counter[str]
     """By reason."""
+    unread_columns: list[str]
 
     def summary(self) -> str:
         contexts = sorted({(each.layout.num_gpus, each.layout.global_batch_size) for each in self.taken})
@@ -38,6 +39,11 @@ class Source:
         where += ", and others" * (len(contexts) > 4)
         noun = "rehearsal" if {each.trial.kind for each in self.taken} == {Kind.REHEARSAL} else "result"
         text = f"Took {counted(len(self.taken), noun)} from {short_path(self.path)}{f' ({where})' if where else ''}."
+        if self.unread_columns:
+            text += (
+                f"\n  These columns were not read: {', '.join(map(brief, self.unread_columns[:20]))}. If one is an "
+                "axis, give it that axis's name, such as mp_degree; an axis without a column is taken to be unused."
+            )
         reasons = self.passed_over.most_common()
         for reason, count in reasons[:_MOST_REASONS_SHOWN]:
             text += f"\n  Passed over {count}: {reason}."
@@ -49,10 +55,11 @@ class Source:
 def read_source(path: Path, settings: SpaceSettings, metric: Metric) -> Source:
     found = [*_results_in(path, settings, metric)]
     reasons = Counter(each for each in found if isinstance(each, str))
-    return Source(path, [each for each in found if not isinstance(each, str)], reasons)
+    unread = [each.header for each in found if isinstance(each, UnreadColumn)]
+    return Source(path, [each for each in found if isinstance(each, Measurement)], reasons, unread)
 
 
-def _results_in(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str]:
+def _results_in(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str | UnreadColumn]:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path}: save the spreadsheet as CSV first")
     journal, rehearsals = OutputFolder.at(path).journal, path / REHEARSALS_FILE
@@ -74,7 +81,8 @@ def _results_in(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator
 def _rehearsals(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str]:
     models, own = rehearsed_models(path), model_digest(settings)
     for result in table_results(path, settings, metric, Kind.REHEARSAL):
-        yield result if models <= {own} else "they are of another model, or of another way to train it"
+        if not isinstance(result, UnreadColumn):
+            yield result if models <= {own} else "they are of another model, or of another way to train it"
 
 
 def _journal_results(path: Path, settings: SpaceSettings, metric: Metric) -> Iterator[Measurement | str]:
@@ -113,7 +121,6 @@ def _measurement(entry: TrialEntry, run: RunEntry, settings: SpaceSettings, metr
     cluster = here if is_same_gpu else Cluster(1, 1, described["gpu_name"], described["gpu_memory_gib"])
     # The earliest journals have no units.
     unit = run.metric_unit or (metric.unit if run.metric == metric.name else None)
-    unit = outcome.time_unit if outcome.time_unit in ("s", "ms") else unit
     own_metric = Metric(run.metric, run.maximize, unit, run.metric_per)
     measurement = measure(Trial(layout, model, cluster.sized_for(layout), Kind.EARLIER), outcome, own_metric)
     if not measurement.is_evidence:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytuner.core import values
-from raytuner.core.axis_table import AXES, GRANULARITIES
+from raytuner.core.axis_table import AXES, AXIS_BY_NAME, GRANULARITIES
 from raytuner.core.candidate import Candidate
 from raytuner.core.cluster import Cluster
 from raytuner.core.errors import InputError, brief
@@ -17,14 +17,9 @@ from raytuner.job.settings import SpaceSettings
 from raytuner.results.measurement import STATUSES, Kind, Measurement, Outcome, Trial, measure
 from raytuner.results.metric import Metric
 from raytuner.space.given_layouts import candidate_from_values
+from raytuner.space.layouts_csv import column_meanings
 
 _OTHER_NAMES = {
-    **{axis.name: axis.short_names for axis in AXES},
-    "mp_degree": ("mp", "tp", "tp_degree", "tensor_parallel", "tensor_parallel_size"),
-    "pp_degree": ("pp", "pipeline_parallel", "pipeline_parallel_size"),
-    "dp_degree": ("dp", "data_parallel", "data_parallel_size"),
-    "sharding_stage": ("stage", "zero", "zero_stage"),
-    "micro_batch_size": ("mbs", "micro_batch"),
     "num_gpus": ("gpus", "world_size"),
     "nodes": ("num_nodes",),
     "global_batch_size": ("gbs", "global_batch"),
@@ -34,11 +29,26 @@ _OTHER_NAMES = {
     "peak_memory_gib": (),
     "status": ("result",),
 }
+_OUR_OTHER_COLUMNS = (
+    "job_id",
+    "acc_steps",
+    "exec_time",
+    "error_info",
+    "runs",
+    "spread",
+    "model",
+    "rehearsed_on",
+    "note",
+)
 _STATUS_WORDS = {
     "ok": r"ok|success\w*|succeeded|done|completed?|finished|pass\w*|fits",
     "oom": r".*(\boom\b|out.of.memory).*",
 }
 _NO_FIGURE = ("-", "nan", "inf", "oom", "\u2013", "\u2014")
+
+
+class UnreadColumn(NamedTuple):
+    header: str
 
 
 class PassedOverError(ValueError):
@@ -47,23 +57,20 @@ class PassedOverError(ValueError):
 
 def table_results(
     path: Path, settings: SpaceSettings, metric: Metric, kind: Kind = Kind.EARLIER
-) -> Iterator[Measurement | str]:
-    """For each row, its measurement or the reason to pass it over."""
-    own = [*settings.axes.custom, *settings.axes.refined_ops]
-    meaning = {spelling: name for name, others in _OTHER_NAMES.items() for spelling in (name, *others)}
-    meaning |= {name: name for name in own} | {"metric": "metric", metric.name: "metric"}
-    table = read_table(path, meaning)
-    named = [meaning[column] for column in table.columns]
-    if twice := next((name for name in named if named.count(name) > 1), None):
-        columns = " and ".join(column for column in table.columns if meaning[column] == twice)
-        raise InputError(f"{path}: the columns {columns} both give {twice}; keep one")
-    if not {*named} & {*own, *(axis.name for axis in AXES)}:
+) -> Iterator[Measurement | str | UnreadColumn]:
+    """The columns that are not understood, and then for each row its measurement or the reason to pass it over."""
+    meanings = {spelling: name for name, others in _OTHER_NAMES.items() for spelling in (name, *others)}
+    meanings |= column_meanings(settings) | {"metric": "metric", metric.name: "metric"}
+    table = read_table(path, meanings)
+    named = table.columns
+    if not {*named} & {*settings.axes.names, *AXIS_BY_NAME}:
         raise InputError(f"{path}: no column names an axis, such as mp_degree or micro_batch_size")
     if "metric" not in named and kind == Kind.EARLIER:
         others = f"; it has {', '.join(table.other_columns[:10])}" if table.other_columns else ""
         raise InputError(f"{path}: no column has the speed; name it {metric.name!r} or 'metric'{others}")
+    yield from (UnreadColumn(header) for header in table.other_columns if header not in _OUR_OTHER_COLUMNS)
     for row in table.rows:
-        cells = {meaning[column]: text for column, text in row.cells.items() if text}
+        cells = {name: text for name, text in row.cells.items() if text}
         try:
             outcome = _outcome(cells, table.decimal_comma)
             trial = _trial(cells, settings, kind)

@@ -13,6 +13,7 @@ from raytuner.core.cluster import LOGICAL_GPU_NAME, ClusterRequest
 from raytuner.core.errors import InputError, RunError, counted
 from raytuner.job.settings import Limits
 from raytuner.node.gpus import find_gpus, visible_devices, with_local_gpus
+from raytuner.node.inspection import pyarrow_problem
 from raytuner.node.slurm import Allocation
 from raytuner.tune.connection import attached_ray, watching_the_head
 from raytuner.tune.private_ray import local_ray, user_environment
@@ -145,6 +146,8 @@ class Site(contextlib.ExitStack):
         return self.limits.concurrent_trials or _USUAL_CONCURRENCY
 
     def connect(self) -> None:
+        if problem := pyarrow_problem():
+            raise RunError(f"{problem.what}; {problem.fix}")
         if self._allocation and self._spans_allocation and not is_ray_running():
             from raytuner.tune.slurm_ray import slurm_ray
 

@@ -214,9 +214,10 @@ class _TrainerFsdp(Engine):
         elif new.offload != "all":
             config.pop("cpu_offload", None)
         # FSDP recomputes the units that it wraps, so without any it would recompute nothing.
-        recomputes = (
-            self.recomputes or self._is_swift or (may_recompute and (options is None or "auto_wrap" in options))
-        )
+        wraps_layers = options is None or "auto_wrap" in options
+        # Before transformers 5, the key-value cache stays on under it, and the second forward pass crashes.
+        is_safe = (self._call.version("transformers") or ()) >= (5,)
+        recomputes = self.recomputes or self._is_swift or (may_recompute and wraps_layers and is_safe)
         if recomputes and layout.use_recompute is not None:
             config["activation_checkpointing"] = layout.use_recompute
         kept = [option for option in options or () if option not in (*FSDP_STRATEGIES, "offload")]

@@ -22,6 +22,7 @@ from raytuner.frameworks import (
 from raytuner.frameworks.megatron.checkpoints import checkpoint_cautions, goes_on_from_checkpoint
 from raytuner.frameworks.megatron.layout import (
     PIPELINE_SPLITS,
+    set_connections,
     set_experts,
     set_pipeline,
     set_recompute,
@@ -172,6 +173,8 @@ class Megatron(Framework):
             )
         if call.job.model_cfg.global_batch_size is None and call.job.metric_cfg.name == _STEP_TIME:
             raise call.error("a step time cannot compare batch sizes; set metric_cfg.name to 'throughput per GPU'")
+        # This would put the checkpoint's degrees in place of the layout's.
+        call.remove("--use-mp-args-from-checkpoint-args")
         call.set("--tensor-model-parallel-size", layout.mp_degree)
         call.set("--context-parallel-size", layout.cp_degree)
         set_experts(call, layout)
@@ -184,6 +187,7 @@ class Megatron(Framework):
         set_pipeline(call, layout)
         set_sharding(call, layout)
         set_recompute(call, layout)
+        set_connections(call, layout)
 
     def shorten(self, call: Invocation, layout: Candidate) -> None:
         if call.job.model_cfg.num_experts and goes_on_from_checkpoint(call):

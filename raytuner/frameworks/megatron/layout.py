@@ -1,9 +1,11 @@
 """Writes a layout's pipeline, experts, sharding and recompute as Megatron-LM's flags."""
 
+import re
 from itertools import accumulate, pairwise
+from pathlib import Path
 
 from raytuner import Candidate
-from raytuner.frameworks import Flags, Invocation, chunk_layers
+from raytuner.frameworks import Fact, Flags, Invocation, chunk_layers
 
 PIPELINE_SPLITS = (
     *("--num-virtual-stages-per-pipeline-rank", "--num-layers-per-virtual-pipeline-stage"),
@@ -12,6 +14,8 @@ PIPELINE_SPLITS = (
     *("--pipeline-model-parallel-layout", "--microbatch-group-size-per-virtual-pipeline-stage"),
 )
 HYBRID_PATTERNS = ("--hybrid-layer-pattern", "--hybrid-override-pattern")
+_BLACKWELL = 10
+_FSDP_GRADIENTS, _FIRST_WITH_FSDP_GRADIENTS = "--megatron-fsdp-main-grads-dtype", (0, 17)
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
@@ -81,17 +85,37 @@ def set_sharding(call: Invocation, layout: Candidate) -> None:
     if not stage and not is_distributed:
         call.remove("--overlap-param-gather", "--overlap-param-gather-with-optimizer-step")
         call.remove("--fp8-param-gather", "--fp4-param-gather", "--use-precision-aware-optimizer")
-    connections = call.variable(_CONNECTIONS)
     if stage > 1:
         call.set("--data-parallel-sharding-strategy", "optim_grads" if stage == 2 else "optim_grads_params")
         call.set("--ckpt-format", "fsdp_dtensor")
-        # FSDP rejects 1, which many shells export. 8 is CUDA's default.
-        call.env[_CONNECTIONS] = "8" if connections in (None, "1") else str(connections)
-        return
-    if call.get("--ckpt-format") in ("fsdp_dtensor", "torch_dcp"):
+        if _needs_gradient_type(call):
+            call.set(_FSDP_GRADIENTS, "fp32")
+    elif call.get("--ckpt-format") in ("fsdp_dtensor", "torch_dcp"):
         call.remove("--ckpt-format")
-    if layout.mp_degree > 1 or layout.cp_degree != 1:
-        call.env[_CONNECTIONS] = connections or "1"
+
+
+def _needs_gradient_type(call: Invocation) -> bool:
+    """Megatron accumulates bf16 gradients in fp32, and its FSDP refuses to start unless it is told so too."""
+    flags = with_scripts_flags(call)
+    is_narrow = flags.has("--grad-reduce-in-bf16", "--fp16") or flags.get("--main-grads-dtype") not in (None, "fp32")
+    is_wide = not is_narrow or flags.has("--accumulate-allreduce-grads-in-fp32")
+    # Most people run Megatron-LM from a checkout, whose release no package records.
+    script = next((word for word in call.words if word.endswith(".py")), "")
+    info = call.text(str(Path(script).parent / "megatron/core/package_info.py")) or ""
+    release = tuple(map(int, re.findall(r"(?m)^(?:MAJOR|MINOR) = ([0-9]+)", info))) or call.version("megatron-core")
+    return is_wide and not flags.has(_FSDP_GRADIENTS) and (release is None or release >= _FIRST_WITH_FSDP_GRADIENTS)
+
+
+def set_connections(call: Invocation, layout: Candidate) -> None:
+    """For a command that has all its other flags."""
+    own = call.variable(_CONNECTIONS)
+    if layout.sharding_stage > 1:
+        # FSDP rejects 1, which many shells export. 8 is CUDA's default.
+        call.env[_CONNECTIONS] = "8" if own in (None, "1") else str(own)
+    elif (layout.mp_degree > 1 or layout.cp_degree != 1) and (call.compute_capability or 0) < _BLACKWELL:
+        # Megatron demands 1 here, unless the experts' communication is overlapped, which wants more.
+        is_free = with_scripts_flags(call).has("--overlap-moe-expert-parallel-comm")
+        call.env[_CONNECTIONS] = own if own and is_free else "1"
 
 
 def _set_offload(call: Invocation, layout: Candidate) -> None:
@@ -110,16 +134,17 @@ def set_recompute(call: Invocation, layout: Candidate) -> None:
         call.remove("--distribute-saved-activations")
     if layout.use_recompute is None:
         return
-    call.remove("--recompute-activations", "--recompute-granularity", "--recompute-modules", "--moe-layer-recompute")
-    call.remove("--recompute-method", "--recompute-num-layers")
+    layers = max(chunk_layers(call.job.model_cfg.num_layers, layout.pp_degree * layout.vpp_degree))
+    own_group = (
+        Fact(call.get("--recompute-num-layers"), "").whole() if call.get("--recompute-method") == "uniform" else None
+    )
+    call.remove("--recompute-activations", "--recompute-granularity", "--recompute-method", "--recompute-num-layers")
+    if granularity != "core_attn":
+        call.remove("--recompute-modules", "--moe-layer-recompute")
+    if granularity:
+        call.set("--recompute-granularity", "full" if granularity == "full" else "selective")
     if granularity == "full":
-        call.set("--recompute-granularity", "full")
-        is_partial = (
-            0
-            < (layout.recompute_layers or 0)
-            < max(chunk_layers(call.job.model_cfg.num_layers, layout.pp_degree * layout.vpp_degree))
-        )
+        is_partial = 0 < (layout.recompute_layers or 0) < layers
+        group = own_group.value if own_group and layers % own_group.value == 0 else 1
         call.set("--recompute-method", "block" if is_partial else "uniform")
-        call.set("--recompute-num-layers", layout.recompute_layers if is_partial else 1)
-    elif granularity:
-        call.set("--recompute-granularity", "selective")
+        call.set("--recompute-num-layers", layout.recompute_layers if is_partial else group)
