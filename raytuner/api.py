@@ -204,12 +204,5 @@ def read_log(
     style = find_framework(framework).log_style if framework else None
     outcome = judge_file(Path(path), LogFormat(metric or "", pattern, extra).in_style(style), exit_code)
     exhausted = "host" if outcome.exhausted == "killed" else outcome.exhausted
-    return LogReading(
-        outcome.status,
-        outcome.metric,
-        outcome.cause,
-        outcome.readings,
-        outcome.peak_memory_mib,
-        outcome.fault,
-        exhausted,
-    )
+    found = (outcome.status, outcome.metric, outcome.cause, outcome.readings, outcome.peak_memory_mib)
+    return LogReading(*found, outcome.fault, exhausted)

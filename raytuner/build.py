@@ -1,7 +1,6 @@
 """A job's parts, each put together once and then handed to the packages that do the work."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -14,21 +13,20 @@ from raytuner.command.sources import Runnable, Sources, runnable
 from raytuner.command.visibility import representatives
 from raytuner.core.axis_table import AXES
 from raytuner.core.candidate import Candidate
-from raytuner.core.errors import InputError
-from raytuner.frameworks.adaptation import FrameworkEditor, LauncherEditor
+from raytuner.core.errors import InputError, logger
+from raytuner.frameworks.adaptation import FrameworkEditor, LauncherEditor, trainer_rules
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.base import Framework, usual_traits
 from raytuner.frameworks.invocation import Invocation, command_settings
-from raytuner.frameworks.launcher import Ranks
+from raytuner.frameworks.launcher import Ranks, stated_resources
 from raytuner.frameworks.registry import job_framework, known_launchers
-from raytuner.frameworks.resources import stated_resources
-from raytuner.frameworks.trainer_rules import trainer_rules
 from raytuner.frameworks.training import Training
 from raytuner.job.schema import Job
 from raytuner.job.settings import JobFile, SpaceSettings
 from raytuner.job.splitting import (
     cluster_request,
     limits_of,
+    max_memory_mib,
     require_job,
     space_settings,
     strategy_settings,
@@ -39,11 +37,10 @@ from raytuner.logs.formats import LogFormat
 from raytuner.model.traits import TrainerTraits
 from raytuner.node.gpus import with_local_gpus
 from raytuner.paddle.batch_probes import ProbeStrategy, batch_found, probe_space
-from raytuner.paddle.dp_estimation import ReplicaStrategy, projection, replica_space, target_nodes
+from raytuner.paddle.dp_estimation import ReplicaStrategy, conversion_of, projection, replica_space, target_nodes
 from raytuner.paddle.memory_tool import without_too_large
 from raytuner.paddle.patterns import BaselineStrategy, forbidding_rules, in_paddles_order, warn_of_bad_patterns
 from raytuner.paddle.run_cmd import RunCmdEditor
-from raytuner.paddle.settings import PaddleSettings, paddle_settings
 from raytuner.results.history import History, Objective
 from raytuner.results.metric import Metric, may_count_micro_batches, unit_from_name
 from raytuner.search.availability import Availability
@@ -55,7 +52,6 @@ from raytuner.space.space import Space, build_space, require_candidates
 from raytuner.store.earlier_results import read_source
 from raytuner.store.folder import OutputFolder
 
-logger = logging.getLogger("raytuner")
 _AXES_LEFT_TO_THE_COMMAND = ("use_recompute", "offload", "sequence_parallel")
 _KEYS_LEFT_TO_THE_COMMAND = ("precision", "fp32_gradients", "optimizer", "fused_loss", "flash_attention")
 
@@ -66,7 +62,7 @@ class JobParts:
     def __init__(self, job: Job) -> None:
         self.job, self.file = require_job(job), JobFile(job.source)
         self.framework = job_framework(job)
-        self.limits, self.paddle = limits_of(job), paddle_settings(job)
+        self.limits = limits_of(job)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Rules hold closures, which cannot be pickled, and a Search can.
@@ -99,7 +95,7 @@ class JobParts:
         editors = [
             LauncherEditor(without_sampler(self.job), self.command, self._example),
             *filter(None, [self._framework_editor]),
-            RunCmdEditor(settings, self.paddle),
+            RunCmdEditor(settings, self.job),
         ]
         example = CommandBuilder(replace(settings, trial_args=()), editors).render(self._example)
         return CommandBuilder(settings, [*editors, OutputGuard(settings, example)])
@@ -112,7 +108,7 @@ class JobParts:
             keys.pattern,
             job.oom_patterns,
             job.builtin_oom_patterns,
-            self.paddle.step_time_label,
+            job.search_algo.conversion.step_time,
             given_averaging=Averaging(keys.maximize, job.warmup_steps, keys.running_average),
         ).in_style(self.framework.log_style if self.framework else None)
 
@@ -144,11 +140,9 @@ class JobParts:
         """What the command trains on the ranks that it states, with its layout on the job's."""
         read = (self.framework or Framework()).read_training
         training = read(self.call(), self.stated_ranks)
-        return (
-            training
-            if self.stated_ranks == self.ranks
-            else replace(training, layout=read(self.call(), self.ranks).layout)
-        )
+        if self.stated_ranks != self.ranks:
+            training.layout = read(self.call(), self.ranks).layout
+        return training
 
     @cached_property
     def space(self) -> SpaceSettings:
@@ -202,9 +196,9 @@ def search_engine(
     parts: JobParts, say: Callable[[str], None] | None = None, own_folder: Path | None = None
 ) -> SearchEngine:
     """`say` is told which earlier results were taken. Those in `own_folder` are left for the run to resume."""
-    job, limits, paddle = parts.job, parts.limits, parts.paddle
-    warn_of_bad_patterns((*paddle.invalid_strategy, *paddle.schedule_prior))
-    ranked_by = projection(paddle.conversion) if paddle.conversion else None
+    job, limits = parts.job, parts.limits
+    warn_of_bad_patterns((*job.invalid_strategy, *job.schedule_prior))
+    ranked_by = projection(conversion) if (conversion := conversion_of(job)) else None
     history = History(Objective(parts.metric, limits.winner_memory_mib, ranked_by), task_limit=limits.trials)
     phase = _probing_phase(parts) if job.model_cfg.global_batch_size is None else _searching_phase(parts)
     for path in dict.fromkeys(parts.file.find("earlier_results", name).resolve() for name in job.earlier_results):
@@ -243,41 +237,35 @@ def _phase_after_probes(parts: JobParts, history: History) -> Phase | None:
 
 
 def _searching_phase(parts: JobParts) -> Phase:
-    settings, paddle, current = parts.space, parts.paddle, None
-    if paddle.mode == "dp_estimation":
+    settings, job, current = parts.space, parts.job, None
+    if job.search_algo.name == "dp_estimation":
         # On the large cluster, sharding stands in for all data parallelism.
-        large = parts.changed(nodes=target_nodes(settings, paddle), dp_degree=None)
-        layouts = _valid_layouts(large.space, large.rules, paddle)
-        require_candidates(space := replica_space(layouts, settings, has_twins=bool(paddle.sharding_overlap)))
+        large = parts.changed(nodes=target_nodes(settings, job), dp_degree=None)
+        layouts = _valid_layouts(large)
+        require_candidates(space := replica_space(layouts, settings, has_twins=bool(job.search_algo.sharding_overlap)))
     else:
-        require_candidates(space := _valid_layouts(settings, parts.rules, paddle))
+        require_candidates(space := _valid_layouts(parts))
         current = current_candidate(settings, parts.rules, space.candidates[0]) if settings.current_layout else None
         if current and space.index_of(current) is None:
             space = replace(space, candidates=[*space.candidates, current])
-    return Phase(
-        space,
-        partial(parts.representatives, space),
-        current,
-        is_fixed_list=paddle.mode == "customize",
-        strategy=_paddle_strategy(settings, paddle),
-        traits_of=parts.traits_of,
-    )
+    strategy, is_fixed_list = _paddle_strategy(settings, job), job.search_algo.name == "customize"
+    representatives = partial(parts.representatives, space)
+    return Phase(space, representatives, current, is_fixed_list, strategy, traits_of=parts.traits_of)
 
 
-def _valid_layouts(settings: SpaceSettings, rules: RuleBook, paddle: PaddleSettings) -> Space:
-    space = build_space(settings, rules)
-    if not settings.layouts_csv:
-        space = in_paddles_order(space, paddle)
-    if paddle.memory_tool and paddle.memory_tool_limit_mib:
-        space = without_too_large(space, paddle.memory_tool, paddle.memory_tool_limit_mib)
+def _valid_layouts(parts: JobParts) -> Space:
+    job, space = parts.job, build_space(parts.space, parts.rules)
+    if not job.configs_csv:
+        space = in_paddles_order(space, job)
+    # The rows of a customize job are run as they are.
+    if job.memory_estimation_tool and job.search_algo.name != "customize" and (limit_mib := max_memory_mib(job)):
+        space = without_too_large(space, job.memory_estimation_tool, limit_mib)
     return space
 
 
-def _paddle_strategy(
-    settings: SpaceSettings, paddle: PaddleSettings
-) -> Callable[[Availability, History], Strategy] | None:
-    if paddle.mode == "dp_estimation":
+def _paddle_strategy(settings: SpaceSettings, job: Job) -> Callable[[Availability, History], Strategy] | None:
+    if job.search_algo.name == "dp_estimation":
         return ReplicaStrategy
-    if paddle.mode == "grid" and paddle.needs_baseline and not settings.layouts_csv:
-        return partial(BaselineStrategy, schedule_prior=paddle.schedule_prior)
+    if strategy_settings(job).name == "grid" and job.need_baseline and not settings.layouts_csv:
+        return partial(BaselineStrategy, schedule_prior=job.schedule_prior)
     return None

@@ -1,6 +1,5 @@
 """What is checked, and what is said of a job's command, before anything is launched."""
 
-import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,12 +8,11 @@ from pathlib import Path
 from raytuner.build import JobParts
 from raytuner.command.builder import CommandBuilder
 from raytuner.command.placeholders import passed_names
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, logger
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.training import Training
 from raytuner.model.config_keys import model_shape
 
-logger = logging.getLogger("raytuner")
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "num_experts")
 
 
@@ -72,14 +70,11 @@ def _contradictions(parts: JobParts) -> Iterator[str]:
     job, training, settings = parts.job, parts.training, parts.command.settings
     keys, facts = job.model_cfg, {key: fact for key, fact in training.model_cfg.items() if not fact.is_guess}
     if (batch := facts.pop("global_batch_size", None)) and batch.value != keys.global_batch_size:
-        result = (
-            "The trials and the best command use the job's"
-            if job.framework
-            else "The rules and the estimates use the job's"
-        )
+        users = "The trials and the best command" if job.framework else "The rules and the estimates"
         yield (
             f"model_cfg.global_batch_size is {keys.global_batch_size or 'auto'}, but the command trains with "
-            f"{batch.value}, from {batch.origin}. {result}; set it to {batch.value} to keep your training as it is"
+            f"{batch.value}, from {batch.origin}. {users} use the job's; set it to {batch.value} to keep your "
+            "training as it is"
         )
     for key, fact in (_local_shape(training, settings.working_directory) | facts).items():
         own = keys.tokens_per_sample if key == "seq_length" else getattr(keys, key)

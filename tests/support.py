@@ -16,6 +16,7 @@ import raytuner
 from raytuner.build import JobParts, search_engine
 from raytuner.job.splitting import limits_of
 from raytuner.search.trial_queue import TrialQueue
+from raytuner.session.options import Options
 from raytuner.session.resume import resume
 from raytuner.store.journal import Journal
 
@@ -149,7 +150,7 @@ class StubJob:
 def stored_queue(job, folder, retry_failed=False):
     """A trial queue that resumes from the journal in `folder`, and writes to it. Returns both."""
     engine, journal = search_engine(JobParts(job)), Journal(folder / "journal.jsonl")
-    resume(JobParts(job), engine, journal, retry_failed=retry_failed)
+    resume(job, engine, journal, Options(retry_failed=retry_failed), None, [])
     return TrialQueue(engine, limits_of(job), journal.add), journal
 
 

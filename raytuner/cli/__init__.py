@@ -11,7 +11,7 @@ from importlib import import_module
 from types import ModuleType
 
 from raytuner.cli.parser import build_parser, parse_arguments
-from raytuner.core.errors import InputError, RunError
+from raytuner.core.errors import InputError, RunError, logger
 
 __all__ = ["build_parser", "main", "parse_arguments"]
 
@@ -34,7 +34,7 @@ def _import_subcommand(name: str) -> ModuleType:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    logger, handler = logging.getLogger("raytuner"), _WarningHandler(logging.WARNING)
+    handler = _WarningHandler(logging.WARNING)
     logger.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A log may hold characters that the terminal's encoding lacks.

@@ -51,10 +51,8 @@ def examine(job: Job, has_job: bool, options: Options) -> bool:
             nodes = [inspect_node(needs, not options.cpu)]
         for node in nodes:
             gpus = "; ".join(f"{count} x {name}" for name, count in Counter(node.gpus).items()) or "no GPU"
-            console.print(
-                f"{node.host}: {gpus}; {', '.join(f'{name} {version}' for name, version in node.versions.items())}",
-                soft_wrap=True,
-            )
+            versions = ", ".join(f"{name} {version}" for name, version in node.versions.items())
+            console.print(f"{node.host}: {gpus}; {versions}", soft_wrap=True)
         problems += [Problem(f"{node.host}: {what}", fix) for node in nodes for what, fix in node.problems]
         problems += differences(nodes)
         # These are shown at once, as the all-reduce takes a while.

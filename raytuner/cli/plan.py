@@ -1,7 +1,6 @@
 """`raytuner plan`."""
 
 import argparse
-import logging
 import shlex
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from rich.console import Console
 from raytuner.build import JobParts, search_engine
 from raytuner.cli.job_flags import cost_basis_from_flags, job_from_flags
 from raytuner.command.visibility import warn_of_unseen_axes
-from raytuner.core.errors import InputError, counted
+from raytuner.core.errors import InputError, counted, logger
 from raytuner.core.values import whole_flag
 from raytuner.job.schema import Job
 from raytuner.preflight import warn_of_contradictions
@@ -22,8 +21,6 @@ from raytuner.search.engine import SearchEngine
 from raytuner.session.sizing import size_of, ways_to_fit
 from raytuner.space.explain import matches, parse_layout, reasons_for_absence
 from raytuner.store.files import write_csv
-
-logger = logging.getLogger("raytuner")
 
 
 def main(arguments: argparse.Namespace) -> int:

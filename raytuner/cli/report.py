@@ -8,10 +8,9 @@ from raytuner.core.errors import InputError
 from raytuner.model.keys import ModelKeys, model_of
 from raytuner.paddle.dp_estimation import projection
 from raytuner.report.page import write_report
-from raytuner.results.history import History, Objective
+from raytuner.results.history import History, Objective, metric_by_evidence
 from raytuner.results.measurement import measure
 from raytuner.results.metric import Metric
-from raytuner.results.metric_evidence import metric_by_evidence
 from raytuner.store.entries import RunEntry
 from raytuner.store.files import require_ours
 from raytuner.store.folder import OutputFolder

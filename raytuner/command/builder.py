@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from raytuner.command.config_files import ConfigFile
-from raytuner.command.placeholders import filled_command, filled_trial_args, passed_names
+from raytuner.command.placeholders import filled_command, filled_trial_args, passed_names, slips
 from raytuner.command.rendered import Command, Purpose, unescape_late
 from raytuner.command.sources import CommandSettings
-from raytuner.command.typos import slips
 from raytuner.core.candidate import Candidate
 
 
@@ -50,11 +49,8 @@ class CommandBuilder:
         self.editors = editors
         self.cwd = settings.working_directory
         self.is_per_node = settings.starts_own_ranks
-        self.obstacles = [
-            f"{settings.file}: {message}"
-            for editor in editors
-            for message in (*editor.obstacles, *editor.missing_files)
-        ]
+        problems = (message for editor in editors for message in (*editor.obstacles, *editor.missing_files))
+        self.obstacles = [f"{settings.file}: {message}" for message in problems]
         """A plan shows these as warnings. They are errors for whatever launches the command."""
         self.warnings = [*(each for editor in editors for each in editor.warnings), *self.obstacles, *slips(settings)]
         self.passed_names = passed_names(settings).union(*(editor.passed_names for editor in editors))

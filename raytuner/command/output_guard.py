@@ -64,11 +64,8 @@ class OutputGuard(CommandEditor):
             given = Flags([*words, *settings.trial_args])
             hidden = {f: v for f, v in script.flags.items() if is_output_flag(f, only_of_checkpoints=True)}
             if script.passes_arguments_on:
-                self._overridden = [
-                    flag
-                    for flag, value in hidden.items()
-                    if value and not value.startswith("-") and not given.has(flag)
-                ]
+                with_values = (flag for flag, value in hidden.items() if value and not value.startswith("-"))
+                self._overridden = [flag for flag in with_values if not given.has(flag)]
                 self.warnings += [
                     f"{script.name} has {flag}, so each trial adds {flag} with a place in its own folder"
                     for flag in self._overridden

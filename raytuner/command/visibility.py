@@ -1,6 +1,5 @@
 """Which differences between candidates the trainer can see."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,7 @@ from raytuner.command.builder import CommandBuilder
 from raytuner.command.placeholders import layout_values
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME, built_in_axis, is_inert
 from raytuner.core.candidate import Candidate
-
-logger = logging.getLogger("raytuner")
+from raytuner.core.errors import logger
 
 
 def _varied_axes(candidates: Sequence[Candidate], passed: set[str]) -> list[str]:
@@ -38,10 +36,8 @@ def unseen_axes(builder: CommandBuilder, candidates: Sequence[Candidate]) -> lis
 def warn_of_unseen_axes(builder: CommandBuilder, candidates: Sequence[Candidate]) -> None:
     for name in unseen_axes(builder, candidates):
         logger.warning(
-            "%s is searched but never reaches the trainer; put {%s} in the command or give it a run_cmd entry. "
-            "Candidates with the same command are launched once",
-            name,
-            name,
+            f"{name} is searched but never reaches the trainer; put {{{name}}} in the command or give it a run_cmd "
+            "entry. Candidates with the same command are launched once"
         )
 
 

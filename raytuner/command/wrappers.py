@@ -55,11 +55,8 @@ def _wrapper_length(words: list[str], programs: Collection[str]) -> int:
         # These have too many options to list. A word is the program if it looks like one, or follows no option.
         for index in range(1, len(words)):
             word, before = words[index], words[index - 1]
-            is_value = bool(_MAY_TAKE_A_VALUE.fullmatch(before)) or words[max(index - 2, 0)] in (
-                "-mca",
-                "--mca",
-                "-genv",
-            )
+            is_second_value = words[max(index - 2, 0)] in ("-mca", "--mca", "-genv")
+            is_value = is_second_value or bool(_MAY_TAKE_A_VALUE.fullmatch(before))
             name = Path(word).name
             is_program = before not in _NAMING_OPTIONS and (name in programs or _PROGRAM.fullmatch(name))
             if not word.startswith("-") and (is_program or not is_value):

@@ -69,6 +69,11 @@ class Candidate:
         return self.dp_degree * self.sharding_degree * self.mp_degree * self.pp_degree * (self.cp_degree or 1)
 
     @property
+    def is_sharded(self) -> bool:
+        """A layout may have a ZeRO stage but no sharding degree, or the reverse."""
+        return self.sharding_degree > 1 and self.sharding_stage > 0
+
+    @property
     def gradient_accumulation_steps(self) -> int:
         return self.global_batch_size // (self.dp_degree * self.sharding_degree * self.micro_batch_size)
 

@@ -1,9 +1,13 @@
 """The errors that users see as one message, without a traceback, and the phrases that messages share."""
 
+import logging
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
+
+logger = logging.getLogger("raytuner")
+"""For warnings."""
 
 
 class InputError(ValueError):

@@ -37,11 +37,8 @@ def is_auto(value: Any) -> bool:
 
 def is_blank(value: Any) -> bool:
     # pandas reads an empty cell as NaN, the one value that differs from itself.
-    return (
-        value is None
-        or value != value
-        or (isinstance(value, str) and value.strip().lower() in ("", "none", "null", "n/a"))
-    )
+    is_blank_text = isinstance(value, str) and value.strip().lower() in ("", "none", "null", "n/a")
+    return value is None or value != value or is_blank_text
 
 
 def parse_number(value: Any) -> float:

@@ -45,8 +45,6 @@ class BlockCost:
     expert_flop: Amount = 0.0
     """The part of `matmuls` that is the routed experts'."""
     largest_matrix_values: Amount = 0.0
-    score_bytes: Amount = 0.0
-    """The part of the activations that recomputing only the attention's core frees."""
     attention_flop: Amount = 0.0
     attention_output_values: Amount = 0.0
     key_value_values: Amount = 0.0
@@ -110,7 +108,6 @@ def _attention_cost(block: Attention, model: Model, c: Columns) -> BlockCost:
         recomputed_from_level=2,
         parts={"norms": _norm_part(model, c), "attention_core": Part(scores)},
         dense_parameters=model.hidden * (projected + query),
-        score_bytes=scores,
         attention_flop=block.mixing_flop(model.tokens) / c.mp,
         attention_output_values=query,
         key_value_values=key_value,
@@ -137,7 +134,6 @@ def _latent_attention_cost(block: LatentAttention, model: Model, c: Columns) -> 
             "latent_projections": Part(model.value_bytes * (2 * query + value), 2 * sum(ups) / c.mp),
         },
         dense_parameters=down + (sum(ups) + out) / c.mp,
-        score_bytes=scores,
         attention_flop=block.mixing_flop(model.tokens) / c.mp,
         attention_output_values=value,
         key_value_values=query + value,

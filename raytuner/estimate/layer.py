@@ -87,7 +87,8 @@ def _layer(blocks: tuple[Block, ...], model: Model, c: Columns, refined_ops: tup
             kept = kept + share * size * sum(each.output_values for each in matmuls)
             redone_flop = redone_flop - share * sum(each.flop for each in matmuls)
         elif "attn" in name or "attention" in name:
-            kept = kept + share * (size * total("attention_output_values") + total("score_bytes"))
+            scores = sum(cost.parts["attention_core"].freed_bytes for cost in costs if "attention_core" in cost.parts)
+            kept = kept + share * (size * total("attention_output_values") + scores)
             redone_attention = redone_attention - share
         else:
             # Of an op that we do not know, we assume that it is a fifth of the layer at most.

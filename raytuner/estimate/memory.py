@@ -78,12 +78,8 @@ class _Memory:
         # FSDP shards fp32 weights, and makes the half-precision ones only as it gathers them. ZeRO 3 keeps both.
         is_fsdp = (self._stage == 3) & (model.gradient_bytes >= model.master_bytes)
         counted_as_weights = is_fsdp * optimizer * model.master_bytes / 2 / (model.optimizer_bytes or 1)
-        return np.array(
-            [
-                [weights, fullest[0], optimizer - counted_as_weights, *fullest[1:]],
-                [weights, largest[0], optimizer, *largest[1:]],
-            ]
-        )
+        at_peak = [weights, fullest[0], optimizer - counted_as_weights, *fullest[1:]]
+        return np.array([at_peak, [weights, largest[0], optimizer, *largest[1:]]])
 
     def _state(self, dense: np.ndarray, experts: np.ndarray, in_layers: np.ndarray) -> tuple[np.ndarray, ...]:
         """The weights, the gradients, the buckets in which those are sent, and the optimizer's state."""

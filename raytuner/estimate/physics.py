@@ -32,10 +32,8 @@ class Physics:
     @classmethod
     def of(cls, model: Model, hardware: Hardware, axes: AxisSettings, c: Columns) -> Self:
         kinds, stages = layers_by_kind(model, c, axes.refined_ops), stages_of(model, c)
-        terms_s, features = (
-            time_terms_s(model, average_layer(model, kinds), stages, hardware, c),
-            Features.of(axes, model, c),
-        )
+        terms_s = time_terms_s(model, average_layer(model, kinds), stages, hardware, c)
+        features = Features.of(axes, model, c)
         speed = SpeedInputs(np.stack([terms_s[name] for name in TERMS]), features)
         at_peak, at_most = memory_parts_mib(model, kinds, stages, c)
         memory = MemoryInputs(at_peak, at_most, (c.pp > 1) / stages.most_layers, features)

@@ -6,7 +6,6 @@ from raytuner.frameworks.base import Evidence, Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.launcher import Launcher, Ranks
 from raytuner.frameworks.registry import BUILT_IN, find_framework
-from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.frameworks.training import Training
 from raytuner.logs.formats import LogStyle
 from raytuner.model.description import chunk_layers
@@ -29,5 +28,4 @@ __all__ = [
     "Training",
     "chunk_layers",
     "find_framework",
-    "is_sharded",
 ]

@@ -1,8 +1,9 @@
-"""Runs the job's launcher and its adapter over the command of each layout."""
+"""Applies the job's launcher and its adapter: to the command of each layout, and as rules to the space."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from raytuner.command.builder import CommandEditor
 from raytuner.command.flags import Flags
@@ -12,14 +13,15 @@ from raytuner.command.rendered import Command, Purpose
 from raytuner.command.scripts import line_end_problem, shell_line
 from raytuner.command.sources import CommandSettings, Runnable, Sources
 from raytuner.command.wrappers import run_script_advice, split_wrappers
-from raytuner.core.axis_table import AXIS_BY_NAME
+from raytuner.core.axis import Axis
+from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER, AXIS_BY_NAME, OUTER_AXES, is_inert
 from raytuner.core.candidate import Candidate
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation, launcher_of, removed_settings, rendered
 from raytuner.frameworks.launcher import Ranks, Torchrun, ranks_of
-from raytuner.frameworks.trainer_rules import is_sharded
 from raytuner.job.schema import Job
 from raytuner.model.traits import TrainerTraits
+from raytuner.space.rules import Rule, TrainerRules
 
 
 class LauncherEditor(CommandEditor):
@@ -170,12 +172,49 @@ class FrameworkEditor(CommandEditor):
         )
         return replace(
             c,
-            dp_degree=c.dp_degree if is_sharded(c) else c.dp_degree * c.sharding_degree,
-            sharding_degree=c.sharding_degree if is_sharded(c) else 1,
-            sharding_stage=c.sharding_stage if is_sharded(c) else 0,
+            dp_degree=c.dp_degree if c.is_sharded else c.dp_degree * c.sharding_degree,
+            sharding_degree=c.sharding_degree if c.is_sharded else 1,
+            sharding_stage=c.sharding_stage if c.is_sharded else 0,
             cp_degree=c.cp_degree or 1,
             ep_degree=c.ep_degree or 1,
             recompute_granularity=(c.recompute_granularity or "full") if c.use_recompute else None,
             recompute_layers=c.recompute_layers or None,
             sequence_parallel=c.mp_degree > 1 and sequence_parallel,
         )
+
+
+def trainer_rules(framework: Framework, call: Invocation) -> TrainerRules:
+    job = call.job
+    # Every trainer works its data parallelism out from the number of processes.
+    present = {*framework.axes, "dp_degree"}
+    if "sharding_degree" in present:
+        present.add("sharding_stage")
+    names = [axis.name for axis in AXES_IN_COLUMN_ORDER]
+    lacking = [name for name in names if name not in present and not _is_passed_by_user(job, name)]
+    own = framework.constraints(call)
+    return TrainerRules([*_axis_rules(job, framework, lacking), *own], framework.waived_rules, lacking)
+
+
+def _is_passed_by_user(job: Job, axis: str) -> bool:
+    """A script may have an axis that its framework lacks, such as a DeepSpeed pipeline."""
+    return axis in job.run_cmd or any(f"{{{axis}}}" in text for text in (*(job.command or ()), *job.env.values()))
+
+
+def _axis_rules(job: Job, framework: Framework, lacking: list[str]) -> Iterator[Rule]:
+    def is_worth_testing(axis: str) -> bool:
+        """A rule on an inner axis is tested on every candidate, so it is left out where the job cannot break it."""
+        return bool(AXIS_BY_NAME[axis] in OUTER_AXES or job.configs_csv or getattr(job, axis))
+
+    name = Path(job.framework or "").name
+    for axis in filter(is_worth_testing, lacking):
+        reason = f"{name} has no setting for {axis}; if your script has, put {{{axis}}} in the command"
+        yield _only(f"no_{axis}", reason, AXIS_BY_NAME[axis], [])
+    for axis, selector in framework.axes.items():
+        if isinstance(selector, list) and is_worth_testing(axis) and not _is_passed_by_user(job, axis):
+            reason = f"{name} has only {axis} {', '.join(map(str, selector))}"
+            yield _only(f"{axis}_values", reason, AXIS_BY_NAME[axis], selector)
+
+
+def _only(name: str, reason: str, axis: Axis, values: list[Any]) -> Rule:
+    allowed = {None, axis.neutral, *values}
+    return Rule(name, reason, lambda c: getattr(c, axis.name) in allowed or is_inert(axis, c), axis.name)

@@ -9,16 +9,7 @@ from raytuner.command.flags import OVERRIDE, Flags, flag_name
 from raytuner.command.scripts import LaunchScript
 from raytuner.core.values import parse_bool, parse_whole
 
-_FILE_FLAGS = (
-    "-c",
-    "--config",
-    "--config-file",
-    "--config-path",
-    "--cfg",
-    "--args-file",
-    "--training-config",
-    "--yaml",
-)
+_FILE_FLAGS = ("--config", "--config-file", "--config-path", "--cfg", "--args-file", "--training-config", "--yaml")
 _OF_SOMETHING_ELSE = re.compile(
     r"(?:^|[._])(?:eval\w*|val|valid\w*|test|predict|generat\w+|teacher|ref|reward|deepspeed|fsdp)[._]"
 )
@@ -57,13 +48,10 @@ class Arguments:
     def get(self, *names: str) -> Fact | None:
         """The first of these names that is given, at the top or inside a section."""
         for name in names:
-            keys = [
-                key
-                for key in self._facts
-                if key == name or (key.endswith(f".{name}") and not _OF_SOMETHING_ELSE.search(key))
-            ]
+            in_sections = (key for key in self._facts if key.endswith(f".{name}"))
+            keys = [name] if name in self._facts else [key for key in in_sections if not _OF_SOMETHING_ELSE.search(key)]
             if keys:
-                return self._facts[name if name in keys else keys[-1]]
+                return self._facts[keys[-1]]
         return None
 
     def has(self, *names: str) -> bool:
@@ -104,7 +92,7 @@ def _in_files(words: list[str], read: Callable[[str], Mapping[str, Any]]) -> Ite
     for before, word in zip(["", *words], words):
         flag, path = word.split("=", 1) if word.startswith("--") and "=" in word else (before, word)
         section = flag.removeprefix("--") if flag in ("--trainer", "--data", "--model") else ""
-        is_settings_file = section or flag_name(flag) in _FILE_FLAGS or not flag.startswith("-")
+        is_settings_file = section or flag_name(flag) in ("-c", *_FILE_FLAGS) or not flag.startswith("-")
         if is_settings_file and path.endswith((".json", ".yaml", ".yml")) and not OVERRIDE.fullmatch(path):
             for key, value in flattened(read(path), section).items():
                 if not isinstance(value, Mapping):

@@ -1,6 +1,5 @@
 """From the name in a job, or from a command, to an adapter."""
 
-import logging
 import sys
 from functools import cache
 from importlib import import_module
@@ -11,7 +10,7 @@ from typing import Any
 from raytuner.command.sources import Sources, runnable
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.documents import read_text
-from raytuner.core.errors import InputError, did_you_mean
+from raytuner.core.errors import InputError, did_you_mean, logger
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation, command_settings
@@ -29,7 +28,6 @@ _CLASSES = {
 }
 """By folder. On equal evidence the earlier one is recognised, as it may be built on a later one."""
 BUILT_IN = tuple(_CLASSES)
-logger = logging.getLogger("raytuner")
 _ENTRY_POINT_GROUP = "raytuner.frameworks"
 _MAX_SOURCE_BYTES = 1024 * 1024
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raytuner import Candidate, Job
-from raytuner.frameworks import Constraint, Fact, Ranks, is_sharded
+from raytuner.frameworks import Constraint, Fact, Ranks
 
 FSDP_STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 """In accelerate's order, whose old config files number them from 1."""
@@ -52,18 +52,18 @@ def sharding_rules(own: StateSharding, job: Job) -> Iterator[Constraint]:
     yield Constraint(
         "zero_group",
         reason,
-        lambda c: c.dp_degree == 1 or not is_sharded(c) or c.sharding_degree == node,
+        lambda c: c.dp_degree == 1 or not c.is_sharded or c.sharding_degree == node,
         "sharding_stage",
     )
     if own.engine != "DeepSpeed":
         reason = "FSDP has only stages 2 and 3; DeepSpeed has stage 1"
-        yield Constraint("fsdp_stage", reason, lambda c: not is_sharded(c) or c.sharding_stage > 1, "sharding_stage")
+        yield Constraint("fsdp_stage", reason, lambda c: not c.is_sharded or c.sharding_stage > 1, "sharding_stage")
     if own.offload == "none" and not job.offload:
         return
     way_out = "" if job.offload else ". Your command offloads; set `offload: auto` to try layouts without that"
     reason = f"offload needs sharding{way_out}"
     yield Constraint(
-        "offload_sharding", reason, lambda c: (c.offload or own.offload) == "none" or is_sharded(c) or c.num_gpus == 1
+        "offload_sharding", reason, lambda c: (c.offload or own.offload) == "none" or c.is_sharded or c.num_gpus == 1
     )
     if own.engine == "DeepSpeed":
         reason = f"offloading the weights needs ZeRO stage 3{way_out}"

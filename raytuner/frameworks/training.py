@@ -151,10 +151,8 @@ def _optimizer(arguments: Arguments) -> Fact | None:
 
 
 def _lora_rank(arguments: Arguments) -> Fact | None:
-    kind, rank = (
-        arguments.get("finetuning_type", "tuner_type", "train_type", "sft_type"),
-        arguments.number("lora_r", "lora_rank", "lora_dim"),
-    )
+    kind = arguments.get("finetuning_type", "tuner_type", "train_type", "sft_type")
+    rank = arguments.number("lora_r", "lora_rank", "lora_dim")
     if switch := arguments.switch("use_peft", "lora_enable", "use_lora", "use_peft_lora", "lora"):
         is_on = switch.value
     elif kind:

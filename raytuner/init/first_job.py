@@ -1,6 +1,5 @@
 """Puts together the job that `raytuner init` writes, from what a command says and what has to be guessed."""
 
-import logging
 import re
 import shlex
 from dataclasses import asdict, dataclass, replace
@@ -10,7 +9,7 @@ from raytuner.build import JobParts
 from raytuner.command.placeholders import passed_names
 from raytuner.command.wrappers import run_script_advice
 from raytuner.core.cluster import Cluster, ClusterRequest
-from raytuner.core.errors import InputError, short_path
+from raytuner.core.errors import InputError, logger, short_path
 from raytuner.estimate.hardware import hardware_of
 from raytuner.frameworks import BUILT_IN, find_framework
 from raytuner.frameworks.arguments import Fact
@@ -25,8 +24,6 @@ from raytuner.node.gpus import with_local_gpus
 from raytuner.preflight import warn_of_contradictions
 from raytuner.store.entries import digest
 from raytuner.store.files import replace_file
-
-logger = logging.getLogger("raytuner")
 
 _USUAL_TOKENS = 4096
 _SEQUENCES_PER_GPU = 8

@@ -1,6 +1,5 @@
 """Which axes the job of `raytuner init` searches, and the layout that it starts from."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from raytuner.build import JobParts, search_engine
 from raytuner.command.placeholders import passed_names
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
 from raytuner.core.candidate import layout_label
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, logger
 from raytuner.frameworks.training import Training
 from raytuner.init.job_draft import JobDraft
 from raytuner.model.description import model_size
@@ -21,8 +20,6 @@ from raytuner.space.given_layouts import current_candidate
 from raytuner.space.narrowing import is_selective_recompute_idle
 from raytuner.space.rules import RuleBook, broken_rules
 from raytuner.space.space import Space
-
-logger = logging.getLogger("raytuner")
 
 _MOST_LAYOUTS_UNNARROWED = 5000
 

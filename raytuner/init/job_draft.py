@@ -45,17 +45,8 @@ class JobDraft:
         cluster, model_cfg = (
             {key: fact.value for key, fact in facts.items()} for facts in (self.cluster, self.model_cfg)
         )
-        return JobParts(
-            load_job(
-                {
-                    **self.trainer,
-                    **cluster,
-                    "model_cfg": model_cfg or {"num_layers": 1},
-                    **self.axes,
-                    **self.space_keys,
-                }
-            )
-        )
+        keys = {**self.trainer, **cluster, "model_cfg": model_cfg or {"num_layers": 1}}
+        return JobParts(load_job({**keys, **self.axes, **self.space_keys}))
 
 
 def job_text(job: JobDraft) -> str:

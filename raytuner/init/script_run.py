@@ -24,8 +24,7 @@ from raytuner.core.documents import MAX_JSON_BYTES, read_text
 from raytuner.core.errors import InputError, brief
 from raytuner.core.secrets import hide_secrets, secrets_in
 from raytuner.frameworks.arguments import Fact
-from raytuner.frameworks.launcher import Torchrun
-from raytuner.frameworks.resources import slurm_resources
+from raytuner.frameworks.launcher import Torchrun, slurm_resources
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 
 _LIMIT_S = 120
@@ -112,14 +111,8 @@ def _as_local_command(words: list[str]) -> tuple[list[str], Flags]:
     wrappers, rest = split_wrappers(words)
     in_front, options = [word for each in wrappers for word in each.words], []
     if Path(rest[0]).name == "sbatch":
-        start = next(
-            (
-                index
-                for index, word in enumerate(rest)
-                if index and Path(word[:250]).is_file() and rest[index - 1] not in ("-o", "-e")
-            ),
-            None,
-        )
+        files = (index for index, word in enumerate(rest) if index and Path(word[:250]).is_file())
+        start = next((index for index in files if rest[index - 1] not in ("-o", "-e")), None)
         if start is None:
             raise InputError(f"--run-script found no script on this machine in `{shlex.join(rest)}`")
         options, rest = rest[:start], ["bash", *rest[start:]]
@@ -138,11 +131,8 @@ def _slurm_variables(options: Flags, resources: dict[str, Fact]) -> dict[str, st
         ("NODELIST", "JOB_NODELIST"), "localhost"
     )
     per_node = options.get("--ntasks-per-node") or "1"
-    variables |= {
-        "NTASKS_PER_NODE": per_node,
-        "SUBMIT_DIR": Path.cwd(),
-        "JOB_NAME": options.get("--job-name", "-J") or "job",
-    }
+    job_name = options.get("--job-name", "-J") or "job"
+    variables |= {"NTASKS_PER_NODE": per_node, "SUBMIT_DIR": Path.cwd(), "JOB_NAME": job_name}
     variables["NTASKS"] = options.get("--ntasks", "-n") or nodes * int(per_node if per_node.isdecimal() else 1)
     variables["CPUS_PER_TASK"] = options.get("--cpus-per-task", "-c") or 1
     if gpus := resources["gpus_per_node"].value if "gpus_per_node" in resources else options.get("--gpus-per-task"):
@@ -153,11 +143,8 @@ def _slurm_variables(options: Flags, resources: dict[str, Fact]) -> dict[str, st
 def _set_by_script(
     learned: LearnedCommand, before: dict[str, str], stand_ins: str, launchers: Sequence[LauncherSyntax]
 ) -> dict[str, str]:
-    changed = {
-        name: value
-        for name, value in learned.env.items()
-        if before.get(name) != value and not _OF_THE_SHELL.fullmatch(name)
-    }
+    changed = {name: value for name, value in learned.env.items() if before.get(name) != value}
+    changed = {name: value for name, value in changed.items() if not _OF_THE_SHELL.fullmatch(name)}
     if "PATH" in changed:
         changed["PATH"] = changed["PATH"].replace(f"{stand_ins}:", "")
     for name in [name for name, value in changed.items() if secrets_in((), {name: value})]:

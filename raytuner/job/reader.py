@@ -1,6 +1,5 @@
 """From a file, and overrides, to a validated Job."""
 
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +9,11 @@ from pydantic import ValidationError
 
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
 from raytuner.core.documents import read_document
-from raytuner.core.errors import InputError, did_you_mean
+from raytuner.core.errors import InputError, did_you_mean, logger
 from raytuner.core.field_types import Section
 from raytuner.job.schema import CustomAxisKeys, Job
 from raytuner.job.settings import JobFile
 from raytuner.job.splitting import max_memory_mib, strategy_settings
-
-logger = logging.getLogger("raytuner")
 
 _MOST_PROBLEMS_SHOWN = 10
 
@@ -88,12 +85,9 @@ def _tidy(
         annotation = section.model_fields[name].annotation
         inner = [t for t in (annotation, *get_args(annotation)) if isinstance(t, type) and issubclass(t, Section)]
         if inner == [CustomAxisKeys] and isinstance(value, Mapping):
-            value = {
-                axis: _tidy(spec, CustomAxisKeys, label, f"{name}.{axis}.", unknown)
-                if isinstance(spec, Mapping)
-                else spec
-                for axis, spec in value.items()
-            }
+            specs = {axis: spec for axis, spec in value.items() if isinstance(spec, Mapping)}
+            tidied = {a: _tidy(spec, CustomAxisKeys, label, f"{name}.{a}.", unknown) for a, spec in specs.items()}
+            value = {**value, **tidied}
         elif inner and isinstance(value, Mapping):
             value = _tidy(value, inner[0], label, f"{prefix}{name}.", unknown)
         if value is not None:

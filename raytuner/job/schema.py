@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 from pydantic.json_schema import SkipJsonSchema
@@ -20,6 +20,7 @@ from raytuner.model.keys import ModelKeys
 from raytuner.results.metric import is_rate_name
 
 STRATEGIES = ("optuna", "grid", "random", "rule_based", "gbs", "dp_estimation", "customize")
+_RunMode = Literal["tuner_only", "run_only", "tuner_and_run"]
 
 # Placeholders and result columns, which a custom axis would shadow.
 _RESERVED_NAMES = {
@@ -228,12 +229,7 @@ class Job(_AxisKeys):
     """Where to save the winner as a plan."""
     tuner_load_path: f.Word | None = None
     """A saved plan to reuse without a trial, if the job and the cluster match."""
-    tuner_run_mode: (
-        Annotated[
-            Literal["tuner_only", "run_only", "tuner_and_run"], f.choice("tuner_only", "run_only", "tuner_and_run")
-        ]
-        | None
-    ) = None
+    tuner_run_mode: Annotated[_RunMode, f.choice(*get_args(_RunMode))] | None = None
     """Stop after planning, train from the saved plan without searching, or do both. Overrides run_best."""
     max_concurrent_trials: f.Whole | None = None
     """Most trials side by side where there is room (default 4). Neighbours can disturb timings."""

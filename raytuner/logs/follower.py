@@ -131,11 +131,7 @@ class LogFollower:
         # Most output holds nothing of interest, and whole blocks can be passed over.
         lowered = text.lower()
         needles = tuple(needle for needle in trouble.NEEDLES if needle in lowered)
-        recorders = [
-            recorder
-            for recorder in self._recorders
-            if recorder.reader.needles is None or any(needle in text for needle in recorder.reader.needles)
-        ]
+        recorders = [recorder for recorder in self._recorders if recorder.may_read(text)]
         watches_health = self._health.needs_to_see(lowered)
         if not (needles or recorders or self._oom_patterns or watches_health or self._has_fresh_traceback):
             self._has_closing_message |= bool(self._metric.count and _CLOSING_MESSAGE.search(text[-2000:]))
@@ -163,7 +159,7 @@ class LogFollower:
         """Only the innermost frame of a traceback says whether host memory was being pinned."""
         if 'File "' in line:
             self._is_pinning = False
-        self._is_pinning |= trouble.pins_host_memory(line)
+        self._is_pinning |= bool(trouble.PINS_HOST_MEMORY.search(line))
 
     def _shown(self, line: str) -> str:
         return printable(hide_secrets(line[:_LONGEST_LINE_CHARS], self._format.secrets))
@@ -174,12 +170,12 @@ class LogFollower:
             sign: Sign | None = Sign.GPU_OOM
         elif any(needle in lowered for needle in needles):
             sign = trouble.classify(line, self._format.builtin_oom_patterns)
-            if sign is Sign.EXCEPTION and not (self._has_fresh_traceback or trouble.starts_with_exception(line)):
+            if sign is Sign.EXCEPTION and not (self._has_fresh_traceback or trouble.EXCEPTION_FIRST.match(line)):
                 # Only mentioned, as when an optional import fails.
                 sign = Sign.ERROR_TEXT
             if sign is Sign.GPU_OOM and self._is_pinning and self._has_fresh_traceback:
                 sign = Sign.HOST_OOM
-            self._launcher_failed |= trouble.is_launcher_failure(line)
+            self._launcher_failed |= bool(trouble.LAUNCHER_FAILURE.search(line))
             self._has_fresh_traceback |= "traceback (most recent call last)" in lowered
         else:
             return
@@ -187,9 +183,8 @@ class LogFollower:
             return
         earlier = self._clues.get(sign)
         # Of a peer's or a launcher's words, those about a lost connection say the most.
-        says_more = (
-            sign is Sign.ECHO and earlier and trouble.is_lost_peer(line) and not trouble.is_lost_peer(earlier.line)
-        )
+        has_lost_peer = trouble.LOST_PEER.search
+        says_more = sign is Sign.ECHO and earlier and has_lost_peer(line) and not has_lost_peer(earlier.line)
         if earlier is None or earlier.readings_before != self._metric.count or says_more:
             self._clues[sign] = Clue(sign, self._shown(line), self._metric.count)
         elif earlier.line.endswith(":") and self._shown(line) != earlier.line:

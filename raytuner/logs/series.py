@@ -89,13 +89,13 @@ class Recorder:
     def count(self) -> int:
         return self._counting_track().count
 
+    def may_read(self, text: str) -> bool:
+        return self.reader.needles is None or any(needle in text for needle in self.reader.needles)
+
     def read(self, line: str, is_real_step: bool = True) -> bool:
         """Returns whether the line held a reading of the training. It is kept only if `is_real_step`."""
-        needles = self.reader.needles
-        if needles is not None and not any(needle in line for needle in needles):
-            return False
         # Neither a speed nor a time of exactly 0 is a measurement.
-        if not (value := self.reader.read(line)):
+        if not (self.may_read(line) and (value := self.reader.read(line))):
             return False
         bar = _BAR.search(line) if self.reader.is_bar_rate else None
         match = self._step_pattern.search(line) if self._step_pattern else bar or STEP.search(line)

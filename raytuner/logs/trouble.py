@@ -4,18 +4,8 @@ import re
 from enum import IntEnum
 
 NEEDLES = (
-    *("error", "exception", "memory", "oom", "alloc", "kill", "abort", "fault", "fatal", "fail"),
-    *(
-        "timeout",
-        "timed out",
-        "exhausted",
-        "traceback",
-        "exitcode",
-        "not found",
-        "no such",
-        "assert",
-        "denied",
-    ),
+    *("error", "exception", "memory", "oom", "alloc", "kill", "abort", "fault", "fatal", "fail", "timeout"),
+    *("timed out", "exhausted", "traceback", "exitcode", "not found", "no such", "assert", "denied"),
     *("nccl warn", "xid", "fallen off"),
 )
 """In lower case. A line with none of these needs no closer look."""
@@ -60,7 +50,7 @@ _ADVICE = re.compile(
     r"\b(?:if|avoid|prevent|may|might|could|in case|except|catch|caught|no|reduces?|tip|hint)\b|['\"]$", re.IGNORECASE
 )
 _EXCEPTION = re.compile(r"[a-z]\w{0,40}(?:Error|Exception|Exit|Interrupt|OutOfResources)(?::|\s*$)|\bOSError:")
-_EXCEPTION_FIRST = re.compile(
+EXCEPTION_FIRST = re.compile(
     r"\s*(?:\[\w+\]:? ?|\d+: |what\(\): +)*[\w.]{0,100}(?:Error|Exception|Exit|Interrupt|OutOfResources)\b"
 )
 _RAISED = re.compile(r"(?:Error|Exception): ")
@@ -69,7 +59,7 @@ _ERROR_TEXT = re.compile(
     r"|permission denied|assertion|operation timeout|failed to|exception)\b",
     re.IGNORECASE,
 )
-_LAUNCHER_FAILURE = re.compile(r"ChildFailedError|failed \(exitcode: |exits with return code|Pod failed")
+LAUNCHER_FAILURE = re.compile(r"ChildFailedError|failed \(exitcode: |exits with return code|Pod failed")
 _ECHO = re.compile(
     r"Connection (?:closed|reset) by|remote process exited|Broken pipe|SignalException|CalledProcessError"
     r"|closing signal|error_file:|To enable traceback|terminate called|Error Message Summary|Last error:"
@@ -85,16 +75,19 @@ _HARDWARE = re.compile(
 )
 _CRASH_SIGNAL = re.compile(r"(?:exitcode|return code)\W{1,5}-(?:4|7|8|11)\b")
 """A launcher's report of a rank that crashed by itself. It explains why the other ranks lost their peer."""
-_LOST_PEER = re.compile(
+LOST_PEER = re.compile(
     r"Connection (?:closed|reset) by (?:remote )?peer|remote process exited|ncclRemoteError|No route to host",
     re.IGNORECASE,
 )
 _NCCL_DETAIL = re.compile(r"NCCL WARN.{0,200}(?:fail|error|unable|could not|no space)", re.IGNORECASE)
-_VAGUE_NCCL_ERROR = re.compile(
+VAGUE_NCCL_ERROR = re.compile(
     r"unhandled (?:system|cuda) error|nccl(?:System|UnhandledCuda|Internal)Error|internal error"
 )
-_PINS_HOST_MEMORY = re.compile(r"pin_memory|pin memory thread", re.IGNORECASE)
-_PORT_TAKEN = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
+PINS_HOST_MEMORY = re.compile(r"pin_memory|pin memory thread", re.IGNORECASE)
+"""CUDA says `out of memory` also when it cannot pin the host's. Only the traceback tells the two apart."""
+EXIT_RACE = re.compile("terminate called without an active exception")
+"""Python's shutdown ended a C++ thread that still ran. With gloo, PyTorch does this at random after a good run."""
+PORT_TAKEN = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
 
 
 class Sign(IntEnum):
@@ -124,7 +117,7 @@ def classify(line: str, find_oom: bool = True) -> Sign | None:
         return Sign.HARDWARE
     if _CRASH_SIGNAL.search(line):
         return Sign.ERROR_TEXT
-    if _ECHO.search(line) or _LOST_PEER.search(line) or _LAUNCHER_FAILURE.search(line):
+    if _ECHO.search(line) or LOST_PEER.search(line) or LAUNCHER_FAILURE.search(line):
         return Sign.ECHO
     if _NCCL_DETAIL.search(line):
         return Sign.NCCL_DETAIL
@@ -147,33 +140,3 @@ def _memory_sign(line: str) -> Sign | None:
     if _WARNING.search(lead) or _ADVICE.search(lead) or _RECOVERY.search(lead if is_raised else line):
         return Sign.MEMORY_WARNING
     return Sign.HOST_OOM if host else Sign.GPU_OOM
-
-
-def starts_with_exception(line: str) -> bool:
-    return bool(_EXCEPTION_FIRST.match(line))
-
-
-def is_launcher_failure(line: str) -> bool:
-    return bool(_LAUNCHER_FAILURE.search(line))
-
-
-def is_lost_peer(line: str) -> bool:
-    return bool(_LOST_PEER.search(line))
-
-
-def is_vague_nccl_error(line: str) -> bool:
-    return bool(_VAGUE_NCCL_ERROR.search(line))
-
-
-def pins_host_memory(traceback_line: str) -> bool:
-    """CUDA says `out of memory` also when it cannot pin the host's. Only the traceback tells the two apart."""
-    return bool(_PINS_HOST_MEMORY.search(traceback_line))
-
-
-def is_port_clash(line: str) -> bool:
-    return bool(_PORT_TAKEN.search(line))
-
-
-def is_exit_race(line: str) -> bool:
-    """Python's shutdown ended a C++ thread that still ran. With gloo, PyTorch does this at random after a good run."""
-    return "terminate called without an active exception" in line

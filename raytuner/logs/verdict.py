@@ -122,10 +122,8 @@ def _failure(base: Outcome, findings: Mapping[int, Findings], exit_codes: Mappin
     failure = replace(base, cause=cause or None, log=f"workerlog.{culprit}")
     if sign is not None and sign in _EXHAUSTED and (sign >= Sign.HOST_OOM or crashed):
         return replace(failure, status="oom", exhausted=_EXHAUSTED[sign])
-    is_hung, has_traceback = (
-        base.stopped in (StopReason.TIME_LIMIT, StopReason.STALL),
-        findings[culprit].has_fresh_traceback,
-    )
+    is_hung = base.stopped in (StopReason.TIME_LIMIT, StopReason.STALL)
+    has_traceback = findings[culprit].has_fresh_traceback
     died_quietly = sign is Sign.EXCEPTION and has_traceback and (is_hung or (ended_well and not base.readings))
     # After a hardware error the other ranks often wait for ever.
     hung_on_hardware = sign is Sign.HARDWARE and (
@@ -137,18 +135,18 @@ def _failure(base: Outcome, findings: Mapping[int, Findings], exit_codes: Mappin
         culprit = next(iter(failed))
         cause = _describe_exit(failed[culprit], findings[culprit].last_line)
         failure = replace(failure, cause=cause, log=f"workerlog.{culprit}")
-    elif trouble.is_vague_nccl_error(cause):
+    elif trouble.VAGUE_NCCL_ERROR.search(cause):
         details = [each.line for found in findings.values() for each in found.clues if each.sign is Sign.NCCL_DETAIL]
         failure = replace(failure, cause=details[0] if details else cause)
-    is_clusters_fault = sign is Sign.HARDWARE or trouble.is_lost_peer(cause)
-    is_bad_luck = trouble.is_port_clash(cause) or (base.readings > 0 and trouble.is_exit_race(cause))
-    return replace(failure, status="error", fault=is_clusters_fault or is_bad_luck)
+    is_clusters_fault = sign is Sign.HARDWARE or trouble.LOST_PEER.search(cause)
+    is_bad_luck = trouble.PORT_TAKEN.search(cause) or (base.readings > 0 and trouble.EXIT_RACE.search(cause))
+    return replace(failure, status="error", fault=bool(is_clusters_fault or is_bad_luck))
 
 
 def _failed_first_by_itself(findings: Mapping[int, Findings], failed: Mapping[int, int]) -> bool:
     """Whether the first rank to fail is the cause of what the others say, and did not merely lose them."""
     rank, code = next(iter(failed.items()))
-    lost_a_peer = any(trouble.is_lost_peer(clue.line) for clue in findings[rank].clues)
+    lost_a_peer = any(trouble.LOST_PEER.search(clue.line) for clue in findings[rank].clues)
     # NCCL and gloo abort a rank that has lost its peer, so that one signal proves nothing.
     if code < 0:
         return not (lost_a_peer and code == -signal.SIGABRT)

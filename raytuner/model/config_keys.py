@@ -81,10 +81,8 @@ def _mlp_keys(config: PublishedConfig, hidden: int) -> dict[str, Any]:
     expert_width = config.size("moe_intermediate_size", "expert_ffn_hidden_size") or width
     shared_width, shared_count = config.size(*_SHARED_WIDTHS), config.size(*_SHARED_COUNTS)
     if experts == 1 or not config.is_on("is_moe", default=True):
-        return {
-            "intermediate_size": config.size("intermediate_size_mlp") or shared_width or width,
-            "gated_mlp": is_gated,
-        }
+        width = config.size("intermediate_size_mlp") or shared_width or width
+        return {"intermediate_size": width, "gated_mlp": is_gated}
     # Llama 4 has one shared expert, and no key for it.
     shared_count = shared_count or _is_of_type(config, ("llama4",))
     return {

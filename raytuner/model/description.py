@@ -87,12 +87,8 @@ class Model:
 
     def sum_over_matrices(self, amount: Callable[[Matrix], float]) -> float:
         """Over those of all layers."""
-        return sum(
-            run.count * amount(matrix)
-            for run in self.layers
-            for block in run.blocks
-            for matrix in block.matrices(self.hidden)
-        )
+        blocks = ((run.count, block) for run in self.layers for block in run.blocks)
+        return sum(count * amount(matrix) for count, block in blocks for matrix in block.matrices(self.hidden))
 
     def _in_layers(self, copies: Callable[[Matrix], float]) -> float:
         return self.sum_over_matrices(lambda matrix: matrix.rows * matrix.columns * copies(matrix))

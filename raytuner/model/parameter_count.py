@@ -1,7 +1,6 @@
 """Checks a model's blocks against its real size, since new architectures appear faster than raytuner learns them."""
 
 import json
-import logging
 import math
 import os
 import re
@@ -11,12 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from raytuner.core.errors import logger
 from raytuner.injected import source_of
 from raytuner.model.config_keys import shape_of
 from raytuner.model.keys import ModelKeys, model_of
 from raytuner.model.published_config import PublishedConfig, config_path
-
-logger = logging.getLogger("raytuner")
 
 CHECKED_TYPES = {
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "phi3", "gemma2", "gemma3_text"),
@@ -47,15 +45,10 @@ def checked_shape(model: str) -> dict[str, Any]:
         return shape | {"unmodelled": unread}
     if counted is None or abs(modelled / counted - 1) <= _TOLERANCE:
         return shape
+    why = f"not understood: {', '.join(unread)}" if unread else "no key says why"
     logger.warning(
-        "the model of %s has %s parameters, but raytuner accounts for %s (%s). The estimates use the "
-        "real count, and rule no layout out",
-        *(
-            config.path,
-            f"{counted:,}",
-            f"{modelled:,.0f}",
-            f"not understood: {', '.join(unread)}" if unread else "no key says why",
-        ),
+        f"the model of {config.path} has {counted:,} parameters, but raytuner accounts for {modelled:,.0f} ({why}). "
+        "The estimates use the real count, and rule no layout out"
     )
     return shape | {"counted_parameters": counted, "unmodelled": unread or ["model_type"]}
 

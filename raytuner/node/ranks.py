@@ -9,13 +9,8 @@ import psutil
 from raytuner.node.slurm import task_variables
 
 _INHERITED_PLACEMENT = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "TORCHELASTIC_USE_AGENT_STORE",
-    "TORCHELASTIC_RUN_ID",
-    "CROSS_RANK",
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RUN_ID", "CROSS_RANK"),
 )
 
 _WRONG_RANKS = "the ranks do not match the GPUs"
@@ -42,12 +37,8 @@ def process_environments(
     if set(meeting.hosts) == {"127.0.0.1"}:
         # Otherwise gloo looks the host name up, and may pick an interface that leads nowhere.
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    place: dict[str, object] = {
-        "MASTER_ADDR": meeting.hosts[0],
-        "MASTER_PORT": meeting.master_port,
-        "NODE_RANK": node_rank,
-        "NNODES": nodes,
-    }
+    place: dict[str, object] = {"MASTER_ADDR": meeting.hosts[0], "MASTER_PORT": meeting.master_port}
+    place |= {"NODE_RANK": node_rank, "NNODES": nodes}
     inherited = {name: value for name, value in base.items() if name not in _INHERITED_PLACEMENT}
     is_under_slurm = "SLURM_JOB_ID" in base
     if per_node:

@@ -8,8 +8,8 @@ import numpy as np
 from raytuner.core.candidate import COLUMNS_OF_ROLE, Candidate
 from raytuner.core.cluster import Cluster
 from raytuner.core.errors import InputError
+from raytuner.job.schema import Job
 from raytuner.job.settings import SpaceSettings
-from raytuner.paddle.settings import PaddleSettings
 from raytuner.results.history import History, Projection
 from raytuner.results.measurement import Kind, Measurement
 from raytuner.search.availability import Availability
@@ -19,9 +19,9 @@ from raytuner.space.space import Space
 from raytuner.store.entries import ConversionEntry
 
 
-def target_nodes(settings: SpaceSettings, paddle: PaddleSettings) -> int:
+def target_nodes(settings: SpaceSettings, job: Job) -> int:
     """The nodes of the cluster that is to be predicted."""
-    gpus, gpus_per_node = paddle.estimated_num_gpus, settings.cluster.gpus_per_node
+    gpus, gpus_per_node = job.search_algo.estimated_num_gpus, settings.cluster.gpus_per_node
     if gpus is None or gpus % gpus_per_node:
         raise InputError(
             f"{settings.file}: dp_estimation needs search_algo.estimated_num_gpus, a multiple of {gpus_per_node}"
@@ -73,10 +73,7 @@ def _twins_of(cluster: Cluster, replica: Candidate) -> list[Candidate]:
     copies = cluster.gpus // replica.num_gpus
     if copies < 2 or (nodes := _nodes_for(cluster, copies * replica.num_gpus)) is None:
         return []
-    batch = replica.global_batch_size * copies
-    twin = replace(
-        replica, sharding_degree=copies, global_batch_size=batch, nodes=nodes, role="twin", estimated_dp_degree=None
-    )
+    twin = replace(scaled_up(replace(replica, estimated_dp_degree=copies), nodes), role="twin")
     return [replace(twin, sharding_overlap=overlap) for overlap in (False, True)]
 
 
@@ -96,6 +93,19 @@ class ReplicaStrategy(Strategy):
         self._replicas_seen = len(replicas)
         ready = self._availability.available & self._is_worthwhile
         return int(np.argmax(ready)) if ready.any() else None
+
+
+def conversion_of(job: Job) -> ConversionEntry | None:
+    # A replica's step time needs no conversion, as it is already that of the large cluster.
+    if job.search_algo.name != "dp_estimation" or not job.metric_cfg.maximize:
+        return None
+    keys = job.search_algo.conversion
+    return ConversionEntry(
+        job.metric_cfg.name or "metric",
+        bandwidths_gb_s=list(keys.comm_bw) if keys.step_time else [],
+        gradients_gb=(int(keys.model_size_b) or keys.model_size_b) * (6 if keys.amp else 4),
+        tokens_per_sample=None if keys.need_unify else job.model_cfg.max_seq_length or 2048,
+    )
 
 
 def projection(conversion: ConversionEntry) -> Projection:

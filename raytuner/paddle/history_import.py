@@ -3,25 +3,22 @@
 import ast
 import contextlib
 import itertools
-import logging
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from raytuner.core import values
 from raytuner.core.candidate import Candidate
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, logger
 from raytuner.core.tables import Row, read_table
+from raytuner.job.schema import Job
 from raytuner.job.settings import CustomAxis, JobFile, SpaceSettings
 from raytuner.logs.follower import printable
 from raytuner.paddle.output_files import PaddleFiles
-from raytuner.paddle.settings import PaddleSettings
 from raytuner.results.measurement import STATUSES, Outcome
 from raytuner.space.given_layouts import candidate_from_values, custom_value
 from raytuner.store.entries import digest
 from raytuner.store.files import write_failure
-
-logger = logging.getLogger("raytuner")
 
 _RESULT_COLUMNS = ("job_id", "exec_time", "max_mem_usage", "error_info", "status")
 _CLUSTER_COLUMNS = ("global_batch_size", "nodes", "estimated_dp_degree", "sharding_overlap")
@@ -54,18 +51,16 @@ class OutsideCsv:
         return results
 
 
-def history_to_take_over(
-    job_file: JobFile, paddle: PaddleSettings, files: PaddleFiles, has_results: bool
-) -> OutsideCsv | None:
+def history_to_take_over(job: Job, files: PaddleFiles, has_results: bool) -> OutsideCsv | None:
     path = files.history
-    if paddle.history_to_resume:
-        path = job_file.output_path(paddle.history_to_resume)
+    if job.resume_csv_file_path:
+        path = JobFile(job.source).output_path(job.resume_csv_file_path)
         if not path.exists():
             logger.warning("resume_csv_file_path: %s does not exist, so nothing is taken from it", path)
     # Once the journal has results, our own history is only a view of them.
     if path is None or not path.is_file() or (has_results and path in files.histories):
         return None
-    if not paddle.history_to_resume and path.read_bytes().partition(b"\n")[0].endswith(b",status"):
+    if not job.resume_csv_file_path and path.read_bytes().partition(b"\n")[0].endswith(b",status"):
         # We wrote this file, but its journal is elsewhere or gone, so nothing says that it belongs to this job.
         _keep_copy(path)
         return None
@@ -115,11 +110,5 @@ def _outcome(row: Row, metric: str, step_time: str, decimal_comma: bool) -> Outc
     if status != "ok":
         return Outcome(status, cause=printable(cause) or "failed in the imported history", duration_s=duration_s)
     memory_mib = number("max_mem_usage") or None
-    return Outcome(
-        "ok",
-        value,
-        step_time_s=number(step_time),
-        peak_memory_mib=memory_mib,
-        memory_source="nvml" if memory_mib else None,
-        duration_s=duration_s,
-    )
+    measured = Outcome("ok", value, step_time_s=number(step_time), duration_s=duration_s)
+    return replace(measured, peak_memory_mib=memory_mib, memory_source="nvml") if memory_mib else measured

@@ -1,14 +1,11 @@
 """The flags of `paddle.distributed.launch`, which `raytuner run` takes in its place."""
 
 import argparse
-import logging
 import sys
 from pathlib import Path
 
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, logger
 from raytuner.core.values import whole_flag
-
-logger = logging.getLogger("raytuner")
 
 _IGNORED_FLAGS = (
     *("rank", "job_id", "run_mode", "log_level", "log_overwrite", "enable_gpu_log", "host", "ips", "start_port"),

@@ -1,6 +1,5 @@
 """Paddle's layout patterns, such as `stage3_mp*`, and its grid orders: `schedule_prior` and `need_baseline`."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -9,15 +8,14 @@ import numpy as np
 
 from raytuner.core.axis_table import AXIS_BY_SHORT_NAME, GRANULARITIES
 from raytuner.core.candidate import Candidate
-from raytuner.paddle.settings import PaddleSettings
+from raytuner.core.errors import logger
+from raytuner.job.schema import Job
 from raytuner.results.history import History
 from raytuner.results.measurement import Kind
 from raytuner.search.availability import Availability
 from raytuner.search.strategies import GridStrategy
 from raytuner.space.rules import Rule
 from raytuner.space.space import Space
-
-logger = logging.getLogger("raytuner")
 
 Matcher = Callable[[Candidate], bool]
 
@@ -60,11 +58,11 @@ def forbidding_rules(invalid_strategy: Iterable[str]) -> list[Rule]:
     return [*map(forbid, invalid_strategy)]
 
 
-def in_paddles_order(space: Space, paddle: PaddleSettings) -> Space:
+def in_paddles_order(space: Space, job: Job) -> Space:
     candidates = space.candidates
-    if paddle.schedule_prior:
-        candidates = sorted(candidates, key=_prior_key(paddle.schedule_prior))
-    if paddle.needs_baseline:
+    if job.schedule_prior:
+        candidates = sorted(candidates, key=_prior_key(job.schedule_prior))
+    if job.need_baseline:
         candidates = sorted(candidates, key=_baseline_key)
     return replace(space, candidates=candidates)
 

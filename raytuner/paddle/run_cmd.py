@@ -13,7 +13,7 @@ from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, brief, did_you_mean
 from raytuner.core.values import parse_custom_value
-from raytuner.paddle.settings import PaddleSettings
+from raytuner.job.schema import Job
 
 _ENTRY_ORDER = (
     *("dp_degree", "mp_degree", "pp_degree", "vpp_degree", "cp_degree", "ep_degree", "micro_batch_size"),
@@ -49,11 +49,11 @@ def is_file_entry(entry: list[Any]) -> bool:
 class RunCmd:
     """Checks every entry when it is made, so that a bad one cannot surface in the middle of a search."""
 
-    def __init__(self, command: CommandSettings, paddle: PaddleSettings) -> None:
+    def __init__(self, command: CommandSettings, job: Job) -> None:
         self._file = command.file
         order = dict.fromkeys((*_ENTRY_ORDER, *AXIS_BY_NAME, *command.custom_axes))
         known = (*order, *_STAGES, "generate_launch_cfg")
-        given = {(key if key in known else key.strip().lower()): entry for key, entry in paddle.run_cmd.items()}
+        given = {(key if key in known else key.strip().lower()): entry for key, entry in job.run_cmd.items()}
         self.unknown_keys = {key: did_you_mean(key, known) for key in given if key not in known}
         self.entries = {
             name: self._checked(f"run_cmd.{name}", given[name], file_lengths=range(2, 4))
@@ -64,8 +64,10 @@ class RunCmd:
         if refined and (len(refined) != 2 or not is_file_entry(refined)):
             raise self._error("run_cmd.refined_recompute", 'takes only the form ["file.json", "a.key"]')
         self._stages = {stage: self._checked_stage(stage, given.get(stage) or {}) for stage in _STAGES}
-        self._has_twins = paddle.mode == "dp_estimation"
-        self._overlap = {kind: self._checked_overlap(kind, entry) for kind, entry in paddle.sharding_overlap.items()}
+        self._has_twins = job.search_algo.name == "dp_estimation"
+        self._overlap = {
+            kind: self._checked_overlap(kind, entry) for kind, entry in job.search_algo.sharding_overlap.items()
+        }
 
     def file_keys(self) -> list[tuple[str, str]]:
         """Every (file, key) that some layout sets."""
@@ -152,11 +154,11 @@ def _constant_edits(entry: list[Any]) -> list[Edit]:
 
 
 class RunCmdEditor(CommandEditor):
-    def __init__(self, command: CommandSettings, paddle: PaddleSettings) -> None:
+    def __init__(self, command: CommandSettings, job: Job) -> None:
         super().__init__()
-        self._command, self._cwd, self._mode = command, command.working_directory, paddle.mode
-        self._run_cmd = RunCmd(command, paddle)
-        self.leaves_copies = bool(paddle.run_cmd.get("generate_launch_cfg", True))
+        self._command, self._cwd, self._mode = command, command.working_directory, job.search_algo.name
+        self._run_cmd = RunCmd(command, job)
+        self.leaves_copies = bool(job.run_cmd.get("generate_launch_cfg", True))
         self.warnings = [
             f"{command.file}: the key {key!r} under run_cmd is unknown and ignored{hint}"
             for key, hint in self._run_cmd.unknown_keys.items()

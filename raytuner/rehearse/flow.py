@@ -89,11 +89,8 @@ class _Rehearsals:
             here = site.survey()
             site.check_capacity(Candidate())
             sizes_mib = (hardware_of(self.engine.space.settings.cluster).memory_mib, limits.winner_memory_mib)
-            venue = Venue(
-                options.cpu,
-                here.gpu_memory_gib and here.gpu_memory_gib * 1024,
-                min(filter(None, sizes_mib), default=None),
-            )
+            here_mib = here.gpu_memory_gib and here.gpu_memory_gib * 1024
+            venue = Venue(options.cpu, here_mib, min(filter(None, sizes_mib), default=None))
             device = "the CPU" if options.cpu else here.gpu_name or "a GPU"
             with self._folder.locked():
                 self._console.print(
@@ -136,11 +133,8 @@ class _Rehearsals:
 
     def _show(self, rank: Rehearsal, stage: str, folder: Path) -> None:
         peak = f"{formatting.memory(rank.peak_memory_mib)} of tensors" if rank.peak_memory_mib else ""
-        self._console.print(
-            f"  {stage}{', '.join(filter(None, [rank.status, peak, rank.note]))}",
-            style=_STYLES[rank.status],
-            soft_wrap=True,
-        )
+        line = f"  {stage}{', '.join(filter(None, [rank.status, peak, rank.note]))}"
+        self._console.print(line, style=_STYLES[rank.status], soft_wrap=True)
         if rank.status == "unknown":
             self._console.print(f"    log: {short_path(folder / 'workerlog.0')}", style="dim", soft_wrap=True)
 
@@ -152,13 +146,9 @@ class _Rehearsals:
         if venue.on_cpu and not venue.real_memory_mib:
             say("The job gives no gpu_name or gpu_memory_gib, so `fits` only means that the rank ran here.")
         if self._parts.job.model_cfg.num_experts:
-            say(
-                "A mixture of experts shows only the balanced case. A rank with popular experts needs more.",
-                style="yellow",
-            )
+            caveat = "A mixture of experts shows only the balanced case. A rank with popular experts needs more."
+            say(caveat, style="yellow")
         say(f"Results are in {short_path(self._table)}", soft_wrap=True)
         if any(result.status != "unknown" for result in results):
-            say(
-                f"To use them, add to `plan` or `run`: --from {shlex.quote(short_path(self._folder.root))}",
-                soft_wrap=True,
-            )
+            folder = shlex.quote(short_path(self._folder.root))
+            say(f"To use them, add to `plan` or `run`: --from {folder}", soft_wrap=True)

@@ -42,21 +42,13 @@ def injected(command: Command, layout: Candidate, stage: int, on_cpu: bool, pyth
     place = {"rank": rank, "world_size": layout.num_gpus, "on_cpu": on_cpu, "steps": _STEPS, "marker": _MARKER}
     is_distributed = layout.num_gpus > 1
     folders = [f"{late('trial_dir')}/{_FOLDER}", command.env.get("PYTHONPATH", python_path)]
-    env = {
-        "RAYTUNER_REHEARSAL": json.dumps(
-            place | {"variables": {n: str(v) for n, v in variables.items() if is_distributed}}
-        ),
-        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
-        # Compiled code would hide its tensors from the meter.
-        "TORCHDYNAMO_DISABLE": "1" if on_cpu else None,
-    }
+    place |= {"variables": {name: str(value) for name, value in variables.items() if is_distributed}}
+    env = {"RAYTUNER_REHEARSAL": json.dumps(place), "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    # Compiled code would hide its tensors from the meter.
+    env |= {"TORCHDYNAMO_DISABLE": "1"} if on_cpu else {}
     modules = {f"{_FOLDER}/{name}.py": source_of(file) for name, file in _MODULES.items()}
-    return replace(
-        command,
-        argv=without_variables(command.argv, ["PYTHONPATH"]),
-        env=command.env | {name: value for name, value in env.items() if value},
-        files=command.files | modules,
-    )
+    argv = without_variables(command.argv, ["PYTHONPATH"])
+    return replace(command, argv=argv, env=command.env | env, files=command.files | modules)
 
 
 def furthest_report(output: bytes) -> RankReport | None:

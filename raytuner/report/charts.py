@@ -22,10 +22,7 @@ def _plain(value: object) -> str:
 
 
 def _figure(title: str, x: str, y: str, traces: list[dict[str, Any]], **layout: Any) -> Figure:
-    axes = {
-        "xaxis": {"title": {"text": _plain(x)}, "zeroline": False},
-        "yaxis": {"title": {"text": _plain(y)}, "zeroline": False},
-    }
+    axes = {name: {"title": {"text": _plain(text)}, "zeroline": False} for name, text in (("xaxis", x), ("yaxis", y))}
     for name in axes:
         axes[name] |= {"automargin": True} | layout.pop(name, {})
     return {"title": title, "data": traces, "layout": axes | layout}
@@ -47,15 +44,8 @@ def _points(
 
 
 def _line(name: str, x: list[Any], y: list[Any], color: str, **style: Any) -> dict[str, Any]:
-    return {
-        "type": "scatter",
-        "mode": "lines",
-        "name": name,
-        "x": x,
-        "y": y,
-        "line": {"color": color, **style},
-        "hoverinfo": "skip",
-    }
+    line = {"color": color, **style}
+    return {"type": "scatter", "mode": "lines", "name": name, "x": x, "y": y, "line": line, "hoverinfo": "skip"}
 
 
 def _with_failure_band(figure: Figure, failures: list[dict[str, Any]]) -> Figure:
@@ -102,18 +92,9 @@ def speed_and_memory(history: History, run: RunEntry, ran: list[Standing], winne
 
     failed = [standing.deciding for standing in history.standings() if standing.status != "ok"]
     # What a failed trial would have needed is unknown; it is drawn at the most that it was seen to hold.
-    out_of_memory, other = (
-        [
-            (round((t.outcome.peak_memory_mib or most_mib) / unit_mib, 2), _FAILED, t)
-            for t in failed
-            if (t.outcome.status == "oom") == is_oom
-        ]
-        for is_oom in (True, False)
-    )
-    traces = [
-        _points("ran", at(ran), _BLUE),
-        _points("winner", at([winner] if winner else []), _GREEN, "star", 16),
-    ]
+    points = [(round((t.outcome.peak_memory_mib or most_mib) / unit_mib, 2), _FAILED, t) for t in failed]
+    out_of_memory, other = ([p for p in points if (p[2].status == "oom") == is_oom] for is_oom in (True, False))
+    traces = [_points("ran", at(ran), _BLUE), _points("winner", at([winner] if winner else []), _GREEN, "star", 16)]
     if limit_mib and ran:
         span = [(standing.metric or 0) * factor for standing in ran for factor in (0.98, 1.02)]
         traces.append(_line("limit", [limit_mib / unit_mib] * 2, [min(span), max(span)], _RED, dash="dash"))
@@ -132,14 +113,8 @@ def predicted_and_measured(run: RunEntry, ran: list[Standing]) -> list[Figure]:
         if values := [value or 0 for x, y, _ in points for value in (x, y)]:
             ends = [min(values), max(values)]
             traces = [_line("exact", ends, ends, _GREY, dash="dot"), _points("trial", points, _BLUE)]
-            figures.append(
-                _figure(
-                    f"{what}: predicted against measured",
-                    f"predicted {unit}",
-                    f"measured {unit}",
-                    traces,
-                )
-            )
+            title = f"{what}: predicted against measured"
+            figures.append(_figure(title, f"predicted {unit}", f"measured {unit}", traces))
     return figures
 
 

@@ -64,14 +64,10 @@ def _card(title: str, note: str, rows: list[list[str]]) -> str:
 
 
 def _leaders(history: History) -> str:
-    rows = [
-        [
-            escape(layout_label(leader.layout)),
-            formatting.figure(leader.metric),
-            "" if leader.error is None else f"&plusmn; {2 * leader.error:.1%}",
-        ]
-        for leader in history.contenders()[:_LEADERS_SHOWN]
-    ]
+    rows = []
+    for leader in history.contenders()[:_LEADERS_SHOWN]:
+        error = "" if leader.error is None else f"&plusmn; {2 * leader.error:.1%}"
+        rows.append([escape(layout_label(leader.layout)), formatting.figure(leader.metric), error])
     return _card("The leaders", "With two standard errors, from the readings within their runs.", rows)
 
 

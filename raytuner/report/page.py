@@ -26,14 +26,8 @@ def write_report(history: History, run: RunEntry, ending: dict[str, Any], path: 
     from plotly.offline import get_plotlyjs
 
     ran, winner = history.ranking(), next(iter(history.contenders()), None)
-    figures = {
-        "overview": [
-            charts.best_so_far(history, run),
-            charts.speed_and_memory(history, run, ran, winner),
-            *charts.predicted_and_measured(run, ran),
-        ],
-        "axes": charts.axis_effects(run, ran),
-    }
+    overview = [charts.best_so_far(history, run), charts.speed_and_memory(history, run, ran, winner)]
+    figures = {"overview": overview + charts.predicted_and_measured(run, ran), "axes": charts.axis_effects(run, ran)}
     page = Template(_TEMPLATE.read_text(encoding="utf-8")).substitute(
         summary=escape(_summary(history, run, ending.get("reason"))),
         winner=_winner(run, winner, margins(history, run), ending.get("best") or {})

@@ -44,14 +44,8 @@ def best_size(engine: SearchEngine) -> Size:
     layout, settings = engine.ranked_by_estimate()[0], engine.space.settings
     estimate = engine.estimate(layout)
     tokens_per_s = layout.global_batch_size * settings.model.tokens / estimate.step_time_s
-    return Size(
-        settings.cluster.nodes,
-        settings.cluster.gpus,
-        layout,
-        estimate,
-        tokens_per_s,
-        engine.estimator().step_time_factors(layout),
-    )
+    factors = engine.estimator().step_time_factors(layout)
+    return Size(settings.cluster.nodes, settings.cluster.gpus, layout, estimate, tokens_per_s, factors)
 
 
 def show_sizes(console: Console, sizes: Sequence[Size], cost_basis: CostBasis, knows_memory: bool) -> None:
@@ -64,10 +58,8 @@ def show_sizes(console: Console, sizes: Sequence[Size], cost_basis: CostBasis, k
         print_table(console, [*rows[0]], [[*row.values()] for row in rows], numeric)
     else:
         for row in rows:
-            console.print(
-                f"{counted(int(row.pop('nodes')), 'node')}, {row.pop('GPUs')} GPUs: {row.pop('best layout')}",
-                style="bold",
-            )
+            size_text = f"{counted(int(row.pop('nodes')), 'node')}, {row.pop('GPUs')} GPUs"
+            console.print(f"{size_text}: {row.pop('best layout')}", style="bold")
             console.print("  " + ", ".join(f"{name} {text}" for name, text in row.items()))
     for size in sizes:
         if size.problem:
@@ -90,11 +82,8 @@ def show_sizes(console: Console, sizes: Sequence[Size], cost_basis: CostBasis, k
 
 def show_ways_to_fit(console: Console, nodes: int, ways: Sequence[str]) -> None:
     console.print(f"\nNothing is likely to fit on {counted(nodes, 'node')}.", style="yellow")
-    console.print(
-        "Each of these should make a layout fit:"
-        if ways
-        else "No single change that was tried helps; combine more GPUs, sharding, recompute, offload and LoRA."
-    )
+    no_way = "No single change that was tried helps; combine more GPUs, sharding, recompute, offload and LoRA."
+    console.print("Each of these should make a layout fit:" if ways else no_way)
     for way in ways:
         console.print(f"  {way}")
 

@@ -22,11 +22,7 @@ from raytuner.results.history import History
 from raytuner.results.measurement import Measurement, Trial
 
 _STYLES = {"ok": "green", "oom": "yellow"}
-_EXHAUSTED = {
-    "gpu": "out of GPU memory",
-    "host": "out of host memory",
-    "killed": "killed, as when out of host memory",
-}
+_EXHAUSTED = {"gpu": "out of GPU memory", "host": "out of host memory", "killed": "killed, as when out of host memory"}
 _MOST_ROWS = 15
 _PIPED_INTERVAL_S = 60
 
@@ -112,13 +108,7 @@ class Terminal:
             notes = [_EXHAUSTED[outcome.exhausted], f"stopped after {notes[0]}"]
         notes += filter(None, [formatting.repetition(trial)])
         status = (outcome.status, _STYLES.get(outcome.status, "red"))
-        self.say(
-            Text.assemble(
-                f"#{trial.number} ",
-                status,
-                f": {layout_label(trial.layout)} | {', '.join(notes)}",
-            )
-        )
+        self.say(Text.assemble(f"#{trial.number} ", status, f": {layout_label(trial.layout)} | {', '.join(notes)}"))
         if outcome.status != "ok":
             self.say(f"    {outcome.cause}", "dim")
             self.say(f"    log: {short_path(self._trials_dir / trial.name / (outcome.log or ''))}", "dim")
@@ -191,9 +181,6 @@ class Terminal:
         return [*lines, *filter(None, [self.search_so_far])] if lines else []
 
     def _status(self) -> Spinner:
-        self._spinner.update(
-            text=Text(
-                "\n  ".join(self._status_lines()) or ("choosing the next trial" if self._news else "getting ready")
-            )
-        )
+        idle = "choosing the next trial" if self._news else "getting ready"
+        self._spinner.update(text=Text("\n  ".join(self._status_lines()) or idle))
         return self._spinner

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from raytuner.core.candidate import layout_label
 from raytuner.job.settings import Limits
 from raytuner.report import formatting
-from raytuner.results.history import History, Objective, Standing
+from raytuner.results.history import History, Objective, Standing, counted_unit
 from raytuner.results.measurement import LONG_KINDS, Kind, Outcome, StopReason
-from raytuner.results.metric_evidence import counted_unit
 from raytuner.store.entries import RunEntry
 
 _FEWEST_READINGS = 3

@@ -5,13 +5,16 @@ import statistics
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
-from raytuner.core.candidate import Candidate
+from raytuner.core.candidate import Candidate, identity
 from raytuner.results.measurement import DISAGREEMENT, KINDS_FROM_ELSEWHERE, LONG_KINDS, Kind, Measurement, measure
 from raytuner.results.metric import Metric
 
 _LISTED = (Kind.SEARCH, Kind.REPEAT, *LONG_KINDS, Kind.REPLICA, Kind.TWIN)
+_SLOWER_FOR_A_MICRO_BATCH = 0.25
+_FASTER_FOR_A_STEP = -0.03
 
 
 @dataclass(frozen=True)
@@ -140,11 +143,8 @@ class History:
         ran = [each for each in self.standings() if each.status == "ok" and each.deciding.trial.kind != Kind.TWIN]
         if (projection := self.objective.projection) is None:
             return ran
-        return sorted(
-            ran,
-            key=lambda each: (projection.of(each.deciding) or 0, (each.metric or 0) / each.layout.num_gpus),
-            reverse=True,
-        )
+        by_speed_per_gpu = sorted(ran, key=lambda each: -(each.metric or 0) / each.layout.num_gpus)
+        return sorted(by_speed_per_gpu, key=lambda each: -(projection.of(each.deciding) or 0))
 
     def is_within_limit(self, standing: Standing) -> bool:
         limit_mib = self.objective.memory_limit_mib
@@ -178,3 +178,31 @@ def _standing(runs: list[Measurement], metric: Metric) -> Standing:
             continue
         counting.append(run)
     return Standing(counting, tuple(run for run in runs if not any(run is each for each in counting)))
+
+
+def counted_unit(history: History) -> str | None:
+    """Whether a metric such as `it/s` counts each `step` or each `micro_batch`. None if the trials do not tell.
+
+    Without a pipeline, a larger micro batch hardly ever makes a step much slower. It does make a micro-batch slower.
+    """
+    alike: dict[object, list[Standing]] = {}
+    for standing in history.ranking():
+        if standing.layout.pp_degree == 1:
+            alike.setdefault(apart_from_micro_batch(standing.layout), []).append(standing)
+    votes = 0
+    for standings in alike.values():
+        for small, large in combinations(sorted(standings, key=lambda each: each.layout.micro_batch_size), 2):
+            printed = (standing.measurements[-1].outcome.metric or 0 for standing in (large, small))
+            slowdown = history.objective.metric.slowdown(*printed)
+            votes += (slowdown > _SLOWER_FOR_A_MICRO_BATCH) - (slowdown < _FASTER_FOR_A_STEP)
+    return None if votes == 0 else "micro_batch" if votes > 0 else "step"
+
+
+def apart_from_micro_batch(layout: Candidate) -> object:
+    return identity(replace(layout, micro_batch_size=1))
+
+
+def metric_by_evidence(history: History) -> Metric:
+    """The history's metric in the log's own unit of time, with what it counts settled if the job left that open."""
+    metric = history.objective.metric.in_time_unit(history.time_unit)
+    return replace(metric, per=counted_unit(history) or "step") if metric.is_per_in_doubt else metric

@@ -167,13 +167,6 @@ class Measurement:
         return self.outcome.status
 
     @property
-    def error_s(self) -> float | None:
-        """The standard error of `seconds_per_step`, if the trial printed enough readings to show one."""
-        if self.seconds_per_step is None or self.outcome.noise is None:
-            return None
-        return self.seconds_per_step * self.outcome.noise
-
-    @property
     def gpu_peak_mib(self) -> float | None:
         """None where only a process's resident memory was measured, which says nothing about a GPU's."""
         return self.outcome.peak_memory_mib if self.outcome.memory_source != "rss" else None

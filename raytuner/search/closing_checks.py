@@ -10,9 +10,8 @@ import numpy as np
 from raytuner.core.candidate import Candidate
 from raytuner.job.settings import Limits
 from raytuner.logs.verdict import NOT_FINITE
-from raytuner.results.history import History, Standing
+from raytuner.results.history import History, Standing, apart_from_micro_batch, counted_unit
 from raytuner.results.measurement import DISAGREEMENT, LONG_KINDS, Kind
-from raytuner.results.metric_evidence import apart_from_micro_batch, counted_unit
 from raytuner.search.close_leaders import next_to_remeasure
 from raytuner.search.engine import SearchEngine
 

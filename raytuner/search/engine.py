@@ -1,12 +1,11 @@
 """Ask and tell over one history. The public `Search` and the trial queue both work through this."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from raytuner.core.candidate import Candidate
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, logger
 from raytuner.job.settings import StrategySettings
 from raytuner.model.traits import TrainerTraits
 from raytuner.results.history import History
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from raytuner.estimate.estimator import Estimate, Estimator
     from raytuner.search.study_link import StudyLink
 
-logger = logging.getLogger("raytuner")
 
 _IN_THE_SPACE = (Kind.SEARCH, Kind.PROBE, Kind.REPLICA, Kind.TWIN)
 

@@ -1,7 +1,6 @@
 """The Optuna study of a search: layouts as its parameters, and measurements as its trials."""
 
 import json
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -14,12 +13,11 @@ from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from raytuner.core.candidate import Candidate
+from raytuner.core.errors import logger
 from raytuner.results.history import Objective
 from raytuner.results.measurement import LONG_KINDS, STATUSES, Kind, Measurement, Outcome
 from raytuner.search.told_layouts import trial_of
 from raytuner.space.space import Space
-
-logger = logging.getLogger("raytuner")
 
 # Optuna's samplers pass over failed trials, but steer away from pruned ones, as they should after an out-of-memory.
 _STATES = {"ok": TrialState.COMPLETE, "oom": TrialState.PRUNED}

@@ -1,20 +1,17 @@
 """Works out the context of a layout that the user describes: was it run on this cluster, or on which other?"""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 from raytuner.core.candidate import Candidate, layout_label
-from raytuner.core.errors import InputError, counted, did_you_mean
+from raytuner.core.errors import InputError, counted, did_you_mean, logger
 from raytuner.core.values import is_blank, parse_whole
 from raytuner.job.settings import SpaceSettings
 from raytuner.results.measurement import Kind, Trial
 from raytuner.space.given_layouts import candidate_from_values
 from raytuner.space.space import Space
-
-logger = logging.getLogger("raytuner")
 
 Layout = Candidate | Mapping[str, Any]
 
@@ -52,11 +49,8 @@ def warn_of_guessed_context(layout: Layout, trial: Trial) -> None:
     is_possible = c.global_batch_size % (c.dp_degree * c.sharding_degree * c.micro_batch_size) == 0
     if trial.kind == Kind.EARLIER and not (states_batch and is_possible):
         logger.warning(
-            "%s is taken for a result from another cluster, with %s and a global batch of %d; "
-            "if that is wrong, give all its degrees and its global_batch_size",
-            layout_label(c),
-            counted(c.num_gpus, "GPU"),
-            c.global_batch_size,
+            f"{layout_label(c)} is taken for a result from another cluster, with {counted(c.num_gpus, 'GPU')} and a "
+            f"global batch of {c.global_batch_size}; if that is wrong, give all its degrees and its global_batch_size"
         )
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from raytuner.core.candidate import Candidate, trial_name
 from raytuner.job.settings import Limits
+from raytuner.results.history import metric_by_evidence
 from raytuner.results.measurement import (
     LONG_KINDS,
     Ending,
@@ -18,7 +19,6 @@ from raytuner.results.measurement import (
     measure,
 )
 from raytuner.results.metric import SECONDS_PER_UNIT
-from raytuner.results.metric_evidence import metric_by_evidence
 from raytuner.search.closing_checks import Check, early_check, next_check
 from raytuner.search.engine import SearchEngine
 from raytuner.search.failures import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
@@ -174,15 +174,11 @@ class TrialQueue:
             trial, best = replace(trial, prediction=expected), self._history.best()
             if self.engine.settings.name == "optuna" and not check.reason:
                 share = best and self.engine.estimate(best.layout).step_time_s / estimate.step_time_s
-                reason = (
-                    f"expected at {share:.0%} of the best, give or take {estimate.step_time_uncertainty:.0%}"
-                    if share
-                    else "the most promising by estimate"
-                )
-        trial = replace(
-            trial,
-            reason="your current layout" if layout == self.engine.phase.current_layout and not check.reason else reason,
-        )
+                reason = "the most promising by estimate"
+                if share:
+                    reason = f"expected at {share:.0%} of the best, give or take {estimate.step_time_uncertainty:.0%}"
+        is_current = layout == self.engine.phase.current_layout and not check.reason
+        trial = replace(trial, reason="your current layout" if is_current else reason)
         steps = limits.long_run_steps if check.kind in LONG_KINDS else None
         if self._results_of_this_run():
             return TrialOrders(trial, limits.trial_s, limits.stall_s, steps)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from raytuner.build import JobParts, search_engine
 from raytuner.command.visibility import warn_of_unseen_axes
 from raytuner.core.candidate import Candidate
-from raytuner.core.errors import InputError, RunError, counted, short_path
+from raytuner.core.errors import InputError, RunError, counted, logger, short_path
 from raytuner.core.secrets import secrets_in
 from raytuner.job.schema import Job
 from raytuner.job.settings import JobFile
@@ -47,8 +46,6 @@ from raytuner.store.files import replace_file
 from raytuner.store.journal import Journal
 from raytuner.tune.private_ray import user_environment
 from raytuner.tune.site import Site, is_ray_running
-
-logger = logging.getLogger("raytuner")
 
 
 class Winner(NamedTuple):
@@ -194,27 +191,16 @@ class _Session:
             warnings = caveats(history, leaders[0], self._parts.limits, self._engine.settings.name == "optuna")
             winner = self._winner(leaders[0].layout, measured_entries(history, leaders[0]) | {"warnings": warnings})
             winner = winner._replace(margins=margins(history, run), costs=[*cost_sentences(history, run)])
-        ending = journal.end_run(
-            queue.ending,
-            without_secrets(winner.entry, self._secrets) if winner else None,
-            explanation(self._engine),
-        )
+        stored = without_secrets(winner.entry, self._secrets) if winner else None
+        ending = journal.end_run(queue.ending, stored, explanation(self._engine))
         write_report(history, run, ending, self._folder.report)
         return winner
 
     def _resume(self, journal: Journal) -> tuple[TrialQueue, RunEntry]:
         job, engine, history = self._job, self._engine, self._engine.history
-        paddle, framework = self._parts.paddle, self._parts.framework
-        csv = history_to_take_over(self._parts.file, paddle, self._files, has_results=bool(journal.found.trials))
-        run = resume(
-            self._parts,
-            engine,
-            journal,
-            csv.digest if csv else None,
-            self._options.retry_failed,
-            self._options.cost_basis,
-            self._earlier_results,
-        )
+        step_time, framework = job.search_algo.conversion.step_time, self._parts.framework
+        csv = history_to_take_over(job, self._files, has_results=bool(journal.found.trials))
+        run = resume(job, engine, journal, self._options, csv.digest if csv else None, self._earlier_results)
         noun = "batch-size probe" if engine.is_probing else "valid layout"
         self.terminal.say(f"{counted(len(engine.space.candidates), noun)}; strategy {engine.settings.name}")
         if history.measurements:
@@ -225,7 +211,7 @@ class _Session:
         queue = TrialQueue(engine, self._parts.limits, journal.add, progress)
         queue.ending = reason_it_converged(journal.found, run, job)
         queue.runs_first_trial_alone = bool(framework and framework.prepares_data_once)
-        if csv and (count := take_over(queue, csv.results(engine.space.settings, run.metric, paddle.step_time_label))):
+        if csv and (count := take_over(queue, csv.results(engine.space.settings, run.metric, step_time))):
             progress.note(
                 f"Took {counted(count, 'result')} over from {short_path(csv.path)}. It does not record the "
                 f"model or the command; if they have changed since, remove it and {short_path(self._folder.root)}"
@@ -248,7 +234,7 @@ class _Session:
         is_paddle = self._options.like_paddle or bool(framework and framework.uses_paddle_launcher)
         if layout.role == "replica":
             # A replica stands for a layout of the large cluster, and that is the one to train with.
-            to_train = scaled_up(layout, target_nodes(self._engine.space.settings, self._parts.paddle))
+            to_train = scaled_up(layout, target_nodes(self._engine.space.settings, self._job))
         entry = {
             "candidate": layout.as_dict(),
             "global_batch_size": layout.global_batch_size,

@@ -1,6 +1,5 @@
 """How a run is to be made, apart from its job, and where it then writes."""
 
-import logging
 import os
 import socket
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from raytuner.core.cluster import ClusterRequest
+from raytuner.core.errors import logger
 from raytuner.job.reader import ready_made_jobs
 from raytuner.job.schema import Job
 from raytuner.job.settings import Limits
@@ -17,8 +17,6 @@ from raytuner.paddle.output_files import PaddleFiles
 from raytuner.report.costs import CostBasis
 from raytuner.store.folder import OutputFolder
 from raytuner.tune.site import Site
-
-logger = logging.getLogger("raytuner")
 
 
 @dataclass
@@ -29,8 +27,8 @@ class Options:
     devices: list[str] | None = None
     like_paddle: bool = False
     retry_failed: bool = False
-    callbacks: Sequence[Any] = ()
     cost_basis: CostBasis = field(default_factory=CostBasis)
+    callbacks: Sequence[Any] = ()
 
     @property
     def cluster_address(self) -> str | None:

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 
-from raytuner.build import JobParts
 from raytuner.core.candidate import Candidate
 from raytuner.job.schema import Job
 from raytuner.job.splitting import cluster_request
-from raytuner.report.costs import CostBasis
+from raytuner.paddle.dp_estimation import conversion_of
 from raytuner.results.measurement import Ending, EndReason, Outcome, measure
 from raytuner.search.engine import SearchEngine
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.session.fingerprint import space_fingerprint
+from raytuner.session.options import Options
 from raytuner.store.entries import RunEntry, TrialEntry, digest
 from raytuner.store.journal import Journal, JournalContent
 
@@ -22,22 +22,16 @@ def cluster_entry(job: Job) -> dict[str, object]:
 
 
 def resume(
-    parts: JobParts,
-    engine: SearchEngine,
-    journal: Journal,
-    imported: str | None = None,
-    retry_failed: bool = False,
-    cost_basis: CostBasis | None = None,
-    earlier_results: Sequence[str] = (),
+    job: Job, engine: SearchEngine, journal: Journal, options: Options, imported: str | None, earlier: list[str]
 ) -> RunEntry:
     """Replays the journal into the engine, and opens a new run in it."""
-    job, stored, objective = parts.job, journal.found, engine.history.objective
+    stored, objective = journal.found, engine.history.objective
     outside_space, forgotten = [], []
     for entry in stored.trials:
         layout = None
         if entry.job_id in stored.forgotten:
             pass
-        elif _deserves_another_try(entry, stored.trials, retry_failed):
+        elif _deserves_another_try(entry, stored.trials, options.retry_failed):
             forgotten.append(entry.job_id)
         elif (layout := engine.find(entry.candidate, entry.global_batch_size)) is None:
             outside_space.append(entry.job_id)
@@ -47,7 +41,7 @@ def resume(
             engine.record(measurement)
         else:
             engine.history.set_aside.append(measurement)
-    paddle, candidates, current = parts.paddle, engine.space.candidates, engine.current_index
+    step_time, candidates, current = job.search_algo.conversion.step_time, engine.space.candidates, engine.current_index
     run = RunEntry(
         metric=objective.metric.name,
         maximize=objective.metric.maximize,
@@ -55,8 +49,8 @@ def resume(
         strategy=engine.settings.name,
         candidates=len(candidates),
         memory_limit_mib=objective.memory_limit_mib,
-        conversion=paddle.conversion,
-        step_time_label=paddle.step_time_label if paddle.step_time_label != objective.metric.name else None,
+        conversion=conversion_of(job),
+        step_time_label=step_time if step_time != objective.metric.name else None,
         current_layout=None if current is None else candidates[current].as_dict(),
         imported=imported,
         outside_space=outside_space,
@@ -66,9 +60,9 @@ def resume(
         is_per_in_doubt=objective.metric.is_per_in_doubt,
         model_cfg=job.model_cfg.model_dump(exclude_defaults=True),
         space=digest(space_fingerprint(job)),
-        training_tokens=cost_basis.tokens if cost_basis else None,
-        gpu_hour_price=cost_basis.price if cost_basis else None,
-        earlier_results=[*earlier_results],
+        training_tokens=options.cost_basis.tokens,
+        gpu_hour_price=options.cost_basis.price,
+        earlier_results=[*earlier],
     )
     journal.begin_run(run)
     return run
@@ -79,15 +73,8 @@ def reason_it_converged(stored: JournalContent, run: RunEntry, job: Job) -> Endi
     before, has_converged = stored.run, stored.ending.get("end_reason") == EndReason.CONVERGED
     if before is None or not has_converged or not job.search_algo.stop_when_converged or run.forgotten:
         return None
-    names = (
-        "strategy",
-        "candidates",
-        "memory_limit_mib",
-        "current_layout",
-        "outside_space",
-        "metric_per",
-        "earlier_results",
-    )
+    names = ["strategy", "candidates", "memory_limit_mib", "current_layout", "outside_space"]
+    names += ["metric_per", "earlier_results"]
     is_same = before.space in (None, run.space) and all(getattr(before, name) == getattr(run, name) for name in names)
     return Ending(EndReason.CONVERGED, stored.ending["reason"]) if is_same else None
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from raytuner.build import JobParts, search_engine
-from raytuner.core.errors import InputError, counted
+from raytuner.core.errors import InputError, counted, logger
 from raytuner.report.sizing_view import Size, best_size
 
 _MOST_DOUBLINGS = 7
@@ -58,7 +58,6 @@ def _first(numbers: list[int], holds: Callable[[int], bool]) -> int | None:
 @contextmanager
 def _no_warnings() -> Iterator[None]:
     """Each variant of a job would repeat those of the job itself."""
-    logger = logging.getLogger("raytuner")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

@@ -1,16 +1,14 @@
 """Warnings about the values that a job asks for, but that end up in no candidate."""
 
-import logging
 from typing import Any
 
 from raytuner.core.axis import SWITCH, Axis
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
 from raytuner.core.candidate import Candidate
+from raytuner.core.errors import logger
 from raytuner.job.settings import SpaceSettings
 from raytuner.space.enumeration import AxisValues, Grid, axis_values
 from raytuner.space.rules import RuleBook
-
-logger = logging.getLogger("raytuner")
 
 _MOST_VALUES_EXPLAINED = 4
 

@@ -1,19 +1,16 @@
 """The candidates that a job lists in `configs_csv`."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME, is_inert
 from raytuner.core.candidate import Candidate, identity
-from raytuner.core.errors import InputError, did_you_mean
+from raytuner.core.errors import InputError, did_you_mean, logger
 from raytuner.core.tables import read_table
 from raytuner.job.settings import SpaceSettings
 from raytuner.space.enumeration import MAX_CANDIDATES, Tally
 from raytuner.space.given_layouts import candidate_from_values
 from raytuner.space.rules import CANNOT_RUN, CAPS, MUST_ADD_UP, WHOLE_CANDIDATE, Rule, broken_rules
-
-logger = logging.getLogger("raytuner")
 
 _MOST_ROWS_NAMED = 10
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import math
 import shlex
 from collections.abc import Sequence
@@ -13,23 +12,15 @@ import numpy as np
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.documents import parse_json, read_text
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, logger
 from raytuner.core.secrets import MASK, hide_secrets, is_secret_name
 from raytuner.results.history import History, Standing
 from raytuner.store.entries import Fingerprint, cluster_facts, differences
 from raytuner.store.files import replace_file
 
-logger = logging.getLogger("raytuner")
-
 MEASURED_KEYS = (
-    "metric",
-    "measurements",
-    "peak_memory_mib",
-    "over_memory_limit",
-    "estimate",
-    "longest_run_steps",
-    "memory_to_spare_mib",
-    "warnings",
+    *("metric", "measurements", "estimate", "longest_run_steps", "warnings"),
+    *("peak_memory_mib", "over_memory_limit", "memory_to_spare_mib"),
 )
 """The keys that a reused plan hands on to best.json. All others are made afresh."""
 
@@ -54,13 +45,7 @@ _MAX_PLAN_BYTES = 64 * 1024 * 1024
 
 def rank_mesh(c: Candidate) -> dict[str, Any]:
     """Global ranks in the usual order: tensor-parallel ranks are neighbours, pipeline stages far apart."""
-    sizes = {
-        "pp": c.pp_degree,
-        "dp": c.dp_degree,
-        "sharding": c.sharding_degree,
-        "cp": c.cp_degree,
-        "mp": c.mp_degree,
-    }
+    sizes = {axis: getattr(c, f"{axis}_degree") for axis in ("pp", "dp", "sharding", "cp", "mp")}
     shape = {axis: size for axis, size in sizes.items() if size is not None}
     ranks = np.arange(c.num_gpus).reshape([*shape.values()])
     return {"axes": [*shape], "shape": [*shape.values()], "ranks": ranks.tolist()}
@@ -68,11 +53,8 @@ def rank_mesh(c: Candidate) -> dict[str, Any]:
 
 def measured_entries(history: History, winner: Standing) -> dict[str, Any]:
     peak_mib = winner.peak_memory_mib
-    entries: dict[str, Any] = {
-        "metric": winner.metric,
-        "peak_memory_mib": peak_mib,
-        "job_id": winner.first.trial.number,
-    }
+    entries: dict[str, Any] = {"metric": winner.metric, "peak_memory_mib": peak_mib}
+    entries["job_id"] = winner.first.trial.number
     if not history.is_within_limit(winner):
         entries["over_memory_limit"] = max((peak_mib or 0) - (history.objective.memory_limit_mib or 0), 1)
     # Resident memory says nothing of a GPU's, but the job's own limit applies to whatever was measured.
@@ -86,10 +68,8 @@ def measured_entries(history: History, winner: Standing) -> dict[str, Any]:
 def without_secrets(best: dict[str, Any], secrets: Sequence[str]) -> dict[str, Any]:
     """For the journal and the report. Only best.json itself has the command as it can be run."""
     words = best["command"]
-    follows_secret_flag = [
-        False,
-        *(word.startswith("-") and "=" not in word and is_secret_name(word) for word in words),
-    ]
+    is_secret_flag = [word.startswith("-") and "=" not in word and is_secret_name(word) for word in words]
+    follows_secret_flag = [False, *is_secret_flag]
     hidden = [
         MASK if is_secret and not word.startswith("-") else hide_secrets(word, secrets)
         for word, is_secret in zip(words, follows_secret_flag)

@@ -109,11 +109,8 @@ def _measurement(entry: TrialEntry, run: RunEntry, settings: SpaceSettings, metr
         raise PassedOverError("they failed for another reason than memory")
     if here.gpu_name and (described["gpu_name"] == LOGICAL_GPU_NAME) != (here.gpu_name == LOGICAL_GPU_NAME):
         raise PassedOverError("only one of the two searches is on real GPUs")
-    cells = {
-        name: value
-        for name, value in entry.candidate.items()
-        if name not in ("estimated_dp_degree", "sharding_overlap")
-    }
+    of_a_replica = ("estimated_dp_degree", "sharding_overlap")
+    cells = {name: value for name, value in entry.candidate.items() if name not in of_a_replica}
     layout = layout_in(settings, cells | {"global_batch_size": entry.global_batch_size})
     layout = replace(layout, nodes=entry.candidate.get("nodes", described["nodes"]))
     # The journal lacks the job's own figures for its links, so those of this job serve for the same GPU.

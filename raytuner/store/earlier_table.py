@@ -30,15 +30,8 @@ _OTHER_NAMES = {
     "status": ("result",),
 }
 _OUR_OTHER_COLUMNS = (
-    "job_id",
-    "acc_steps",
-    "exec_time",
-    "error_info",
-    "runs",
-    "spread",
-    "model",
-    "rehearsed_on",
-    "note",
+    *("job_id", "acc_steps", "exec_time", "error_info", "runs", "spread"),
+    *("model", "rehearsed_on", "note"),
 )
 _STATUS_WORDS = {
     "ok": r"ok|success\w*|succeeded|done|completed?|finished|pass\w*|fits",

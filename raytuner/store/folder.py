@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import itertools
-import logging
 import shlex
 import shutil
 from collections.abc import Iterator
@@ -13,12 +12,10 @@ from pathlib import Path
 
 from raytuner.core.candidate import safe_name
 from raytuner.core.documents import MAX_JSON_BYTES
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, logger
 from raytuner.store.entries import Fingerprint, differences
 from raytuner.store.files import is_ours, replace_file, require_ours, write_failure
 from raytuner.store.journal import Journal
-
-logger = logging.getLogger("raytuner")
 
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".py", "")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import math
 import os
 from dataclasses import asdict, dataclass, field
@@ -11,12 +10,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from raytuner.core.errors import InputError
+from raytuner.core.errors import InputError, logger
 from raytuner.results.measurement import STATUSES, Ending, EndReason, Kind, Measurement
 from raytuner.store.entries import Fingerprint, RunEntry, TrialEntry
 from raytuner.store.files import write_failure
-
-logger = logging.getLogger("raytuner")
 
 FORMAT_VERSION = 1
 

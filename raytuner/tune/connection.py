@@ -9,9 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 
-from raytuner.core.errors import InputError
-
-logger = logging.getLogger("raytuner")
+from raytuner.core.errors import InputError, logger
 
 _HEAD_CHECK_INTERVAL_S = 1
 

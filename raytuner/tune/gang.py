@@ -57,11 +57,8 @@ class NodeAgent:
         """Returns the node's place in Slurm's allocation, if it is in one, its address, and free ports."""
         if not logical_gpus:
             await_free_memory(find_gpus(self._devices))
-        return (
-            int(os.environ.get("SLURM_NODEID") or 0),
-            ray.util.get_node_ip_address(),
-            free_ports(len(self._devices) + 1),
-        )
+        place = int(os.environ.get("SLURM_NODEID") or 0)
+        return place, ray.util.get_node_ip_address(), free_ports(len(self._devices) + 1)
 
     def start(self, orders: NodeOrders, meeting: Rendezvous, node_rank: int) -> None:
         self.stop()

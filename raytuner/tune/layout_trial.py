@@ -79,13 +79,10 @@ class LayoutTrial(tune.Trainable):
                 self._gang.disband()
             self._gang, self._is_running = None, False
             outcome, is_over = outcome_of_error(error), True
-        recent = self._gang.recent_readings if self._gang and self._is_running else ()
+        gang = self._gang if self._is_running else None
+        recent = gang.recent_readings if gang else ()
         metric = float("nan") if outcome.metric is None else outcome.metric
-        live = (
-            {"silent_s": self._gang.silent_s, "last_line": self._gang.last_line}
-            if self._gang and self._is_running
-            else {}
-        )
+        live = {"silent_s": gang.silent_s, "last_line": gang.last_line} if gang else {}
         return asdict(outcome) | live | {"metric": metric, "recent_readings": recent, "done": is_over}
 
     def halt(self) -> None:

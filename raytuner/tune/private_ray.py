@@ -1,7 +1,6 @@
 """A Ray of the search's own, which contacts no other host and ends with the search."""
 
 import contextlib
-import logging
 import os
 import secrets
 import site
@@ -9,15 +8,14 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from raytuner.core.errors import RunError
+from raytuner.core.errors import RunError, logger
 from raytuner.node.gpus import visible_devices
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 from raytuner.tune.connection import connected, environment
-
-logger = logging.getLogger("raytuner")
 
 _START_LIMIT_S = 180
 _LONGEST_TEMP_DIR_CHARS = 16
@@ -33,6 +31,35 @@ _PRIVATE = {
 }
 
 _user_environment: dict[str, str] | None = None
+
+
+class Service:
+    """A command that runs below a guardian for as long as the search does."""
+
+    def __init__(self, name: str, argv: list[str], env: dict[str, str], scratch: str | None = None) -> None:
+        self._name, self._tree = name, ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], scratch)
+        self._last_lines: deque[bytes] = deque(maxlen=30)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    @property
+    def last_output(self) -> str:
+        return b"".join([*self._last_lines]).decode(errors="replace")
+
+    def require_running(self, deadline: float) -> None:
+        while not self._tree.guardian_gone and is_readable(self._tree.events_fd, 0):
+            self._tree.read_events()
+        if self._tree.exit_codes or time.monotonic() > deadline:
+            self._reader.join(1)
+            raise RunError(f"{self._name} did not start. Its last output:\n{self.last_output}")
+
+    def close(self) -> None:
+        self._tree.kill()
+
+    def _read(self) -> None:
+        with os.fdopen(self._tree.output_fds[0], "rb") as output:
+            for line in output:
+                self._last_lines.append(line)
 
 
 def user_environment() -> dict[str, str] | None:
@@ -77,14 +104,14 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
     env = private_head_environment(Path(scratch)) | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
     script = Path(__file__).with_name("head.py")
     argv = [sys.executable, "-P", str(script), str(len(devices)), scratch]
-    head = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], scratch)
+    head = Service("Ray", argv, env, scratch)
     _user_environment = dict(os.environ)
     try:
         with environment(_PRIVATE), _driver_settings(), connected(_await_address(head)):
             yield
     finally:
         _user_environment = None
-        head.kill()
+        head.close()
 
 
 @contextlib.contextmanager
@@ -113,22 +140,11 @@ def _driver_settings() -> Iterator[None]:
         forget_token()
 
 
-def _await_address(head: ProcessTree) -> str:
+def _await_address(head: Service) -> str:
     from raytuner.tune.head import READY
 
-    (fd,) = head.output_fds
-    output = ""
     deadline = time.monotonic() + _START_LIMIT_S
-    while "\n" not in output.partition(READY)[2]:
-        if not is_readable(fd, deadline - time.monotonic()) or not (data := os.read(fd, 1 << 16)):
-            os.close(fd)
-            raise RunError(f"Ray did not start. Its last output:\n{output[-2000:]}")
-        output += data.decode(errors="replace")
-    threading.Thread(target=_discard_output, args=(fd,), daemon=True).start()
+    while READY not in (output := head.last_output):
+        head.require_running(deadline)
+        time.sleep(0.02)
     return output.partition(READY)[2].split()[0]
-
-
-def _discard_output(fd: int) -> None:
-    while os.read(fd, 1 << 16):
-        pass
-    os.close(fd)

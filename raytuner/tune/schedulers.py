@@ -17,6 +17,13 @@ _SHORTEST_MEASUREMENT_S = 2.0
 """No trial is ended sooner after its first reading. Waiting this long is cheap, and may still show a failure."""
 
 
+class Unpickled:
+    """Tune pickles its settings for Tuner.restore, which the journal replaces."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
 class OutOfMemoryScheduler(FIFOScheduler):
     """Stops a trial as soon as any rank logs that it ran out of memory, even while the others hang."""
 
@@ -35,7 +42,7 @@ class OutOfMemoryScheduler(FIFOScheduler):
         return str(TrialScheduler.STOP)
 
 
-class EarlyStopScheduler(OutOfMemoryScheduler):
+class EarlyStopScheduler(Unpickled, OutOfMemoryScheduler):
     def __init__(self, engine: SearchEngine, limits: Limits, early_stops: dict[str, StopReason]) -> None:
         """For each trial that it ends early, it writes the reason to `early_stops` under Tune's id of the trial."""
         super().__init__()
@@ -58,10 +65,6 @@ class EarlyStopScheduler(OutOfMemoryScheduler):
         # Probes and replicas differ in size, so their metrics cannot be compared as they are.
         best = history.best() if so_far.layout.role == "layout" else None
         return reason_to_stop(so_far, best, history.objective)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Tune pickles its settings for Tuner.restore, which the journal replaces.
-        return {}
 
 
 class ShortTrialScheduler(EarlyStopScheduler):

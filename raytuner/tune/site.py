@@ -1,7 +1,6 @@
 """Where the trials run: under a private Ray on this machine or on a Slurm allocation, or on a running cluster."""
 
 import contextlib
-import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -10,15 +9,13 @@ from typing import Any
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.cluster import LOGICAL_GPU_NAME, ClusterRequest
-from raytuner.core.errors import InputError, RunError, counted
+from raytuner.core.errors import InputError, RunError, counted, logger
 from raytuner.job.settings import Limits
 from raytuner.node.gpus import find_gpus, visible_devices, with_local_gpus
 from raytuner.node.inspection import pyarrow_problem
 from raytuner.node.slurm import Allocation
 from raytuner.tune.connection import attached_ray, watching_the_head
 from raytuner.tune.private_ray import local_ray, user_environment
-
-logger = logging.getLogger("raytuner")
 
 NodeIds = tuple[str, ...]
 

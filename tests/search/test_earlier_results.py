@@ -75,7 +75,7 @@ def test_plan_says_what_it_took_and_why_it_passed_the_rest_over(folder, capsys):
     ("name", "text", "message"),
     [
         ("old.csv", "mp,speed\n2,5\n", "name it 'tokens_per_s' or 'metric'; it has speed"),
-        ("old.csv", "mp,tp,metric\n2,2,5\n", "both give mp_degree"),
+        ("old.csv", "mp,tp,metric\n2,2,5\n", "mp_degree appears twice, as mp and tp"),
         ("old.csv", "status,metric\nok,5\n", "no column names an axis"),
         ("old.xlsx", "PK", "save the spreadsheet as CSV"),
         (".", None, "holds no results"),

@@ -23,11 +23,8 @@ def sharding_in(config: Mapping[str, Any]) -> StateSharding:
     optimizer, weights = (
         is_offload_device(section_of(zero, key).get("device")) for key in ("offload_optimizer", "offload_param")
     )
-    return zero_sharding(
-        zero.get("stage"),
-        optimizer or zero.get("cpu_offload") is True,
-        weights or zero.get("cpu_offload_params") is True,
-    )
+    optimizer, weights = optimizer or zero.get("cpu_offload") is True, weights or zero.get("cpu_offload_params") is True
+    return zero_sharding(zero.get("stage"), optimizer, weights)
 
 
 def set_batch_and_stage(config: MutableMapping[str, Any], layout: Candidate) -> None:

@@ -17,7 +17,6 @@ from raytuner.frameworks import (
     Ranks,
     TrainerTraits,
     Training,
-    is_sharded,
 )
 from raytuner.frameworks.deepspeed.config import assume_numerics
 from raytuner.frameworks.huggingface.arguments import TrainerArguments, has_own_parser
@@ -117,7 +116,7 @@ class HuggingFace(Framework):
         engine = _trainer_engine(call, arguments)
         if engine.own.engine != "DeepSpeed" and (arguments.is_on("use_cpu") or call.launcher.has("--cpu")):
             reason = "on CPU the Trainer ignores FSDP and runs DDP; add --deepspeed FILE to shard"
-            yield Constraint("fsdp_needs_gpu", reason, lambda c: not is_sharded(c), "sharding_stage")
+            yield Constraint("fsdp_needs_gpu", reason, lambda c: not c.is_sharded, "sharding_stage")
         yield from sharding_rules(engine.own, call.job)
         yield from engine.rules()
 
@@ -149,20 +148,11 @@ class HuggingFace(Framework):
 
     def shorten(self, call: Invocation, layout: Candidate) -> None:
         arguments = TrainerArguments(call)
-        arguments.remove("resume_from_checkpoint", "load_best_model_at_end", "push_to_hub", "logging_dir")
-        arguments.remove("do_eval", "do_predict", "eval_on_start", "eval_strategy", "evaluation_strategy")
+        arguments.remove("push_to_hub", "eval_on_start", "eval_strategy", "evaluation_strategy")
         arguments.remove("use_swanlab", "plot_loss", "early_stopping_steps", "early_stop_interval", "resume_only_model")
-        arguments.set(
-            max_steps=call.trial_steps + 1,
-            logging_strategy="steps",
-            logging_steps=1,
-            # Its parser takes only a truth value here, not the documented `all`.
-            include_num_input_tokens_seen=True,
-            disable_tqdm=True,
-            save_strategy="no",
-            report_to="none",
-            output_dir=f"{call.trial_dir}/output",
-        )
+        # Its parser takes only a truth value here, not the documented `all`.
+        arguments.set(include_num_input_tokens_seen=True)
+        arguments.shorten(call.trial_steps + 1)
         if script := call.script:
             # The script's own flags cannot be removed, so those that would do harm are switched off.
             overrides = {"push_to_hub": False, "load_best_model_at_end": False, "logging_dir": f"{call.trial_dir}/logs"}

@@ -24,6 +24,12 @@ class TrainerArguments:
         if self._keys is None and overridden:
             self._hydra_group = overridden[-1].removesuffix(_MICRO_BATCH)
 
+    def shorten(self, steps: int) -> None:
+        """It then logs every step, and neither loads, saves, evaluates nor reports."""
+        self.remove("resume_from_checkpoint", "load_best_model_at_end", "logging_dir", "do_eval", "do_predict")
+        self.set(max_steps=steps, logging_strategy="steps", logging_steps=1, disable_tqdm=True)
+        self.set(save_strategy="no", report_to="none", output_dir=f"{self._call.trial_dir}/output")
+
     def get(self, name: str) -> Any:
         """True for a flag without a value; None for an argument that is absent."""
         if self._call.has(f"--{name}"):

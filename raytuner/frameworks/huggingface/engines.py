@@ -143,10 +143,8 @@ class _AccelerateDeepSpeed(Engine):
 class _AccelerateFsdp(Engine):
     def __init__(self, settings: AccelerateSettings, arguments: TrainerArguments) -> None:
         self._settings, self._arguments = settings, arguments
-        reshards, self._is_first_version = (
-            settings.get("fsdp_reshard_after_forward"),
-            str(settings.get("fsdp_version")) != "2",
-        )
+        reshards = settings.get("fsdp_reshard_after_forward")
+        self._is_first_version = str(settings.get("fsdp_version")) != "2"
         strategy = (self._is_first_version and settings.get("fsdp_sharding_strategy")) or reshards
         self.own = fsdp_sharding(strategy, _is_true(settings.get("fsdp_offload_params")))
         self.recomputes = _is_true(settings.get("fsdp_activation_checkpointing"))
@@ -188,11 +186,8 @@ class _TrainerFsdp(Engine):
         is_bare = (
             _is_true(given) if is_on else (call.version("transformers") or ()) >= _FIRST_TRANSFORMERS_WITH_BARE_FSDP
         )
-        self._options = (
-            None
-            if is_bare and not is_swift
-            else re.findall(r"\w+", str(given if is_on else "full_shard auto_wrap").lower())
-        )
+        options = re.findall(r"\w+", str(given if is_on else "full_shard auto_wrap").lower())
+        self._options = None if is_bare and not is_swift else options
         """The words of `--fsdp "full_shard auto_wrap"`. None for the newer form, in which the file says all."""
         options = self._options or []
         strategy = self._config.get("reshard_after_forward", next((o for o in options if o in FSDP_STRATEGIES), True))

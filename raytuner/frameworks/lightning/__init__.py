@@ -17,7 +17,6 @@ from raytuner.frameworks import (
     Ranks,
     TrainerTraits,
     Training,
-    is_sharded,
 )
 from raytuner.frameworks.lightning.settings import LightningSettings
 from raytuner.frameworks.state_sharding import StateSharding, fsdp_strategy, sharding_cautions, sharding_rules
@@ -61,7 +60,7 @@ class Lightning(Framework):
             return
         # A LightningModule has to be written for sharding, so that is never switched on unasked.
         reason = "sharding and offload are searched only if trainer.strategy is DeepSpeed or FSDP"
-        yield Constraint("lightning_strategy", reason, lambda c: not is_sharded(c) and c.offload in (None, "none"))
+        yield Constraint("lightning_strategy", reason, lambda c: not c.is_sharded and c.offload in (None, "none"))
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
         settings = LightningSettings(call)
@@ -83,12 +82,8 @@ class Lightning(Framework):
         call.write_module(_CALLBACK_MODULE, source.replace("GLOBAL_BATCH_SIZE = 0, 0", sizes))
         call.words.append(f"--trainer.callbacks+={_CALLBACK_MODULE}.Trial")
         # `true` stands for a logger that writes below default_root_dir, and callbacks may insist on having one.
-        trainer = {
-            "logger": "true",
-            "default_root_dir": f"{call.trial_dir}/output",
-            "min_epochs": "null",
-            "min_steps": "null",
-        }
+        trainer = {"logger": "true", "default_root_dir": f"{call.trial_dir}/output"}
+        trainer |= {"min_epochs": "null", "min_steps": "null"}
         for name, value in (trainer | {"limit_val_batches": 0, "num_sanity_val_steps": 0}).items():
             settings.set(f"trainer.{name}", value)
         if settings.get("ckpt_path"):
@@ -97,10 +92,8 @@ class Lightning(Framework):
 
     def cautions(self, call: Invocation, layout: Candidate) -> Iterator[str]:
         settings = LightningSettings(call)
-        if settings.sharding.engine == "DeepSpeed":
-            yield from sharding_cautions(settings.sharding, layout, settings.get("ckpt_path"))
-        elif settings.get("trainer.strategy.state_dict_type") == "sharded":
-            # Lightning's usual FSDP checkpoint is one whole file, as under DDP.
+        # Lightning's usual FSDP checkpoint is one whole file, as under DDP.
+        if settings.sharding.engine == "DeepSpeed" or settings.get("trainer.strategy.state_dict_type") == "sharded":
             yield from sharding_cautions(settings.sharding, layout, settings.get("ckpt_path"))
 
 

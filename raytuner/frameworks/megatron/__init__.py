@@ -17,7 +17,6 @@ from raytuner.frameworks import (
     Ranks,
     TrainerTraits,
     Training,
-    is_sharded,
 )
 from raytuner.frameworks.megatron.checkpoints import checkpoint_cautions, goes_on_from_checkpoint
 from raytuner.frameworks.megatron.layout import (
@@ -30,7 +29,7 @@ from raytuner.frameworks.megatron.layout import (
     splits_optimizer_over_context,
     with_scripts_flags,
 )
-from raytuner.frameworks.megatron.reading import amend_training
+from raytuner.frameworks.megatron.reading import amend_training, chunks_per_stage
 
 _STEP_TIME = "elapsed time per iteration (ms)"
 _OWN_ARGUMENTS = (
@@ -146,7 +145,7 @@ class Megatron(Framework):
             "expert_shards",
             "with sharding, ep must divide sharding x cp x mp",
             lambda c: (
-                not is_sharded(c) or c.sharding_degree * (c.cp_degree or 1) * c.mp_degree % (c.ep_degree or 1) == 0
+                not c.is_sharded or c.sharding_degree * (c.cp_degree or 1) * c.mp_degree % (c.ep_degree or 1) == 0
             ),
             "sharding_stage",
         )
@@ -232,11 +231,14 @@ class Megatron(Framework):
         call.remove("--tp-comm-overlap")
 
     def cautions(self, call: Invocation, layout: Candidate) -> Iterator[str]:
-        return checkpoint_cautions(call, layout)
+        own = with_scripts_flags(call)
+        chunks = chunks_per_stage(call.arguments, call.arguments.whole("pipeline_model_parallel_size", 1))
+        self.configure(call, layout)
+        return checkpoint_cautions(own, with_scripts_flags(call), (chunks, layout.vpp_degree))
 
 
 def _can_offload(c: Candidate) -> bool:
-    return c.sharding_stage == 1 if is_sharded(c) else c.dp_degree == 1
+    return c.sharding_stage == 1 if c.is_sharded else c.dp_degree == 1
 
 
 def _override_outputs(call: Invocation, script: Flags) -> None:

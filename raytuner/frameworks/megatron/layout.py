@@ -30,14 +30,6 @@ def splits_optimizer_over_context(call: Invocation) -> bool:
     return may_shard or (stages is None and call.has("--use-distributed-optimizer"))
 
 
-def has_distributed_optimizer(call: Invocation, layout: Candidate) -> bool:
-    """`call` still has the user's own flags for sharding and offload."""
-    # Offload needs it even where there is nothing to shard.
-    offloads = layout.offload == "optimizer" if layout.offload else call.has("--optimizer-cpu-offload")
-    is_only_context = (layout.dp_degree, layout.sharding_degree) == (1, 1) and layout.cp_degree != 1
-    return layout.sharding_stage == 1 or offloads or (is_only_context and splits_optimizer_over_context(call))
-
-
 def set_pipeline(call: Invocation, layout: Candidate) -> None:
     call.remove(*PIPELINE_SPLITS)
     call.set("--pipeline-model-parallel-size", layout.pp_degree)
@@ -74,7 +66,10 @@ def set_experts(call: Invocation, layout: Candidate) -> None:
 
 
 def set_sharding(call: Invocation, layout: Candidate) -> None:
-    stage, is_distributed = layout.sharding_stage, has_distributed_optimizer(call, layout)
+    # Offload needs the distributed optimizer even where there is nothing to shard.
+    offloads = layout.offload == "optimizer" if layout.offload else call.has("--optimizer-cpu-offload")
+    stage, is_only_context = layout.sharding_stage, layout.dp_degree * layout.sharding_degree == 1 != layout.cp_degree
+    is_distributed = stage == 1 or offloads or (is_only_context and splits_optimizer_over_context(call))
     _set_offload(call, layout)
     call.remove("--use-torch-fsdp2", "--use-custom-fsdp", "--data-parallel-sharding-strategy")
     call.remove("--num-distributed-optimizer-instances", "--outer-dp-sharding-strategy")

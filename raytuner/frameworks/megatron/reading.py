@@ -24,7 +24,7 @@ def amend_training(training: Training, call: Invocation, ranks: Ranks) -> None:
         training.state(global_batch_size=arguments.number("global_batch_size"))
     else:
         training.state_batch(micro_batch, None, replicas)
-    layout |= {"mp_degree": mp, "pp_degree": pp, "vpp_degree": _chunks_per_stage(arguments, pp), "cp_degree": cp}
+    layout |= {"mp_degree": mp, "pp_degree": pp, "vpp_degree": chunks_per_stage(arguments, pp), "cp_degree": cp}
     layout |= {"ep_degree": ep, "sequence_parallel": mp > 1 and arguments.has("sequence_parallel")}
     layout["micro_batch_size"] = micro_batch and micro_batch.value
     is_fsdp = arguments.has("use_megatron_fsdp", "use_custom_fsdp", "use_torch_fsdp2")
@@ -41,7 +41,7 @@ def amend_training(training: Training, call: Invocation, ranks: Ranks) -> None:
     layout["offload"] = "optimizer" if arguments.has("optimizer_cpu_offload") else "none"
 
 
-def _chunks_per_stage(arguments: Arguments, pp: int) -> int:
+def chunks_per_stage(arguments: Arguments, pp: int) -> int:
     if split := arguments.word("pipeline_model_parallel_layout", "hybrid_layer_pattern"):
         # A part in brackets is repeated, with the bars in it.
         repeated = sum(part.count("|") * (int(n) - 1) for part, n in re.findall(r"\(([^()]*)\)\*(\d+)", split))

@@ -17,7 +17,6 @@ from raytuner.frameworks import (
     Ranks,
     TrainerTraits,
     Training,
-    is_sharded,
 )
 from raytuner.frameworks.huggingface.arguments import TrainerArguments, has_own_parser
 
@@ -91,7 +90,7 @@ class PaddleNLP(Framework):
             "ep above 1 needs dp 1, and must divide the sharding degree",
             lambda c: (
                 (c.ep_degree or 1) == 1
-                or (c.dp_degree == 1 and is_sharded(c) and c.sharding_degree % (c.ep_degree or 1) == 0)
+                or (c.dp_degree == 1 and c.is_sharded and c.sharding_degree % (c.ep_degree or 1) == 0)
             ),
             "sharding_stage",
         )
@@ -130,18 +129,9 @@ class PaddleNLP(Framework):
 
     def shorten(self, call: Invocation, layout: Candidate) -> None:
         arguments = TrainerArguments(call)
-        arguments.remove("resume_from_checkpoint", "load_best_model_at_end", "logging_dir", "output_signal_dir")
-        arguments.remove("do_eval", "do_predict", "do_export", "autotuner_benchmark")
-        arguments.set(
-            max_steps=call.trial_steps,
-            logging_strategy="steps",
-            logging_steps=1,
-            disable_tqdm=True,
-            save_strategy="no",
-            evaluation_strategy="no",
-            report_to="none",
-            output_dir=f"{call.trial_dir}/output",
-        )
+        arguments.remove("output_signal_dir", "do_export", "autotuner_benchmark")
+        arguments.set(evaluation_strategy="no")
+        arguments.shorten(call.trial_steps)
         if arguments.is_on("fp16"):
             arguments.set(scale_loss=call.trial_loss_scale)
 

@@ -21,7 +21,6 @@ from raytuner.frameworks import (
     Ranks,
     TrainerTraits,
     Training,
-    is_sharded,
 )
 
 logger = logging.getLogger("raytuner")
@@ -99,7 +98,7 @@ class TorchTitan(Framework):
             "expert_ranks",
             "ep must divide sharding x cp x mp, whose ranks it reuses",
             lambda c: (
-                (c.sharding_degree if is_sharded(c) else 1) * (c.cp_degree or 1) * c.mp_degree % (c.ep_degree or 1) == 0
+                (c.sharding_degree if c.is_sharded else 1) * (c.cp_degree or 1) * c.mp_degree % (c.ep_degree or 1) == 0
             ),
             "sharding_stage",
         )
@@ -110,9 +109,7 @@ class TorchTitan(Framework):
             "vpp_degree",
         )
         if call.job.offload:
-            yield Constraint(
-                "offload_sharding", "offload needs sharding", lambda c: c.offload != "all" or is_sharded(c)
-            )
+            yield Constraint("offload_sharding", "offload needs sharding", lambda c: c.offload != "all" or c.is_sharded)
         if model.num_experts:
             reason = "a mixture of experts needs ep of at least mp"
             yield Constraint("expert_width", reason, lambda c: (c.ep_degree or 1) >= c.mp_degree, "ep_degree")

@@ -38,13 +38,11 @@ model_cfg = {
     "precision": "bf16" if training.mixed_precision_param == "bfloat16" else "fp32",
     "fused_loss": "Chunked" in type(config.loss).__qualname__ or None,
 }
+kinds_of_layer = {(type(look_up(each, "attention")), type(look_up(each, "feed_forward"))) for each in model.layers}
 not_read = {
     "attention": look_up(layer, "attention.qkv_linear") is None,
     "shared_experts": look_up(layer, "feed_forward.shared_experts") is not None,
-    "unlike layers": len(
-        {(type(look_up(each, "attention")), type(look_up(each, "feed_forward"))) for each in model.layers}
-    )
-    > 1,
+    "unlike layers": len(kinds_of_layer) > 1,
 }
 model_cfg["unmodelled"] = [name for name, is_there in not_read.items() if is_there] or None
 reshards = {"never": False, "always": True}.get(degrees.fsdp_reshard_after_forward, pp == 1)
