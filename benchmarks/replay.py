@@ -136,7 +136,7 @@ def leave_one_source_out(folders: list[Path], seed: int) -> None:
     for width, rate, slow in itertools.product((0.5, 1, 2), (0.03, 0.1, 0.25), (0.05, 0.3)):
         widths = tuple((residual * width, noise * width) for residual, noise in default.residual_and_noise_widths)
         Estimator.priors = default._replace(
-            residual_and_noise_widths=widths, outlier_rate=rate, slow_network_chance=slow
+            residual_and_noise_widths=widths, outlier_rate=rate, low_bandwidth_chance=slow
         )
         results.append(
             (f"widths x{width}, outliers {rate}, slow network {slow}", [score(f, seed, False) for f in folders])

@@ -176,7 +176,7 @@ class LogReading:
     cause: str | None
     """The line that best explains a failure."""
     readings: int
-    """How many steps gave a reading of the metric."""
+    """How many steps gave a logged value of the metric."""
     peak_memory_mib: float | None = None
     """The most that the trainer reported, if a framework was given."""
     fault: bool = False
@@ -196,7 +196,7 @@ def read_log(
 ) -> LogReading:
     """Judges a finished log as a trial would be judged.
 
-    `metric` is the label of the figure. `pattern` replaces the search for the label by a regular
+    `metric` is the label of the metric. `pattern` replaces the search for the label by a regular
     expression with one group, and `oom_patterns` adds lines that mean out of memory.
     With `framework`, the log is read as that trainer's, and `metric` may be left out.
     """

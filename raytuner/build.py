@@ -7,10 +7,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from raytuner.command.builder import CommandBuilder
+from raytuner.command.builder import CommandBuilder, representatives
 from raytuner.command.output_guard import OutputGuard
 from raytuner.command.sources import Runnable, Sources, runnable
-from raytuner.command.visibility import representatives
 from raytuner.core.axis_table import AXES
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, logger

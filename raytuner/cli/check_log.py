@@ -19,7 +19,7 @@ def main(arguments: argparse.Namespace) -> int:
     if outcome.peak_memory_mib:
         print(f"peak memory: {outcome.peak_memory_mib:.0f} MiB")
     if outcome.status == "ok" and outcome.is_moving:
-        print("warning: the figure is still moving at the end of the log")
+        print("warning: the metric is still moving at the end of the log")
     if outcome.exhausted:
         print(f"memory that ran out: {'GPU' if outcome.exhausted == 'gpu' else 'host'}")
     if outcome.fault:

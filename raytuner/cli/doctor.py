@@ -58,7 +58,7 @@ def examine(job: Job, has_job: bool, options: Options) -> bool:
         # These are shown at once, as the all-reduce takes a while.
         _show(console, problems)
         if options.cpu or all(node.gpus for node in nodes):
-            _show(console, of_links := [*_traffic_problems(console, site, nodes, job)])
+            _show(console, of_links := [*_bandwidth_problems(console, site, nodes, job)])
             problems += of_links
     console.print(f"Found {counted(len(problems), 'problem')}." if problems else "Found no problem.", style="bold")
     return not problems
@@ -95,7 +95,7 @@ def differences(nodes: Sequence[NodeFindings]) -> Iterator[Problem]:
             yield Problem(f"the nodes differ in their {name}: {found}", "use one image or one environment on all nodes")
 
 
-def _traffic_problems(console: Console, site: Site, nodes: Sequence[NodeFindings], job: Job) -> Iterator[Problem]:
+def _bandwidth_problems(console: Console, site: Site, nodes: Sequence[NodeFindings], job: Job) -> Iterator[Problem]:
     try:
         found: ClusterRequest = site.survey()
         cluster = Cluster(found.nodes or 1, found.gpus_per_node or 1, found.gpu_name)

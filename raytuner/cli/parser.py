@@ -25,20 +25,10 @@ def _add_job_flags(parser: argparse.ArgumentParser, nodes_help: str = _NODES_HEL
     parser.add_argument(
         "--gpu-name", metavar="NAME", help="such as H100 or A100-40GB (default: the job's, or detected)"
     )
-    _add_earlier_results_flag(parser)
     parser.add_argument(
         "--search", metavar="NAME", help="optuna, grid, random, rule_based, gbs, dp_estimation or customize"
     )
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="replace a key of the job, as in --set mp_degree=[1,2] or --set model_cfg.num_layers=8",
-    )
-
-
-def _add_earlier_results_flag(parser: argparse.ArgumentParser) -> None:
+    _add_set_flag(parser)
     parser.add_argument(
         "--from",
         dest="earlier",
@@ -47,6 +37,11 @@ def _add_earlier_results_flag(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="the output folder of an earlier run or rehearsal, or a CSV of results; may be given several times",
     )
+
+
+def _add_set_flag(parser: argparse.ArgumentParser) -> None:
+    summary = "replace a key of the job, as in --set mp_degree=[1,2] or --set model_cfg.num_layers=8"
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=summary)
 
 
 def _add_address_flag(parser: argparse.ArgumentParser) -> None:
@@ -127,18 +122,18 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     )
     doctor.add_argument("job", metavar="JOB", nargs="?", help="a job file, whose command is then checked too")
     _add_cluster_flags(doctor)
-    doctor.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="replace a key of the job")
+    _add_set_flag(doctor)
     doctor.add_argument("--cpu", action="store_true", help="use logical GPUs, and leave NVML out")
     _add_address_flag(doctor)
 
     check = command("check-log", "Show how a trainer's log would be read.", "FILE --metric NAME [options]")
     check.add_argument("file", metavar="FILE", help="the log")
-    check.add_argument("--metric", metavar="NAME", help="the label of the figure, such as tokens/s")
+    check.add_argument("--metric", metavar="NAME", help="the label of the metric, such as tokens/s")
     check.add_argument("--framework", metavar="F", help="read the log as this framework's; it then needs no --metric")
     check.add_argument(
         "--exit-code", metavar="N", type=int, help="how the trainer exited (default: judged from the log)"
     )
-    check.add_argument("--pattern", metavar="REGEX", help="find the figure by the first group of this instead")
+    check.add_argument("--pattern", metavar="REGEX", help="find the metric by the first group of this instead")
     check.add_argument("--oom-pattern", metavar="REGEX", action="append", default=[], help="also means out of memory")
 
     report = command("report", "Write report.html for a search, finished or not.", "DIR")

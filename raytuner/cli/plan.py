@@ -8,7 +8,7 @@ from rich.console import Console
 
 from raytuner.build import JobParts, search_engine
 from raytuner.cli.job_flags import cost_basis_from_flags, job_from_flags
-from raytuner.command.visibility import warn_of_unseen_axes
+from raytuner.command.builder import warn_of_unseen_axes
 from raytuner.core.errors import InputError, counted, logger
 from raytuner.core.values import whole_flag
 from raytuner.job.schema import Job

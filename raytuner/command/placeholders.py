@@ -99,7 +99,7 @@ def _as_text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, list | dict) else str(value)
 
 
-def slips(settings: CommandSettings) -> list[str]:
+def typos(settings: CommandSettings) -> list[str]:
     texts = (*settings.texts, *settings.trial_args)
     found = [*(warning for text in texts for warning in _near_misses(settings, text)), *_pasted_characters(settings)]
     for name, value in settings.env.items():
@@ -113,7 +113,7 @@ def _near_misses(settings: CommandSettings, text: str) -> Iterator[str]:
     for inside in BRACES.findall(text):
         if not is_placeholder(settings, inside) and (hint := _hint(inside, known)):
             yield f"{{{inside}}} is not a placeholder and stays as it is{hint}"
-    # Names of one word, such as `nodes`, are too common to be taken for a slip.
+    # Names of one word, such as `nodes`, are too common to be taken for a typo.
     name = "|".join(re.escape(each) for each in known if "_" in each and each not in settings.env)
     wrong_forms = rf"\{{\{{ *({name}) *\}}\}}|\$[{{(]?({name})\b[}})]?|[<\[(]({name})\}}|<({name})>|\{{({name})[)\]]?$"
     for match in re.finditer(wrong_forms + rf"|(?:^|=)({name})\}}", text):

@@ -56,7 +56,7 @@ def parse_number(value: Any) -> float:
 
 
 def parse_cell_number(text: str, decimal_comma: bool) -> float:
-    """A measured figure from a CSV, where a comma may be the decimal sign."""
+    """A measured value from a CSV, where a comma may be the decimal sign."""
     if re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", text) and decimal_comma:
         raise ValueError(f"{brief(text)} could be a decimal or thousands; write it with a point, or without the comma")
     if re.fullmatch(r"\s*-?([\d. ]*\d,(\d{1,2}|\d{4,})|0,\d+|\d{4,},\d+)\s*", text):

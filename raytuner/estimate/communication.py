@@ -38,7 +38,7 @@ class Links:
         )
 
     def ring(self, payload_bytes: np.ndarray, ranks: np.ndarray, stride: np.ndarray | int) -> tuple[np.ndarray, ...]:
-        """An all-gather or reduce-scatter among ranks `stride` apart. The third figure is its latency."""
+        """An all-gather or reduce-scatter among ranks `stride` apart. The third value is its latency."""
         crosses = (ranks > 1) & (ranks * stride > self._per_node)
         on_node = np.clip(self._per_node / stride, 1, ranks)
         sent = payload_bytes * (ranks - 1) / ranks
@@ -64,7 +64,7 @@ class Links:
         return within, payload_bytes / copies * other_nodes_reached / self._inter_bytes_s
 
 
-class Traffic(NamedTuple):
+class Communication(NamedTuple):
     exposed_s: dict[str, np.ndarray]
     """By term of the step time."""
     hidden_s: np.ndarray
@@ -74,9 +74,9 @@ def tensor_collectives(layer: Layer, c: Columns) -> np.ndarray:
     return np.asarray((c.mp > 1) * layer.blocks * (4 + 2 * layer.redone_matmul))
 
 
-def layer_traffic(
+def layer_communication(
     model: Model, layer: Layer, links: Links, c: Columns, matmul_s: np.ndarray, attention_s: np.ndarray
-) -> Traffic:
+) -> Communication:
     """For one layer and one micro-batch, which compute for the seconds given."""
     trainer, token_bytes = model.trainer, micro_batch_tokens(model, c) * model.value_bytes
     collectives = tensor_collectives(layer, c)
@@ -104,10 +104,10 @@ def layer_traffic(
         ),
     )
     exposed = {name: seconds for group in groups for name, seconds in group.exposed_s.items()}
-    return Traffic(exposed, np.sum([group.hidden_s for group in groups], axis=0))
+    return Communication(exposed, np.sum([group.hidden_s for group in groups], axis=0))
 
 
-def pipeline_traffic(model: Model, links: Links, c: Columns, busy_s: np.ndarray) -> Traffic:
+def pipeline_communication(model: Model, links: Links, c: Columns, busy_s: np.ndarray) -> Communication:
     """For one micro-batch, which a stage computes in `busy_s`."""
     sent_bytes = 2 * c.vpp * micro_batch_tokens(model, c) * model.hidden * model.value_bytes / c.mp
     within, between = links.neighbours(sent_bytes, c.pp, c.gpus // c.pp)
@@ -115,14 +115,14 @@ def pipeline_traffic(model: Model, links: Links, c: Columns, busy_s: np.ndarray)
     return _overlapped({"pipeline_intra": within, "pipeline_inter": between}, beside_s)
 
 
-def data_parallel_traffic(
+def data_parallel_communication(
     model: Model,
     links: Links,
     c: Columns,
     parameters: tuple[np.ndarray, np.ndarray],
     layers: np.ndarray,
     busy_s: np.ndarray,
-) -> Traffic:
+) -> Communication:
     """For a whole step. A stage has these dense and expert `parameters`, and computes a micro-batch in `busy_s`."""
     stage, trainer = zero_stage(model, c), model.trainer
     # From stage 2 every micro-batch scatters its gradients; at stage 3 it also gathers the weights twice.
@@ -133,7 +133,7 @@ def data_parallel_traffic(
     groups = [(parameters[0], sharding_ranks(model, c), c.mp)]
     groups += [(parameters[1], expert_sharding_ranks(model, c), expert_stride)] * bool(parameters[1].any())
     # Trainers implement sharding and replication apart and overlap them differently, so each is a term of its own.
-    seconds = {f"{name}_{part}": np.zeros(len(c)) for name in ("shard", "replica") for part in ("traffic", "latency")}
+    seconds = {f"{name}_{part}": np.zeros(len(c)) for name in ("shard", "replica") for part in ("transfer", "latency")}
     for count, sharded, stride in groups:
         replicas = np.maximum(c.gpus / c.pp / stride / sharded, 1)
         shard_bytes = count * (scatters * model.gradient_bytes + gathers * gathered_bytes)
@@ -145,7 +145,7 @@ def data_parallel_traffic(
             ("replica", replica_bytes, replica_bytes / _BUCKET_BYTES, replicas, stride * sharded),
         ):
             within, between, latency = links.ring(payload, ranks, apart)
-            seconds[f"{name}_traffic"] += within + between
+            seconds[f"{name}_transfer"] += within + between
             seconds[f"{name}_latency"] += latency * np.maximum(messages, 1)
     # What is sent once a step can hide only behind one micro-batch, or one round of them under interleaving.
     once = trainer.overlaps_gradients * np.where(c.vpp > 1, c.pp, 1)
@@ -156,9 +156,9 @@ def data_parallel_traffic(
 
 def _overlapped(
     seconds: dict[str, np.ndarray], beside_s: np.ndarray, exposed_share: float = _EXPOSED_DESPITE_OVERLAP
-) -> Traffic:
-    """Traffic that runs beside so many seconds of computation."""
+) -> Communication:
+    """Communication that runs beside so many seconds of computation."""
     total = np.sum([*seconds.values()], axis=0)
     hidden = np.minimum(total, beside_s) * (1 - exposed_share)
     exposed = 1 - hidden / np.maximum(total, 1e-12)
-    return Traffic({name: part * exposed for name, part in seconds.items()}, hidden)
+    return Communication({name: part * exposed for name, part in seconds.items()}, hidden)

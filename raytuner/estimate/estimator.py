@@ -171,7 +171,7 @@ class Estimator:
         deviation = speed.deviation.mean() if self.speeds.timed else self._deviation_without_trials(physics)
         log_times = speed.mean[:, 0]
         if not self.speeds.has_results:
-            healthy = draw_multipliers(np.random.default_rng(0), self.priors._replace(slow_network_chance=0), True)
+            healthy = draw_multipliers(np.random.default_rng(0), self.priors._replace(low_bandwidth_chance=0), True)
             log_times = log_step_time(healthy[: len(log_times)], physics.speed.terms_s)[:, 0]
         offsets = log_times - self.typical_log_time(physics)[0]
         normal = ndtri((np.arange(len(offsets)) + 0.5) / len(offsets))
@@ -203,7 +203,7 @@ class Estimator:
         self.speeds.learn([(self.physics_of(each.trial), self.log_time(each)) for each in usable])
 
     def _learn_earlier_speeds(self, measurements: Sequence[Measurement]) -> None:
-        # A figure from another cluster or batch size can be compared with ours only as seconds per step.
+        # A metric from another cluster or batch size can be compared with ours only as seconds per step.
         usable = [each for each in measurements if each.trial.kind == Kind.EARLIER and each.seconds_per_step]
         usable.sort(key=lambda each: (abs(math.log(each.layout.num_gpus / self._gpus)), each.seconds_per_step))
         usable = [] if self._linear_scale else usable[:MOST_RESULTS]

@@ -1,4 +1,4 @@
-"""Nominal figures of common GPUs, from their makers' data sheets. The job's keys override them."""
+"""Nominal specifications of common GPUs, from their makers' data sheets. The job's keys override them."""
 
 import re
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ _GPUS = {
     r"mi250x": _DataSheet(191.5, 64, 1638, 100, 12.5),
 }
 # Long runs of large matrix products reach this share of the data sheet's speed, mostly for want of power.
-# The figures are rounded from the measurements in Stas Bekman's Machine Learning Engineering book.
+# The values are rounded from the measurements in Stas Bekman's Machine Learning Engineering book.
 _SUSTAINED_SHARES = {r"b[23]00": 0.65, r"h[128]00": 0.8, r"mi300x": 0.48, r"mi3[25]5x": 0.56, r"": 0.85}
 _COMPUTE_CAPABILITIES = {
     r"v100": 7.0,
@@ -97,7 +97,7 @@ class Hardware:
 
 def hardware_of(cluster: Cluster) -> Hardware:
     name = _plain(cluster.gpu_name)
-    listed = next((figures for pattern, figures in _GPUS.items() if re.search(pattern, name)), None)
+    listed = next((specs for pattern, specs in _GPUS.items() if re.search(pattern, name)), None)
     sheet = listed or (_LOGICAL if cluster.gpu_name == LOGICAL_GPU_NAME else _UNKNOWN)
     # The size in the name of a Grace Hopper chip, as in "GH200 480GB", is that of its host memory.
     size_in_name = None if "gh200" in name else re.search(r"(\d+) ?gi?b\b", name)

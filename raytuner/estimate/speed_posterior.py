@@ -37,9 +37,9 @@ class SpeedPriors(NamedTuple):
     custom_axis_width: float = 0.25
     outlier_rate: float = 0.1
     outlier_sizes: tuple[float, ...] = (0.5, 1.5)
-    slow_network_chance: float = 0.3
+    low_bandwidth_chance: float = 0.3
     """That some of a cluster's links are far below their nominal speed."""
-    slow_network_width: float = 3.0
+    low_bandwidth_width: float = 3.0
     failed_overlap_chance: float = 0.3
     """That traffic which should run beside the computation does not."""
 
@@ -89,11 +89,11 @@ def draw_multipliers(rng: np.random.Generator, priors: SpeedPriors, has_network:
     """[sample, term]. Mirrored pairs keep the sample's centre at the nominal figures."""
     half = rng.standard_normal((_SAMPLES // 2, len(COMMON_TERMS)))
     logs = np.vstack([half, -half]) * [_MULTIPLIER_WIDTHS.get(term, _LINK_MULTIPLIER_WIDTH) for term in COMMON_TERMS]
-    has_slow_links = rng.random((_SAMPLES, 1)) < priors.slow_network_chance * (1 if has_network else 0.3)
+    has_slow_links = rng.random((_SAMPLES, 1)) < priors.low_bandwidth_chance * (1 if has_network else 0.3)
 
     def slowness(terms: int) -> np.ndarray:
         is_slow = has_slow_links * (rng.random((_SAMPLES, terms)) < 0.5)
-        return np.asarray(is_slow * np.abs(rng.standard_normal(is_slow.shape)) * priors.slow_network_width)
+        return np.asarray(is_slow * np.abs(rng.standard_normal(is_slow.shape)) * priors.low_bandwidth_width)
 
     logs += slowness(len(COMMON_TERMS)) * [term not in _MULTIPLIER_WIDTHS for term in COMMON_TERMS]
     half = rng.standard_normal((_SAMPLES // 2, len(RARE_TERMS) + len(HIDDEN_TERMS)))

@@ -6,9 +6,9 @@ from raytuner.estimate.communication import (
     INTRA_NODE_LATENCY_S,
     SHARE_OF_BANDWIDTH,
     Links,
-    data_parallel_traffic,
-    layer_traffic,
-    pipeline_traffic,
+    data_parallel_communication,
+    layer_communication,
+    pipeline_communication,
     tensor_collectives,
 )
 from raytuner.estimate.hardware import Hardware
@@ -31,18 +31,18 @@ _LAUNCH_S_PER_COLLECTIVE = 3e-5
 _HOST_BYTES_S = 25e9
 """About what PCIe carries, and also one GPU's share of the host's memory bandwidth."""
 _STAGE_WAITS = 10
-"""A handover between stages also stops the host, so it costs as much as many waits on the GPU."""
+"""A point-to-point send between stages also stops the host, so it costs as much as many waits on the GPU."""
 _MOST_NODES_THAT_SLOW_THE_RAMP = 64
 """Filling a pipeline takes longer on more nodes, but published runs on thousands of GPUs show that this levels off."""
 
 COMMON_TERMS = (
     *("matmul", "memory_traffic", "launch", "imbalance", "optimizer"),
     *("tensor_intra", "tensor_inter", "pipeline_intra", "pipeline_inter", "tensor_waits", "pipeline_waits"),
-    *("pipeline_ramp", "replica_traffic", "replica_latency", "shard_traffic", "shard_latency"),
+    *("pipeline_ramp", "replica_transfer", "replica_latency", "shard_transfer", "shard_latency"),
 )
 RARE_TERMS = ("context", "expert_intra", "expert_inter")
 HIDDEN_TERMS = ("hidden_in_layers", "hidden_data_parallel")
-"""Traffic that should run beside the computation. It costs nothing, unless the trials show that it does."""
+"""Communication that should run beside the computation. It costs nothing, unless the trials show that it does."""
 TERMS = (*COMMON_TERMS, *RARE_TERMS, *HIDDEN_TERMS)
 NOMINAL_MULTIPLIERS = np.array([float(term not in HIDDEN_TERMS) for term in TERMS])
 
@@ -60,18 +60,20 @@ def time_terms_s(model: Model, layer: Layer, stages: Stages, hardware: Hardware,
     memory_s = _memory_traffic_bytes(model, layer, c) / bytes_s
     layer_s = matmul_s + attention_s + memory_s
     head_s = head_s + model.prediction_layers * (head_s + layer_s)
-    in_layers = layer_traffic(model, layer, links, c, matmul_s, attention_s)
+    in_layers = layer_communication(model, layer, links, c, matmul_s, attention_s)
     collectives, has_experts = tensor_collectives(layer, c), np.minimum(layer.routed_copies, 1)
     # Routing tokens takes about as many operators as a block does.
     launch_s = _LAUNCH_S_PER_BLOCK * (layer.blocks + has_experts) * (1 + layer.redone_matmul / 3)
     launch_s += _LAUNCH_S_PER_COLLECTIVE * (
         collectives + 3 * (c.cp - 1) + 4 * (c.ep > 1) + 3 * (zero_stage(model, c) == 3)
     )
-    handovers = pipeline_traffic(model, links, c, layers * layer_s)
+    sends = pipeline_communication(model, links, c, layers * layer_s)
 
     dense = layers * layer.dense_parameters + embedding_parameters(model, c) * embeddings_per_stage(model, c)
     experts = layers * layer.expert_parameters
-    data_parallel = data_parallel_traffic(model, links, c, (dense, experts), layers, layers * layer_s + head_s / c.pp)
+    data_parallel = data_parallel_communication(
+        model, links, c, (dense, experts), layers, layers * layer_s + head_s / c.pp
+    )
     updated = dense / sharding_ranks(model, c) + experts / expert_sharding_ranks(model, c)
     state_bytes = updated * (model.optimizer_bytes + model.gradient_bytes)
     # Offloaded weights come over to the GPU for each forward and each backward pass.
@@ -89,10 +91,10 @@ def time_terms_s(model: Model, layer: Layer, stages: Stages, hardware: Hardware,
         "optimizer": 3 * state_bytes / np.where(c.offload_level > 0, _HOST_BYTES_S, bytes_s)
         + fetched_bytes / _HOST_BYTES_S,
         **{name: slots * layers * seconds for name, seconds in in_layers.exposed_s.items()},
-        "hidden_in_layers": slots * (layers * in_layers.hidden_s + handovers.hidden_s),
+        "hidden_in_layers": slots * (layers * in_layers.hidden_s + sends.hidden_s),
         "pipeline_intra": slots
-        * (handovers.exposed_s["pipeline_intra"] + (c.pp > 1) * c.vpp * 4 * _LAUNCH_S_PER_COLLECTIVE),
-        "pipeline_inter": slots * handovers.exposed_s["pipeline_inter"],
+        * (sends.exposed_s["pipeline_intra"] + (c.pp > 1) * c.vpp * 4 * _LAUNCH_S_PER_COLLECTIVE),
+        "pipeline_inter": slots * sends.exposed_s["pipeline_inter"],
         **data_parallel.exposed_s,
         "hidden_data_parallel": data_parallel.hidden_s,
         # A collective waits for its slowest rank, and that wait grows with the number of nodes.
@@ -164,7 +166,7 @@ def time_parts_s(terms_s: np.ndarray, bubble_share: float) -> dict[str, float]:
         "expert_parallel": term["expert_intra"] + term["expert_inter"],
         "pipeline": term["pipeline_intra"] + term["pipeline_inter"] + term["pipeline_waits"],
     }
-    # Traffic that turned out not to be hidden goes to the kinds of parallelism that have any.
+    # Communication that turned out not to be hidden goes to the kinds of parallelism that have any.
     sending = ("tensor_parallel", "context_parallel", "expert_parallel", "pipeline")
     growth = 1 + term["hidden_in_layers"] / (sum(per_micro_batch[name] for name in sending) or 1)
     per_micro_batch |= {name: per_micro_batch[name] * growth for name in sending}

@@ -45,14 +45,14 @@ def _direction(value: Any) -> str:
 
 class MetricKeys(Section):
     name: f.Word | None = None
-    """The label of the figure in the trainer's log, as plain text."""
+    """The label of the metric in the trainer's log, as plain text."""
     OptimizationDirection: Annotated[Literal["Maximize", "Minimize"], BeforeValidator(_direction)] | None = None
     pattern: f.Regex | None = None
-    """A regular expression whose first group is the figure; replaces the search for the label."""
+    """A regular expression whose first group is the metric; replaces the search for the label."""
     per: Annotated[Literal["step", "micro_batch"], f.choice("step", "micro_batch")] | None = None
     """What a rate or a time counts: optimizer steps, or micro-batches as many progress bars do."""
     running_average: f.Bool | None = None
-    """The figure is an average since the start of training. Default: told from the readings."""
+    """The metric is an average since the start of training. Default: told from the logged values."""
 
     @property
     def maximize(self) -> bool:
@@ -242,7 +242,7 @@ class Job(_AxisKeys):
     early_stop: f.Bool = True
     """End a trial once its place in the ranking is clear."""
     warmup_steps: f.Count | None = None
-    """The first steps of a trial, which never count. Default: 9, and more while the figure is still moving."""
+    """The first steps of a trial, which never count. Default: 9, and more while the metric is still moving."""
     confirm_steps: f.Count = 60
     """optuna: the length of the run that confirms the winner. 0 leaves that run out."""
     remeasure: f.Count = 2

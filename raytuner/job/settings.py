@@ -156,7 +156,7 @@ class Limits:
     is_length_set: bool
     """Whether the trainer is told how many steps to run, and so can be told to run longer."""
     first_stall_s: float
-    """The first trial may build or download for this long in silence, before its first reading."""
+    """The first trial may build or download for this long in silence, before its first logged value."""
     concurrent_trials: int | None
     cluster_may_grow: bool | None
     stops_trials_early: bool

@@ -1,4 +1,4 @@
-"""From a trial's readings to the figure of a settled step, with its error. docs/measuring.md explains each stage."""
+"""From a trial's values to the metric of a settled step, with its error. docs/measuring.md explains each stage."""
 
 import math
 import statistics
@@ -23,26 +23,26 @@ class Averaging:
     """A rate is turned into a time before it is averaged, as a slow step takes up more of the training."""
     warmup_steps: int | None = None
     is_running_average: bool | None = None
-    """None to tell that from the readings."""
+    """None to tell that from the logged values."""
 
 
 @dataclass(frozen=True)
 class Summary:
     value: float
     error: float | None
-    """One standard error, as a share of the value. None with too few readings."""
+    """One standard error, as a share of the value. None with too few logged values."""
     settled_readings: int
     trend: float = 0.0
     """How much slower the settled steps are than those just after the warm-up, as a share. 0 if they are alike."""
     is_moving: bool = False
     has_recent_pause: bool = False
-    """One pause was left out, and too few readings have followed it to tell whether it recurs."""
+    """One pause was left out, and too few logged values have followed it to tell whether it recurs."""
 
 
 def summarise(series: Series, averaging: Averaging) -> Summary | None:
     if not (values := series.recent):
         return None
-    # A figure that can be negative is neither a rate nor a time, and is averaged as it stands.
+    # A metric that can be negative is neither a rate nor a time, and is averaged as it stands.
     inverts = averaging.is_rate and min(values) > 0
     times, steps = [1 / value if inverts else value for value in values], series.steps_so_far
     is_cumulative = averaging.is_running_average
@@ -63,7 +63,7 @@ def summarise(series: Series, averaging: Averaging) -> Summary | None:
 
 
 def _warmup_readings(series: Series, warmup_steps: int | None) -> int:
-    """How many of the recent readings cover a step of the warm-up."""
+    """How many of the recent logged values cover a step of the warm-up."""
     steps_before = [series.steps_before_recent, *series.steps_so_far[:-1]]
     covering = sum(done < (USUAL_WARMUP_STEPS if warmup_steps is None else warmup_steps) for done in steps_before)
     if warmup_steps is not None:
@@ -106,14 +106,14 @@ def _relative_spread(values: Sequence[float]) -> float:
 
 
 def per_step_times(averages: Sequence[float], steps: Sequence[int]) -> list[float]:
-    """The mean time of the steps since the reading before. `steps` counts the steps that each average covers."""
+    """The mean time of the steps since the logged value before. `steps` counts the steps that each average covers."""
     totals = [(step, step * average) for step, average in zip(steps, averages)]
     times = [(total - before) / (step - earlier) for (earlier, before), (step, total) in pairwise(totals)]
     return [averages[0], *times]
 
 
 def is_running_average(times: Sequence[float], steps: Sequence[int]) -> bool:
-    """True if the figure keeps falling, and the steps that it would imply do not: they stay at one lower level."""
+    """True if the metric keeps falling, and the steps that it would imply do not: they stay at one lower level."""
     printed, implied = times[_FIRST_READINGS_SKIPPED:], per_step_times(times, steps)[_FIRST_READINGS_SKIPPED:]
     if len(printed) < _FEWEST_READINGS or min(implied) <= 0:
         return False
@@ -122,7 +122,7 @@ def is_running_average(times: Sequence[float], steps: Sequence[int]) -> bool:
         return False
     half = len(printed) // 2
     printed_fall = statistics.fmean(printed[:half]) - statistics.fmean(printed[half:])
-    # A real warm-up or drift would move the implied steps at least as much as it moves the figure.
+    # A real warm-up or drift would move the implied steps at least as much as it moves the metric.
     quarter = max(half // 2, 1)
     levels = [statistics.median(part) for part in (implied[:quarter], implied[quarter:half], implied[half:])]
     noise = statistics.median(abs(after - before) for before, after in pairwise(implied)) / math.sqrt(quarter)

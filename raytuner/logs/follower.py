@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from raytuner.core.secrets import hide_secrets
 from raytuner.logs import trouble
 from raytuner.logs.formats import LogFormat, LogStyle
-from raytuner.logs.logged_values import FigureReader, parse_figure, speed_labels
+from raytuner.logs.logged_values import ValueReader, parse_logged_number, speed_labels
 from raytuner.logs.series import Recorder, Series
 from raytuner.logs.training_health import Health, HealthWatch
 from raytuner.logs.trouble import Sign
@@ -36,14 +36,14 @@ class Findings:
     metric: Series
     step_time: Series
     clues: tuple[Clue, ...]
-    """One line for each kind of sign: the first one since the last reading that came before such a sign."""
+    """One line for each kind of sign: the first one since the last logged value that came before such a sign."""
     launcher_failed: bool
     has_fresh_traceback: bool
-    """A traceback began, and no reading has come since."""
+    """A traceback began, and no logged value has come since."""
     last_line: str
     health: Health
     says_it_finished: bool
-    """The last step was reached, or a closing message has come since the latest reading."""
+    """The last step was reached, or a closing message has come since the latest logged value."""
     peak_memory_mib: float | None = None
     """The most that the trainer reported."""
     speed_labels: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class LogFollower:
         self._style = log_format.style or LogStyle(log_format.metric)
         self._metric = Recorder(log_format.metric_reader(), self._style.step_pattern, ranks)
         self._peak_memory_mib = 0.0
-        self._step_time = Recorder(FigureReader(log_format.step_time)) if log_format.step_time else None
+        self._step_time = Recorder(ValueReader(log_format.step_time)) if log_format.step_time else None
         self._recorders = [recorder for recorder in (self._metric, self._step_time) if recorder]
         self._oom_patterns = [re.compile(pattern) for pattern in log_format.oom_patterns]
         self._unfinished = ""
@@ -83,7 +83,7 @@ class LogFollower:
         text = self._unfinished + self._decoder.decode(data).replace("\r", "\n").replace("\0", "")
         end = text.rfind("\n") + 1
         if len(text) - end > _LONGEST_LINE_CHARS:
-            # An endless line is cut at a space, which keeps a figure whole.
+            # An endless line is cut at a space, which keeps a number whole.
             end = (text.rfind(" ", len(text) - 200) + 1) or len(text)
         self._unfinished = text[end:]
         self._scan(text[:end])
@@ -93,7 +93,7 @@ class LogFollower:
         self._note_trouble(_ESCAPES.sub("", self._unfinished), needles=trouble.NEEDLES)
 
     def finish(self, line_is_whole: bool = True) -> None:
-        """A process that we cut off may be halfway through a figure."""
+        """A process that we cut off may be halfway through a number."""
         if line_is_whole:
             self._scan(self._unfinished)
         else:
@@ -126,7 +126,7 @@ class LogFollower:
         self._latest_text = (self._latest_text + text[-_CHARS_KEPT:])[-_CHARS_KEPT:]
         if self._style.memory_pattern:
             for match in re.finditer(self._style.memory_pattern, text):
-                used_mib = (parse_figure(match[1] or "") or 0) * self._style.memory_unit_mib
+                used_mib = (parse_logged_number(match[1] or "") or 0) * self._style.memory_unit_mib
                 self._peak_memory_mib = max(self._peak_memory_mib, round(used_mib))
         # Most output holds nothing of interest, and whole blocks can be passed over.
         lowered = text.lower()

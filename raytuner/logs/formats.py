@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from raytuner.logs.averaging import Averaging
-from raytuner.logs.logged_values import FigureReader, RateReader
+from raytuner.logs.logged_values import RateReader, ValueReader
 from raytuner.results.metric import is_rate_name
 
 
@@ -37,7 +37,7 @@ class LogFormat:
     """The label of the seconds per step."""
     style: LogStyle | None = None
     time_unit: str | None = None
-    """What to convert readings such as `950ms` and `1.05s` to. Default: the first one's unit."""
+    """What to convert logged values such as `950ms` and `1.05s` to. Default: the first one's unit."""
     given_averaging: Averaging | None = None
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """Values to hide wherever a line of the log is quoted."""
@@ -56,10 +56,10 @@ class LogFormat:
         """Read as a framework's log. The metric's name may be left to the style."""
         return replace(self, metric=self.metric or style.metric, style=style) if style else self
 
-    def metric_reader(self) -> FigureReader | RateReader:
+    def metric_reader(self) -> ValueReader | RateReader:
         style = self.style
         if style is None or self.metric_pattern or self.metric not in (style.metric, style.steps_metric):
-            return FigureReader(self.metric, self.metric_pattern, self.time_unit)
+            return ValueReader(self.metric, self.metric_pattern, self.time_unit)
         if style.totals:
             return RateReader(*style.totals, counts_lines=self.metric == style.steps_metric, has_clock=self.is_live)
-        return FigureReader(self.metric, style.metric_pattern)
+        return ValueReader(self.metric, style.metric_pattern)

@@ -1,4 +1,4 @@
-"""Finds a labelled figure in a log line."""
+"""Finds a labelled value in a log line."""
 
 import math
 import re
@@ -15,7 +15,7 @@ _DECIMAL_COMMA = r"(?P<decimals>,\d{1,2}(?![.,]?\d))"
 _PLAIN = rf"(?:{_GROUPED}|\d{{1,30}})(?:\.\d{{1,30}}|{_DECIMAL_COMMA})?|\.\d{{1,30}}"
 # After a space, a letter may be the next label, as in `k=4`, or stand for bytes, so fewer letters count there.
 _SCALE = r"[kKMGBT](?![A-Za-z])| [kKM](?![\w.-]|\s*[:=]|\s+\d)"
-_FIGURE = rf"(?P<number>[-+]?(?:{_PLAIN})(?:[eE][-+]?\d{{1,3}})?)(?P<scale>{_SCALE})?"
+_NUMBER = rf"(?P<number>[-+]?(?:{_PLAIN})(?:[eE][-+]?\d{{1,3}})?)(?P<scale>{_SCALE})?"
 _SCALES = {"k": 1e3, "K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
 
 # After the label: a closing bracket or a unit in brackets, a closing quote, then the separator.
@@ -24,14 +24,14 @@ _SEPARATOR = re.compile(_LABEL_END + r"\s{0,40}(?::+|=+>?|->|[\uff1a\u2248~]|\.{
 _CELL_START = re.compile(r"[|\u2502]\s*$")
 _CELL_END = re.compile(r"\s{0,80}[|\u2502]\s{0,80}(?=\S{1,40}\s*[|\u2502]\s*$)")
 _VALUE = re.compile(
-    r"""\\?["']?(?:(?:np\.\w+|tensor|Array)\()?(?:~|\[(?=[^\s,]{1,40}\]))?""" + _FIGURE + r"(?![\d:]|\.\d)", re.ASCII
+    r"""\\?["']?(?:(?:np\.\w+|tensor|Array)\()?(?:~|\[(?=[^\s,]{1,40}\]))?""" + _NUMBER + r"(?![\d:]|\.\d)", re.ASCII
 )
-_BARE_VALUE_AFTER = re.compile(rf"[)\]]?\s{{1,40}}{_FIGURE}(?![\d:/]|\.\d)", re.ASCII)
+_BARE_VALUE_AFTER = re.compile(rf"[)\]]?\s{{1,40}}{_NUMBER}(?![\d:/]|\.\d)", re.ASCII)
 _OWN_UNIT = re.compile(r"\s?(?:%|\w+/\w|m?s\b|[A-Za-z]+\s*(?:$|[|,;)]))")
 _ENDS_IN_A_LABEL = re.compile(r"[A-Za-z_][:=]?\s*$")
 _TIME_UNIT = re.compile(r"\s?(us|\u00b5s|ms|secs?|seconds|s|min|m(?=\d))(?![A-Za-z/])(?:(?<=[mn])([\d.]+\d|\d)s)?")
 _TIME_UNIT_OF_LABEL = re.compile(r"\s?[(\[](us|\u00b5s|ms|secs?|seconds|s|min)[)\]]()")
-_VALUE_BEFORE = re.compile(rf"(?<![\w.])(?<!\d[,/]){_FIGURE}\s{{0,3}}$", re.ASCII)
+_VALUE_BEFORE = re.compile(rf"(?<![\w.])(?<!\d[,/]){_NUMBER}\s{{0,3}}$", re.ASCII)
 _QUALIFIER_BEFORE = re.compile(r"(?:(?<![\w.%/)])[A-Za-z]+ |\w[/.])$")
 _NOT_TRAINING = re.compile(
     r"(?<![\w/.-])(?:val|valid(?:at\w+)?|eval(?:uat\w+)?|test(?:ing)?)\b(?![.-]\w|[ /](?:loss|acc|ppl)|\W{1,3}\d+\.\d)",
@@ -54,17 +54,17 @@ _POINTS_KEPT = 10
 """A rate looks back no further than this, so that the warm-up drops out of it however coarse the seconds are."""
 
 
-def parse_figure(text: str) -> float | None:
-    match = re.fullmatch(_FIGURE, text.strip(), re.ASCII)
+def parse_logged_number(text: str) -> float | None:
+    match = re.fullmatch(_NUMBER, text.strip(), re.ASCII)
     return _to_float(match) if match else None
 
 
 # A rank that never prints the metric is asked at every poll, mostly about the same text.
 @lru_cache(maxsize=64)
 def speed_labels(text: str) -> tuple[str, ...]:
-    """The labels in the text that sound like a training's speed, and have a figure."""
+    """The labels in the text that sound like a training's speed, and have a number."""
     found = dict.fromkeys(_SPEED_LABEL.findall(text))
-    return tuple(label for label in found if any(map(FigureReader(label).read, text.split("\n"))))
+    return tuple(label for label in found if any(map(ValueReader(label).read, text.split("\n"))))
 
 
 def _to_float(match: re.Match[str]) -> float | None:
@@ -80,8 +80,8 @@ def _reciprocal_label(label: str) -> str | None:
     return None
 
 
-class FigureReader:
-    """Reads at most one figure from a line: `tps: 12,345`, `'tps': '1.2e+04'`, `tps=1.35K`, `3.2 step/s`."""
+class ValueReader:
+    """Reads at most one value from a line: `tps: 12,345`, `'tps': '1.2e+04'`, `tps=1.35K`, `3.2 step/s`."""
 
     def __init__(self, label: str, pattern: str | None = None, time_unit: str | None = None) -> None:
         self.time_unit = time_unit
@@ -93,7 +93,7 @@ class FigureReader:
         self._always_reciprocal = label in ("it/s", "s/it")
         expression = re.escape(label)
         self.needles: tuple[str, ...] | None = (label, self._reciprocal or label)
-        """Text of which a line with a figure holds at least one; None if any line may have a figure."""
+        """Text of which a line with a value holds at least one; None if any line may have one."""
         if pattern or _is_regex(label):
             self.needles = None
             expression += f"|{label}" if not pattern else ""
@@ -103,7 +103,7 @@ class FigureReader:
     def read(self, line: str) -> float | None:
         if self._pattern:
             match = self._pattern.search(line)
-            return parse_figure(match[1] or "") if match else None
+            return parse_logged_number(match[1] or "") if match else None
         value = self._read_labelled(line, self._label)
         if value is None and self._reciprocal_label and (self._always_reciprocal or "%|" in line):
             inverse = self._read_labelled(line, self._reciprocal_label)
@@ -120,7 +120,7 @@ class FigureReader:
             if before[-1:].isdigit() and not preceding:
                 continue
             if separator := _SEPARATOR.match(line, end) or (_CELL_START.search(before) and _CELL_END.match(line, end)):
-                # `ips: nan` is no reading, and neither is a number beside it.
+                # `ips: nan` is no logged value, and neither is a number beside it.
                 found.append(
                     (1 if _QUALIFIER_BEFORE.search(before) else 0, start, end, _VALUE.match(line, separator.end()))
                 )
@@ -134,18 +134,18 @@ class FigureReader:
                 found.append((2, start, end, following or preceding))
         if not found:
             return None
-        _, start, end, figure = min(found)
-        if figure is None or _NOT_TRAINING.search(line, max(0, start - 300), start):
+        _, start, end, number = min(found)
+        if number is None or _NOT_TRAINING.search(line, max(0, start - 300), start):
             return None
-        value = _to_float(figure)
-        unit = _TIME_UNIT.match(line, figure.end()) if figure.string is line else None
+        value = _to_float(number)
+        unit = _TIME_UNIT.match(line, number.end()) if number.string is line else None
         unit = unit or _TIME_UNIT_OF_LABEL.match(line, end)
         return self._in_one_time_unit(value, unit) if unit and value is not None else value
 
     def _in_one_time_unit(self, value: float, unit: re.Match[str]) -> float:
         name = {"\u00b5s": "us", "m": "min"}.get(unit[1], "s" if unit[1].startswith("sec") else unit[1])
         self.time_unit = self.time_unit or name
-        seconds = value * SECONDS_PER_UNIT[name] + (parse_figure(unit[2] or "0") or 0)
+        seconds = value * SECONDS_PER_UNIT[name] + (parse_logged_number(unit[2] or "0") or 0)
         return value if name == self.time_unit and not unit[2] else seconds / SECONDS_PER_UNIT[self.time_unit]
 
 
@@ -160,7 +160,7 @@ class RateReader:
     ) -> None:
         self.needles: tuple[str, ...] | None = (count_label,)
         self._may_use_clock, self._uses_clock = has_clock, False
-        self._count, self._seconds = FigureReader(count_label), FigureReader(seconds_label)
+        self._count, self._seconds = ValueReader(count_label), ValueReader(seconds_label)
         self.is_bar_rate = False
         self.time_unit: str | None = None
         self._counts_lines = counts_lines

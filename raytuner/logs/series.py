@@ -1,4 +1,4 @@
-"""Collects one figure's readings from a log: one per optimizer step, and only those of the training."""
+"""Collects one metric's logged values from a log: one per optimizer step, and only those of the training."""
 
 import re
 import time
@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from raytuner.logs.logged_values import FigureReader, RateReader
+from raytuner.logs.logged_values import RateReader, ValueReader
 
 _READINGS_KEPT = 500
 _STEPS_REMEMBERED = 20
@@ -30,12 +30,12 @@ class Series:
     count: int = 0
     recent: tuple[float, ...] = ()
     steps_so_far: tuple[int, ...] = ()
-    """For each recent reading, the steps of this run up to it. Where the log numbers none, a reading is one step."""
+    """For each recent value, the steps of this run up to it. Where the log numbers none, a value is one step."""
     steps_before_recent: int = 0
     time_unit: str | None = None
-    """The unit of the readings, if the log writes one after each, as in `950ms`."""
+    """The unit of the logged values, if the log writes one after each, as in `950ms`."""
     has_reached_total: bool = False
-    """The latest reading is of the last step, as in `step 20/20`."""
+    """The latest logged value is of the last step, as in `step 20/20`."""
 
     @property
     def steps(self) -> int:
@@ -46,7 +46,7 @@ class Series:
 class _Track:
     count: int = 0
     recent: deque[tuple[float, int | None]] = field(default_factory=lambda: deque(maxlen=_READINGS_KEPT))
-    """Each reading with the number of its step."""
+    """Each logged value with the number of its step."""
     first_steps: list[int | None] = field(default_factory=list)
     elapsed_s: int = 0
 
@@ -60,7 +60,7 @@ class _Track:
         first, second = (*self.first_steps, None, None)[:2]
         if len(numbers) < len(self.recent) or first is None or not all(a < b for a, b in pairwise(numbers)):
             return [*range(self.count - len(self.recent) + 1, self.count + 1)]
-        # Steps may be numbered from 0 or from a checkpoint. The first reading covers one logging interval at most.
+        # Steps may be numbered from 0 or from a checkpoint. The first logged value covers one logging interval at most.
         covered = max(min(first, second - first if second else first), 1)
         return [number - first + covered for number in numbers]
 
@@ -68,7 +68,7 @@ class _Track:
 class Recorder:
     """`ranks` is how many processes are known to write to this log. Each of them may print every step."""
 
-    def __init__(self, reader: FigureReader | RateReader, step_pattern: str | None = None, ranks: int = 1) -> None:
+    def __init__(self, reader: ValueReader | RateReader, step_pattern: str | None = None, ranks: int = 1) -> None:
         self.reader = reader
         self._step_pattern = re.compile(step_pattern) if step_pattern else None
         self._ranks = ranks
@@ -79,10 +79,10 @@ class Recorder:
         self._tracks: dict[str | None, _Track] = {}
         self._track = _Track()
         self._with_copies = _Track()
-        """All readings for as long as they bear one step number, which may then not be a step at all."""
+        """All logged values for as long as they bear one step number, which may then not be a step at all."""
         self._usual_words: set[str] = set()
         self._unusual: list[tuple[float, int | None]] = []
-        """The latest readings, while their lines look unlike those before. A closing summary stays here for good."""
+        """The latest values, while their lines look unlike those before. A closing summary stays here for good."""
         self._has_reached_total = False
 
     @property
@@ -93,7 +93,7 @@ class Recorder:
         return self.reader.needles is None or any(needle in text for needle in self.reader.needles)
 
     def read(self, line: str, is_real_step: bool = True) -> bool:
-        """Returns whether the line held a reading of the training. It is kept only if `is_real_step`."""
+        """Returns whether the line held a logged value of the training. It is kept only if `is_real_step`."""
         # Neither a speed nor a time of exactly 0 is a measurement.
         if not (self.may_read(line) and (value := self.reader.read(line))):
             return False
@@ -134,7 +134,7 @@ class Recorder:
         return self._with_copies if is_constant_number and self._with_copies.count > self._track.count else self._track
 
     def _unless_a_summary(self, line: str, value: float, step: int | None) -> list[tuple[float, int | None]]:
-        """Holds back a reading whose line is worded unlike the steps' lines, until it turns out not to be the end."""
+        """Holds back a value whose line is worded unlike the steps' lines, until it turns out not to be the end."""
         words = set(_WORD.findall(line))
         is_alike = 3 * len(words & self._usual_words) >= 2 * len(words | self._usual_words)
         self._unusual.append((value, step))
@@ -149,7 +149,7 @@ class Recorder:
             is_copy = step in self._steps and (
                 self._ranks == 1 or bool(self._step_pattern) or self._copies < 2 * self._ranks
             )
-        elif self._ranks > 1 and not self._step_pattern and isinstance(self.reader, FigureReader):
+        elif self._ranks > 1 and not self._step_pattern and isinstance(self.reader, ValueReader):
             is_copy = time.monotonic() - self._counted_at < _SAME_BURST_S and self._copies < 2 * self._ranks
         else:
             return False

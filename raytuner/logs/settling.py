@@ -76,5 +76,5 @@ def has_slope(times: Sequence[float]) -> bool:
 
 
 def _widened(sigmas: float, count: int) -> float:
-    """A few readings may understate their own noise by chance, so they have to show more."""
+    """A few logged values may understate their own noise by chance, so they have to show more."""
     return sigmas * (1 + 2 / (count - 2))

@@ -12,13 +12,13 @@ _NAN_LOSSES_TO_GIVE_UP, _NAN_NORMS_TO_GIVE_UP = 10, 30
 """Under fp16 the gradients overflow until the loss scale has come down, which can take 17 steps and more."""
 
 _AFTER_LABEL = r"""(?: ?\([^()]{0,20}\))?\\?["']?\s{0,20}[:=|]?\s{0,20}\\?["']?(?:tensor\()?"""
-_FIGURE = _AFTER_LABEL + r"""(?P<value>[-+]?(?:nan|inf)\b|[-+.]?\d)"""
+_NUMBER = _AFTER_LABEL + r"""(?P<value>[-+]?(?:nan|inf)\b|[-+.]?\d)"""
 _NOT_OF_A_STEP = r"(?<![\w-])(?<!val )(?<!eval )(?<!test )(?<!best )(?<!val/)(?<!eval/)(?<!validation )(?<!max )"
 _MAIN_LOSS = (
     r"(?:(?:train(?:ing)?|lm|total|reduced_train|global_avg|ce|cross_?entropy)_?)?loss(?:_step|/train(?:/total)?)?"
 )
-_LOSS = re.compile(_NOT_OF_A_STEP + _MAIN_LOSS + _FIGURE, re.IGNORECASE)
-_NORM = re.compile(_NOT_OF_A_STEP + r"(?:g|grad(?:ient)?[ _-]?)norm" + _FIGURE, re.IGNORECASE)
+_LOSS = re.compile(_NOT_OF_A_STEP + _MAIN_LOSS + _NUMBER, re.IGNORECASE)
+_NORM = re.compile(_NOT_OF_A_STEP + r"(?:g|grad(?:ient)?[ _-]?)norm" + _NUMBER, re.IGNORECASE)
 _SKIPPED_COUNT = re.compile(r"skipped[ _](?:iterations|steps)\W{1,10}(\d{1,12})", re.IGNORECASE)
 _SKIP_NOTICE = re.compile(
     r"(?:overflow|found[ _]inf|\b(?:nan|inf)\b).{0,80}\bskip|\bskip\w* (?:the |this )?(?:optimizer )?(?:step|update)\b",
@@ -40,7 +40,7 @@ class Health:
 
 
 class _Streak:
-    """Counts the steps in a row in which one figure was not finite."""
+    """Counts the steps in a row in which one value was not finite."""
 
     def __init__(self, pattern: re.Pattern[str]) -> None:
         self.length, self.line = 0, ""
@@ -66,7 +66,7 @@ class HealthWatch:
         self._skips_next_reading = False
         self._readings = 0
         self._drops: list[int] = []
-        """For the latest dropped batches, how many readings had come before each."""
+        """For the latest dropped batches, how many logged values had come before each."""
         self._drop_line = ""
 
     def needs_to_see(self, lowered_text: str) -> bool:
@@ -98,7 +98,7 @@ class HealthWatch:
 
     def health(self) -> Health:
         lasting = [streak.line for streak in (self._loss, self._norm) if streak.length >= _SIGNS_OF_A_LASTING_PROBLEM]
-        # Drops count if they went on among the readings, and have not stopped for longer than they lasted.
+        # Drops count if they went on among the logged values, and have not stopped for longer than they lasted.
         first, last = (self._drops[0], self._drops[-1]) if self._drops else (0, 0)
         keeps_dropping = len(self._drops) >= _SIGNS_OF_A_LASTING_PROBLEM and 0 < last - first >= self._readings - last
         return Health(

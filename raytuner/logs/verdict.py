@@ -25,7 +25,7 @@ def judge_file(path: Path, log_format: LogFormat, exit_code: int | None) -> Outc
     """Without an exit code, a log that ends in a traceback counts as a crash."""
     try:
         if not log_format.metric.strip():
-            raise InputError("the metric needs a name: the label of the figure in the log, or a framework")
+            raise InputError("the metric needs a name: its label in the log, or a framework")
         if log_format.metric_pattern and not re.compile(log_format.metric_pattern).groups:
             raise InputError("the metric pattern needs a (group) round the number")
         with path.open("rb") as file:
@@ -77,7 +77,7 @@ def judge(
         base = replace(base, peak_memory_mib=peak_mib, memory_source="trainer")
     if failure := _failure(base, findings, exit_codes):
         return failure
-    # A trial that has not printed a reading yet may still be dropping its first batches while it adapts.
+    # A trial that has not printed a logged value yet may still be dropping its first batches while it adapts.
     is_over = stopped is not None or len(exit_codes) == len(findings)
     for dropper, each in findings.items():
         if each.health.dropped_batch_line and (found.metric.count or is_over):
@@ -165,7 +165,7 @@ def _best_clue(
                 continue
             if outlived and clue.sign is Sign.MEMORY_WARNING:
                 continue
-            # Another rank of a shared log may print a reading just after the crash.
+            # Another rank of a shared log may print a logged value just after the crash.
             clues.append((rank, clue, is_fatal_oom or not outlived))
         if failed.get(rank) in _SIGKILL_CODES:
             line = "killed by SIGKILL, which is how the kernel answers a host that is out of memory"

@@ -50,7 +50,7 @@ class Model:
     counted_parameters: float | None = None
     """From the real model, where it has weights that its blocks do not account for."""
     missing: tuple[str, ...] = ()
-    """The keys of model_cfg without which the estimates can only order the layouts, and give no figures."""
+    """The keys of model_cfg without which the estimates can only order the layouts, and give no numbers."""
     unmodelled: tuple[str, ...] = ()
     """The keys of the model's config that no block accounts for."""
     trainer: TrainerTraits = field(default_factory=TrainerTraits)

@@ -141,11 +141,11 @@ def converted_columns(
     return columns
 
 
-def _slowed(replica: Measurement, traffic_s: float) -> float | None:
+def _slowed(replica: Measurement, communication_s: float) -> float | None:
     value, step_s = replica.metric, replica.outcome.step_time_s
     if value is None or step_s is None or step_s <= 0:
         return None
-    return round(value * step_s / (step_s + traffic_s), 5)
+    return round(value * step_s / (step_s + communication_s), 5)
 
 
 def replica_key(layout: Candidate) -> str:

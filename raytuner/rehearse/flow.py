@@ -32,7 +32,7 @@ from raytuner.tune.private_ray import user_environment
 from raytuner.tune.site import is_ray_running
 
 if TYPE_CHECKING:
-    from raytuner.tune.direct_runs import LoneRank
+    from raytuner.tune.direct_runs import SingleRankRun
 
 
 _STYLES = {"fits": "green", "oom": "yellow", "unknown": "red"}
@@ -105,7 +105,7 @@ class _Rehearsals:
         self._say_what_it_means(results, venue)
         return results
 
-    def _rehearse(self, rank: "LoneRank", layout: Candidate, venue: Venue) -> Rehearsal:
+    def _rehearse(self, rank: "SingleRankRun", layout: Candidate, venue: Venue) -> Rehearsal:
         writer = OrderWriter(self._builder, self._parts.log_format, venue.on_cpu, user_environment())
         python_path = command_environment(self._builder.settings).get("PYTHONPATH", "")
         self._console.print(layout_label(layout), style="bold")

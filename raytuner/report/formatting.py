@@ -1,4 +1,4 @@
-"""Figures and outcomes as short texts."""
+"""Metrics and outcomes as short texts."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ ENDINGS: dict[StopReason | None, str] = {
 MEMORY_SOURCES = {"nvml": "GPU", "rss": "resident", "trainer": "reported"}
 
 
-def figure(value: float | None) -> str:
+def metric(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:,.1f}".removesuffix(".0") if abs(value) >= 1000 else f"{value:.5g}"
@@ -29,11 +29,11 @@ def rough(value: float) -> str:
 def spread(measurements: list[float]) -> str:
     if len(measurements) < 2:
         return ""
-    return f"spread {figure(min(measurements))} to {figure(max(measurements))} in {len(measurements)} runs"
+    return f"spread {metric(min(measurements))} to {metric(max(measurements))} in {len(measurements)} runs"
 
 
 def with_spread(mean: float | None, measurements: list[float]) -> str:
-    return f"{figure(mean)} ({spread(measurements)})" if mean is not None and len(measurements) > 1 else figure(mean)
+    return f"{metric(mean)} ({spread(measurements)})" if mean is not None and len(measurements) > 1 else metric(mean)
 
 
 def memory(mib: float | None) -> str:

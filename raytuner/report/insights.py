@@ -67,8 +67,8 @@ def _leaders(history: History) -> str:
     rows = []
     for leader in history.contenders()[:_LEADERS_SHOWN]:
         error = "" if leader.error is None else f"&plusmn; {2 * leader.error:.1%}"
-        rows.append([escape(layout_label(leader.layout)), formatting.figure(leader.metric), error])
-    return _card("The leaders", "With two standard errors, from the readings within their runs.", rows)
+        rows.append([escape(layout_label(leader.layout)), formatting.metric(leader.metric), error])
+    return _card("The leaders", "With two standard errors, from the logged values within their runs.", rows)
 
 
 def _certainty(explanation: dict[str, Any]) -> str:

@@ -58,7 +58,7 @@ def _summary(history: History, run: RunEntry, reason: str | None) -> str:
 def _winner(run: RunEntry, winner: Standing | None, leads: list[Margin], best: dict[str, Any]) -> str:
     if winner is None:
         return "<h1>No layout has run</h1>"
-    facts = [(run.metric, formatting.figure(winner.metric), formatting.spread(winner.metrics))]
+    facts = [(run.metric, formatting.metric(winner.metric), formatting.spread(winner.metrics))]
     if winner.peak_memory_mib:
         source = formatting.MEMORY_SOURCES.get(winner.deciding.outcome.memory_source or "", "")
         facts.append((f"peak {source} memory", formatting.memory(winner.peak_memory_mib), ""))
@@ -101,7 +101,7 @@ def _row(measurement: Measurement) -> str:
 
     return (
         f"<tr>{number(trial.number, str(trial.number))}<td>{escape(layout_label(trial.layout))}</td>"
-        f'<td class="{outcome.status}">{outcome.status}</td>{number(metric, formatting.figure(metric))}'
+        f'<td class="{outcome.status}">{outcome.status}</td>{number(metric, formatting.metric(metric))}'
         f"{number(outcome.peak_memory_mib, formatting.memory(outcome.peak_memory_mib))}"
         f"{number(outcome.duration_s, f'{outcome.duration_s:.1f}')}"
         f'<td class="note">{"<br>".join(escape(note) for note in notes if note)}</td></tr>'

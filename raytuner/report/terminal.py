@@ -99,7 +99,7 @@ class Terminal:
         self._running.pop(trial.number, None)
         notes = [f"{outcome.duration_s:.1f} s"]
         if outcome.status == "ok":
-            notes.insert(0, f"{self._metric_name} {formatting.figure(measurement.metric)}")
+            notes.insert(0, f"{self._metric_name} {formatting.metric(measurement.metric)}")
             if outcome.peak_memory_mib:
                 source = formatting.MEMORY_SOURCES.get(outcome.memory_source or "", "peak")
                 notes.insert(1, f"{formatting.memory(outcome.peak_memory_mib)} {source} memory")
@@ -126,7 +126,7 @@ class Terminal:
                 standing.first.trial.number,
                 layout_label(standing.layout),
                 Text(standing.status, _STYLES.get(standing.status, "red")),
-                formatting.figure(projection.of(standing.deciding))
+                formatting.metric(projection.of(standing.deciding))
                 if projection
                 else formatting.with_spread(standing.metric, standing.metrics),
                 formatting.memory(standing.peak_memory_mib if standing.status == "ok" else None),

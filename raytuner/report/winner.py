@@ -43,7 +43,7 @@ def _lead(objective: Objective, winner: Standing, rival: Standing) -> str:
     if objective.projection:
         ours, theirs = (objective.projection.of(each.deciding) or 0 for each in (winner, rival))
     if min(ours, theirs) <= 0:
-        return f"{formatting.figure(ours)} against {formatting.figure(theirs)}"
+        return f"{formatting.metric(ours)} against {formatting.metric(theirs)}"
     return f"{(ours / theirs if objective.metric.maximize else theirs / ours) - 1:+.1%}"
 
 
@@ -55,13 +55,13 @@ def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirm
         each for each in ran if max(m.outcome.settled_readings or 0 for m in each.measurements) < _FEWEST_READINGS
     ]:
         found.append(
-            f"{_named(brief, winner)} gave too few readings after the warm-up for the ranking to be trusted. Have the "
+            f"{_named(brief, winner)} gave too few values after the warm-up for the ranking to be trusted. Have the "
             "trainer log every step and run longer, raise max_time_per_task, or lower warmup_steps"
         )
     # A rival that was getting slower cannot overtake the winner.
     if moving := [each for each in ran if _last(each).is_moving and (each == winner or _last(each).trend < 0)]:
         found.append(
-            f"the figure of {_named(moving, winner)} was still moving when the trial ended, so the ranking cannot be "
+            f"the metric of {_named(moving, winner)} was still moving when the trial ended, so the ranking cannot be "
             "trusted yet. Set warmup_steps to where the speed settles, or raise confirm_steps"
         )
     found += [_set_aside(each, winner, history) for each in history.contenders()[:2] if _has_doubtful_repeat(each)]
@@ -82,7 +82,7 @@ def _last(standing: Standing) -> Outcome:
 
 
 def _has_doubtful_repeat(standing: Standing) -> bool:
-    """One was too slow to count, and no later run has borne the layout's figure out."""
+    """One was too slow to count, and no later run has borne the layout's metric out."""
     latest = standing.runs[-1]
     return latest.trial.kind == Kind.REPEAT and any(latest is each for each in standing.overruled)
 

@@ -19,7 +19,7 @@ _FASTER_FOR_A_STEP = -0.03
 
 @dataclass(frozen=True)
 class Projection:
-    """A figure to rank by in place of the metric, where each trial only stands in for a larger training."""
+    """A value to rank by in place of the metric, where each trial only stands in for a larger training."""
 
     name: str
     of: Callable[[Measurement], float | None]
@@ -57,7 +57,7 @@ class Standing:
 
     @property
     def error(self) -> float | None:
-        """The standard error of the metric as a share of it, going by the readings within each run."""
+        """The standard error of the metric as a share of it, going by the logged values within each run."""
         errors = [each.outcome.noise for each in self.measurements if each.outcome.noise is not None]
         return math.hypot(*errors) / len(errors) if errors else None
 
@@ -116,7 +116,7 @@ class History:
             self.trials_left -= measurement.trial.kind != Kind.PROBE
 
     def use_metric(self, metric: Metric) -> None:
-        """Reads all the measurements again, as when it turns out that the printed figure counts micro-batches."""
+        """Reads all the measurements again, as when it turns out that the printed metric counts micro-batches."""
         self.objective = replace(self.objective, metric=metric)
         self.measurements = [measure(each.trial, each.outcome, metric) for each in self.measurements]
 

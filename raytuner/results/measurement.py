@@ -117,11 +117,11 @@ class Outcome:
     """The file in the trial's folder that shows the cause or the metric."""
     readings: int = 0
     noise: float | None = None
-    """Standard error of the metric, as a share of it. None with too few readings."""
+    """Standard error of the metric, as a share of it. None with too few logged values."""
     time_unit: str | None = None
-    """Of the metric, where the log writes one after each reading."""
+    """Of the metric, where the log writes one after each logged value."""
     step_time_s: float | None = None
-    """The figure that search_algo.conversion.step_time names in the log."""
+    """The value that search_algo.conversion.step_time names in the log."""
     peak_memory_mib: float | None = None
     memory_source: str | None = None
     """"nvml" (whole device), "rss" (resident memory of a rank) or "trainer" (its own report)."""
@@ -132,13 +132,13 @@ class Outcome:
     fault: bool = False
     """The machine failed, not the layout: nothing is learned, and the layout may be tried again."""
     steps: int = 0
-    """The optimizer steps that the readings cover."""
+    """The optimizer steps that the logged values cover."""
     settled_readings: int | None = None
-    """How many readings the metric is the mean of, after the warm-up. None for a result from elsewhere."""
+    """How many logged values the metric is the mean of, after the warm-up. None for a result from elsewhere."""
     trend: float = 0.0
     """How much slower the steps were at the end than just after the warm-up, as a share. 0 if they were alike."""
     is_moving: bool = False
-    """The figure had not settled when the trial ended."""
+    """The metric had not settled when the trial ended."""
     has_recent_pause: bool = False
     """A single pause was left out of the metric, too near the end to tell whether it recurs."""
 
@@ -150,7 +150,7 @@ class Measurement:
     trial: Trial
     outcome: Outcome
     metric: float | None
-    """The outcome's figure. One that counts micro-batches has been converted to count optimizer steps."""
+    """The outcome's metric. One that counts micro-batches has been converted to count optimizer steps."""
     seconds_per_step: float | None
     """The metric, converted with the trial's own batch, model and GPUs. None if its unit is unknown."""
 

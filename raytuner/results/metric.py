@@ -1,4 +1,4 @@
-"""The speed figure that a trainer prints, and what it means in seconds per optimizer step."""
+"""The speed metric that a trainer prints, and what it means in seconds per optimizer step."""
 
 import math
 import re
@@ -19,7 +19,7 @@ class Metric:
     unit: str | None = None
     """One of time, `steps/s`, `samples/s` or `tokens/s`; the last two may end in `/gpu`. None if it is unknown."""
     per: str = "step"
-    """What the printed figure counts: `step` or `micro_batch`."""
+    """What the printed metric counts: `step` or `micro_batch`."""
     is_per_in_doubt: bool = False
     """The job does not say, and the name allows both. A live run then settles it from its trials."""
 

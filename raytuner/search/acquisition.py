@@ -33,7 +33,7 @@ class Situation(NamedTuple):
     seed: list[int]
 
 
-class Prospects(NamedTuple):
+class Acquisition(NamedTuple):
     indices: np.ndarray
     promise: np.ndarray
     """Expected improvement, times the chance of running."""
@@ -75,7 +75,7 @@ def estimated_cost(estimator: Estimator) -> np.ndarray:
     return np.asarray(log_time + penalty + 1e-6 * np.log(memory.memory_mib))
 
 
-def weigh(estimator: Estimator, situation: Situation) -> Prospects:
+def weigh(estimator: Estimator, situation: Situation) -> Acquisition:
     indices = _pool(estimator, situation)
     physics = estimator.physics.take(indices)
     chance = estimator.forecast_memory(physics).chance_to_fit * situation.chance_to_run[indices] + 1e-12
@@ -83,7 +83,7 @@ def weigh(estimator: Estimator, situation: Situation) -> Prospects:
         rough_promise = _weigh(estimator, situation, physics, chance, draws=3)[0]
         kept = np.sort(np.argpartition(-rough_promise, _SHORTLIST)[:_SHORTLIST])
         indices, physics, chance = indices[kept], physics.take(kept), chance[kept]
-    return Prospects(indices, *_weigh(estimator, situation, physics, chance, draws=127))
+    return Acquisition(indices, *_weigh(estimator, situation, physics, chance, draws=127))
 
 
 def _pool(estimator: Estimator, situation: Situation) -> np.ndarray:

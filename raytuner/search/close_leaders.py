@@ -14,7 +14,7 @@ _GAIN_WORTH_A_TRIAL = 0.01
 
 def _standard_error(standing: Standing, unknown_noise: float) -> float:
     noises = [each.outcome.noise for each in standing.measurements]
-    # If the readings never varied at all, the figure is computed and not timed, so a repeat would only give it again.
+    # If the values never varied at all, the metric is computed and not timed, so a repeat would only give it again.
     within = max(unknown_noise if noise is None else noise and max(noise, _RUN_TO_RUN) for noise in noises)
     values = standing.metrics
     between = statistics.stdev(values) if len(values) > 1 else 0
@@ -27,7 +27,7 @@ def _may_repeat(standing: Standing, most_repeats: int) -> bool:
 
 
 def next_to_remeasure(contenders: list[Standing], most_repeats: int, unknown_noise: float) -> Standing | None:
-    """`unknown_noise` stands in where a trial printed too few readings to show its own."""
+    """`unknown_noise` stands in where a trial printed too few logged values to show its own."""
     if len(contenders) < 2:
         return None
     first = contenders[0]

@@ -29,7 +29,7 @@ _IN_THE_SPACE = (Kind.SEARCH, Kind.PROBE, Kind.REPLICA, Kind.TWIN)
 
 @dataclass(frozen=True)
 class Phase:
-    """One space to search, with what the upper floors know about it. A batch-size probe is a phase of its own."""
+    """One space to search, with what the upper layers know about it. A batch-size probe is a phase of its own."""
 
     space: Space
     representatives: Callable[[], Sequence[int]]

@@ -17,7 +17,7 @@ from raytuner.core.errors import InputError
 from raytuner.estimate.estimator import Estimator
 from raytuner.results.history import History
 from raytuner.results.measurement import Kind, Measurement, Trial, measure
-from raytuner.search.acquisition import Prospects, Situation, can_hold_weights, weigh
+from raytuner.search.acquisition import Acquisition, Situation, can_hold_weights, weigh
 from raytuner.search.availability import Availability
 from raytuner.search.failures import chance_to_run
 from raytuner.search.study_link import OVERRULES, LayoutParameters, outcome_of
@@ -82,13 +82,13 @@ class PhysicsSampler(LayoutSampler):
         """`history` supplies only the results from outside the space, for which the study can have no trial."""
         super().__init__(choice)
         self._estimator, self._history, self._seed = estimator, history, seed
-        self._last: tuple[Any, Prospects] | None = None
+        self._last: tuple[Any, Acquisition] | None = None
 
     def choose(self, study: Study, trial: FrozenTrial, eligible: np.ndarray) -> int:
-        prospects = self.prospects(study, eligible)
-        return int(prospects.indices[prospects.promise.argmax()])
+        acquisition = self.acquisition(study, eligible)
+        return int(acquisition.indices[acquisition.promise.argmax()])
 
-    def prospects(self, study: Study, eligible: np.ndarray) -> Prospects:
+    def acquisition(self, study: Study, eligible: np.ndarray) -> Acquisition:
         """The stopping rule asks for these just before the sampler does, so the last answer is kept."""
         results, availability = self._results_in(study), self.choice.availability
         outside = self._history.of_kind(Kind.EARLIER, Kind.REHEARSAL, Kind.UNLISTED)

@@ -57,7 +57,7 @@ class StudyStrategy(Strategy):
         )
         # A study cannot decline a trial once it is asked for one, so the decision to stop comes first.
         if self._settings.stops_when_converged and self._has_evidence():
-            chance = float(self._physics.prospects(study, eligible).chance_of_gain.max())
+            chance = float(self._physics.acquisition(study, eligible).chance_of_gain.max())
             self.chance_of_gain = chance
             self.trials_to_go = math.ceil(math.log(max(chance / _UNLIKELY, 1), _FALL_PER_TRIAL))
             if chance < (_UNLIKELY_WHEN_FORETOLD if self._estimator.speeds.earlier_results_hold else _UNLIKELY):

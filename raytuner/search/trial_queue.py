@@ -148,7 +148,7 @@ class TrialQueue:
             counted = "micro-batches" if metric.per == "micro_batch" else "optimizer steps"
             self.listener.note(
                 f"{metric.name!r} counts {counted}, going by how it changes with the micro batch. "
-                "All figures are now given per optimizer step. If that is wrong, set metric_cfg.per"
+                "All metrics are now given per optimizer step. If that is wrong, set metric_cfg.per"
             )
 
     def _new_trial(self, check: Check) -> Trial:

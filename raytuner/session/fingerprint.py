@@ -37,7 +37,7 @@ def job_fingerprint(job: Job, builder: CommandBuilder) -> Fingerprint:
     )
     keys = job.metric_cfg
     metric = _given(name=keys.name, maximize=keys.maximize, pattern=keys.pattern)
-    # These decide how a log is read. `per` does not, as it is applied to the stored figures.
+    # These decide how a log is read. `per` does not, as it is applied to the stored metrics.
     reading = {"running_average": keys.running_average, "warmup_steps": job.warmup_steps}
     metric |= {key: value for key, value in reading.items() if value is not None}
     return {

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raytuner.build import JobParts, search_engine
-from raytuner.command.visibility import warn_of_unseen_axes
+from raytuner.command.builder import warn_of_unseen_axes
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, RunError, counted, logger, short_path
 from raytuner.core.secrets import secrets_in

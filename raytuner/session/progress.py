@@ -52,7 +52,7 @@ def trial_line(trial: Trial, progress: TrialProgress, history: History) -> str:
     phase = "measuring" if so_far.settled_readings else "warming up" if so_far.readings else "starting"
     parts = [phase, *([f"step {so_far.steps or so_far.readings}"] if so_far.readings else [])]
     if (value := metric.per_optimizer_step(so_far.metric or progress.latest_reading, trial.layout)) is not None:
-        parts.append(f"{metric.name} {formatting.figure(value)}")
+        parts.append(f"{metric.name} {formatting.metric(value)}")
         if best and best.metric and min(value, best.metric) > 0:
             parts[-1] += f" ({value / best.metric if metric.maximize else best.metric / value:.0%} of the best)"
     parts += [formatting.memory(so_far.peak_memory_mib)] if so_far.peak_memory_mib else []
@@ -66,5 +66,5 @@ def search_line(history: History, trials_to_go: int) -> str:
     left = f"about {counted(trials_to_go, 'more trial')} to go" if trials_to_go else "only the closing checks are left"
     if (best := history.best()) is None:
         return left
-    speed = f"{history.objective.metric.name} {formatting.figure(best.metric)}"
+    speed = f"{history.objective.metric.name} {formatting.metric(best.metric)}"
     return f"best so far: #{best.first.trial.number} {layout_label(best.layout)}, {speed}; {left}"

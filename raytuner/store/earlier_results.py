@@ -113,7 +113,7 @@ def _measurement(entry: TrialEntry, run: RunEntry, settings: SpaceSettings, metr
     cells = {name: value for name, value in entry.candidate.items() if name not in of_a_replica}
     layout = layout_in(settings, cells | {"global_batch_size": entry.global_batch_size})
     layout = replace(layout, nodes=entry.candidate.get("nodes", described["nodes"]))
-    # The journal lacks the job's own figures for its links, so those of this job serve for the same GPU.
+    # The journal lacks the job's own bandwidths for its links, so those of this job serve for the same GPU.
     is_same_gpu = described["gpu_name"] in (here.gpu_name, None) or here.gpu_name is None
     cluster = here if is_same_gpu else Cluster(1, 1, described["gpu_name"], described["gpu_memory_gib"])
     # The earliest journals have no units.

@@ -37,7 +37,7 @@ _STATUS_WORDS = {
     "ok": r"ok|success\w*|succeeded|done|completed?|finished|pass\w*|fits",
     "oom": r".*(\boom\b|out.of.memory).*",
 }
-_NO_FIGURE = ("-", "nan", "inf", "oom", "\u2013", "\u2014")
+_NO_NUMBER = ("-", "nan", "inf", "oom", "\u2013", "\u2014")
 
 
 class UnreadColumn(NamedTuple):
@@ -76,7 +76,7 @@ def table_results(
 
 def _outcome(cells: dict[str, str], decimal_comma: bool) -> Outcome:
     def number(name: str) -> float | None:
-        if values.is_blank(text := cells.get(name, "")) or text.lower() in _NO_FIGURE:
+        if values.is_blank(text := cells.get(name, "")) or text.lower() in _NO_NUMBER:
             return None
         if decimal_comma and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
             raise ValueError(
@@ -98,7 +98,7 @@ def _outcome(cells: dict[str, str], decimal_comma: bool) -> Outcome:
     value = number("metric") if status != "oom" else None
     peak_mib = number("peak_memory_mib") or 1024 * (number("peak_memory_gib") or 0)
     if status != "oom" and not (value and value > 0) and peak_mib <= 0:
-        raise PassedOverError("they have no figure")
+        raise PassedOverError("they have no metric")
     value = value if value and value > 0 else None
     return Outcome(status or "ok", value, peak_memory_mib=peak_mib if peak_mib > 0 else None)
 

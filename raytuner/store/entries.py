@@ -49,7 +49,7 @@ class ConversionEntry:
     bandwidths_gb_s: list[float]
     """Empty if the job names no step time."""
     gradients_gb: float
-    """Paddle's measure of one step's traffic: billions of parameters times 4, or 6 with amp."""
+    """Paddle's measure of one step's communication: billions of parameters times 4, or 6 with amp."""
     tokens_per_sample: int | None
     """None under need_unify, which leaves the metric's unit alone."""
 

@@ -51,7 +51,7 @@ def train(site: Site, writer: OrderWriter, candidate: Candidate, log_dir: Path) 
         raise RunError(f"training with the best layout failed: {outcome.cause}\nlog: {log_dir / (outcome.log or '')}")
 
 
-class LoneRank:
+class SingleRankRun:
     def __init__(self, site: Site, group: Any) -> None:
         self._limits, self._group = site.limits, group
         self._gang: Gang | None = None
@@ -87,8 +87,8 @@ class LoneRank:
 
 
 @contextmanager
-def one_gpu(site: Site) -> Iterator[LoneRank]:
-    with site.reserved(Candidate()) as group, closing(LoneRank(site, group)) as rank:
+def one_gpu(site: Site) -> Iterator[SingleRankRun]:
+    with site.reserved(Candidate()) as group, closing(SingleRankRun(site, group)) as rank:
         yield rank
 
 

@@ -208,7 +208,7 @@ class Gang(contextlib.AbstractContextManager["Gang"]):
             hosts = (r.host for r in self._reports if any(outcome.log == f"workerlog.{rank}" for rank in r.findings))
             outcome = replace(outcome, cause=f"{outcome.cause} (on {next(hosts, self._reports[0].host)})")
         source = self._reports[0].memory_source
-        # The device's own figure is the best, and the trainer's report beats resident memory.
+        # The device's own measurement is the best, and the trainer's report beats resident memory.
         if source == "nvml" or outcome.peak_memory_mib is None:
             peak_mib = max(report.peak_memory_mib or 0 for report in self._reports) or None
             return replace(outcome, peak_memory_mib=peak_mib, memory_source=source)

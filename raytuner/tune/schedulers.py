@@ -14,7 +14,7 @@ from raytuner.search.orders import TrialOrders
 from raytuner.tune.layout_trial import outcome_of
 
 _SHORTEST_MEASUREMENT_S = 2.0
-"""No trial is ended sooner after its first reading. Waiting this long is cheap, and may still show a failure."""
+"""No trial is ended sooner after its first logged value. Waiting this long is cheap, and may still show a failure."""
 
 
 class Unpickled:
@@ -68,7 +68,7 @@ class EarlyStopScheduler(Unpickled, OutOfMemoryScheduler):
 
 
 class ShortTrialScheduler(EarlyStopScheduler):
-    """Also stops a trial as soon as its place in the search's ranking is clear. Its reading is kept."""
+    """Also stops a trial as soon as its place in the search's ranking is clear. Its result is kept."""
 
     def __init__(self, search: Search) -> None:
         super().__init__(engine_of(search), parts_of(search).limits, {})

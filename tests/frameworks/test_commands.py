@@ -28,9 +28,11 @@ def test_megatron_replaces_each_spelling_and_drops_what_conflicts():
         "--overlap-param-gather --tp-comm-overlap --seed -1",
     )
     text = line(render(job, dp_degree=8, use_recompute=True, recompute_granularity="core_attn"))
-    assert text.startswith(" python p.py --lr 1e-4 --seed -1 --tensor-model-parallel-size 1 ")
+    assert text.startswith(
+        " python p.py --lr 1e-4 --recompute-modules mlp moe --seed -1 --tensor-model-parallel-size 1 "
+    )
     assert text.count("--micro-batch-size") == 1 and " --recompute-granularity selective " in text
-    assert not any(word in text for word in ("virtual", "mlp", "method", "overlap", "--sequence-parallel"))
+    assert not any(word in text for word in ("virtual", "method", "overlap", "--sequence-parallel"))
 
 
 def test_recompute_that_the_job_does_not_search_stays_the_users():

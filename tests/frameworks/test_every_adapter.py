@@ -10,8 +10,8 @@ import pytest
 
 import raytuner
 from raytuner.build import JobParts
+from raytuner.command.builder import unseen_axes
 from raytuner.command.rendered import Purpose
-from raytuner.command.visibility import unseen_axes
 from raytuner.core.candidate import identity
 from raytuner.frameworks import BUILT_IN, find_framework
 from raytuner.node.orders import OrderWriter

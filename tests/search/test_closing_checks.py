@@ -63,7 +63,7 @@ def test_a_trainer_that_ends_by_itself_runs_again_only_if_it_can_be_told_to_run_
 
 def test_too_few_readings_are_said():
     history = run("clean", lambda layout, launch: [f"step 100 tokens/s: {1000 + layout.micro_batch_size}"])
-    assert "too few readings" in warnings_of(history)
+    assert "too few logged values" in warnings_of(history)
 
 
 def test_a_figure_that_never_settles_is_said():

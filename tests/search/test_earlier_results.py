@@ -68,7 +68,7 @@ def test_plan_says_what_it_took_and_why_it_passed_the_rest_over(folder, capsys):
     assert main(["plan", "job.json", "--from", "old.csv"]) == 0
     out = capsys.readouterr().out
     assert "Took 2 results from old.csv (8 GPUs with a batch of 16)" in out and "build on the earlier results" in out
-    assert all(why in out for why in ("another reason than memory", "line 5", "does not divide", "no figure"))
+    assert all(why in out for why in ("another reason than memory", "line 5", "does not divide", "no metric"))
 
 
 @pytest.mark.parametrize(
