@@ -21,7 +21,8 @@ check() {
 
 # A new environment has only the declared dependencies, so one that is missing shows here.
 python -m venv --without-pip venv
-pip --python venv install --quiet --no-compile dist/*.whl
+# Many training images still have NumPy 1, beside which the newest pyarrow cannot be imported.
+pip --python venv install --quiet --no-compile dist/*.whl 'numpy<2'
 # Python compiles only what it imports. Ray starts too slowly if each of its processes must do that.
 unset PYTHONDONTWRITEBYTECODE
 check from-wheel

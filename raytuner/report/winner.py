@@ -55,8 +55,8 @@ def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirm
         each for each in ran if max(m.outcome.settled_readings or 0 for m in each.measurements) < _FEWEST_READINGS
     ]:
         found.append(
-            f"{_named(brief, winner)} gave too few values after the warm-up for the ranking to be trusted. Have the "
-            "trainer log every step and run longer, raise max_time_per_task, or lower warmup_steps"
+            f"{_named(brief, winner)} gave too few logged values after the warm-up for the ranking to be trusted. "
+            "Have the trainer log every step and run longer, raise max_time_per_task, or lower warmup_steps"
         )
     # A rival that was getting slower cannot overtake the winner.
     if moving := [each for each in ran if _last(each).is_moving and (each == winner or _last(each).trend < 0)]:

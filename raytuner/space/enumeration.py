@@ -104,6 +104,12 @@ class SpaceTooLargeError(InputError):
     pass
 
 
+class _Draft(SimpleNamespace):
+    """What a rule sees of a layout whose later axes have no values yet."""
+
+    is_sharded = Candidate.is_sharded
+
+
 class Grid:
     def __init__(
         self, settings: SpaceSettings, values: AxisValues, rules: list[Rule], most_candidates: int = MAX_CANDIDATES
@@ -127,7 +133,7 @@ class Grid:
 
     def candidates(self) -> list[Candidate]:
         # A rule that is tested early may read an optional axis that the job does not use.
-        draft = SimpleNamespace(**{axis.name: None for axis in AXES if axis.is_optional})
+        draft = _Draft(**{axis.name: None for axis in AXES if axis.is_optional})
         self._walk_outer(0, draft, self.tally.total)
         tails = self._tails()
         candidates = [Candidate(*_in_field_order(head + tail)) for head, key in self._heads for tail in tails[key]]
@@ -198,13 +204,13 @@ class Grid:
         self.tally.remove("refined_order", reason, with_all_ops - self._kept)
         return {key: [tail for draft in drafts[key] for tail in self._tails_of(draft)] for key in drafts}
 
-    def _inner_drafts(self, head: dict[str, Any], heads: int) -> list[SimpleNamespace]:
-        drafts = [SimpleNamespace(**head)]
+    def _inner_drafts(self, head: dict[str, Any], heads: int) -> list[_Draft]:
+        drafts = [_Draft(**head)]
         count = heads * self._own_count * prod(len(self._values[axis.name]) for axis in INNER_AXES)
         for axis in INNER_AXES:
             count //= len(self._values[axis.name])
             drafts = [
-                SimpleNamespace(**vars(draft) | {axis.name: value})
+                _Draft(**vars(draft) | {axis.name: value})
                 for draft in drafts
                 for value in self._distinct_options(axis, draft, count)
             ]
@@ -213,12 +219,12 @@ class Grid:
                 self.tally.remove(rule.name, rule.reason, count * (before - len(drafts)), rank)
         return drafts
 
-    def _ladder_height(self, draft: SimpleNamespace) -> int:
+    def _ladder_height(self, draft: _Draft) -> int:
         """The most layers per stage in which an op can be exempted from recompute."""
         has_ladder = draft.pp_degree > 1 and draft.use_recompute and draft.recompute_granularity in ("full", None)
         return int(self._settings.model.layer_count // draft.pp_degree) if has_ladder else 0
 
-    def _tails_of(self, draft: SimpleNamespace) -> Iterator[tuple[Any, ...]]:
+    def _tails_of(self, draft: _Draft) -> Iterator[tuple[Any, ...]]:
         settings, axes = self._settings, self._settings.axes
         shared = Candidate(global_batch_size=settings.global_batch_size or 1, nodes=settings.cluster.nodes)
         rest = tuple(getattr(shared, name) for name in _UNWALKED)

@@ -11,9 +11,9 @@ from raytuner.core.axis_table import layers_per_chunk
 from raytuner.core.candidate import Candidate, identity
 from raytuner.core.errors import InputError
 from raytuner.job.settings import SpaceSettings
-from raytuner.space.dropped_values import warn_of_dropped_values
 from raytuner.space.enumeration import MAX_CANDIDATES, Grid, SpaceTooLargeError, Tally, axis_values
-from raytuner.space.layouts_csv import read_candidates
+from raytuner.space.explain import warn_of_dropped_values
+from raytuner.space.given_layouts import read_candidates
 from raytuner.space.narrowing import MILD, STRICT, narrowing_rules
 from raytuner.space.rules import Rule, RuleBook
 

@@ -16,8 +16,7 @@ from raytuner.core.tables import read_table
 from raytuner.job.settings import SpaceSettings
 from raytuner.results.measurement import STATUSES, Kind, Measurement, Outcome, Trial, measure
 from raytuner.results.metric import Metric
-from raytuner.space.given_layouts import candidate_from_values
-from raytuner.space.layouts_csv import column_meanings
+from raytuner.space.given_layouts import candidate_from_values, column_meanings
 
 _OTHER_NAMES = {
     "num_gpus": ("gpus", "world_size"),

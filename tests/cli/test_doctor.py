@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pynvml
@@ -11,7 +12,7 @@ from raytuner.cli import main
 from raytuner.cli.doctor import differences
 from raytuner.node import inspection
 from raytuner.node.gpus import Gpu
-from raytuner.node.inspection import NodeFindings
+from raytuner.node.inspection import NodeFindings, pyarrow_problem
 
 
 @pytest.fixture(autouse=True)
@@ -66,3 +67,8 @@ def test_versions_that_differ_between_nodes():
         NodeFindings(host, versions={"ray": "2.61", "torch": torch}) for host, torch in (("a", "2.13"), ("b", "2.9"))
     ]
     assert [problem.what for problem in differences(nodes)] == ["the nodes differ in their torch: 2.13 on a, 2.9 on b"]
+
+
+def test_a_pyarrow_that_cannot_be_imported_is_named_with_its_fix(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert "pip install 'pyarrow<26'" in pyarrow_problem().fix

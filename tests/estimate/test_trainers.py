@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.large_runs import RUNS, estimated_mfu
 from raytuner import Search
 from tests.frameworks.support import job_for
 
@@ -89,3 +90,46 @@ def test_each_recomputed_layer_trades_the_same_memory_for_the_same_time():
         none, quarter, half, whole = figures
         assert none > whole
         assert [quarter, half] == pytest.approx([(3 * none + whole) / 4, (none + whole) / 2])
+
+
+EXPERTS = {"num_experts": 64, "num_experts_per_tok": 6, "intermediate_size": 1408}
+SHARDED = {"sharding_degree": 8, "sharding_stage": 1}
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.gpu}x{run.gpus}-cp{run.cp}")
+def test_the_mfu_of_a_published_run_on_thousands_of_gpus(run):
+    assert estimated_mfu(run) == pytest.approx(run.mfu, rel=0.25)
+
+
+def test_recompute_that_only_the_command_has_counts_as_if_it_were_searched():
+    command = "python p.py --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+    searched = estimate("megatron", SHARDED | {"use_recompute": True}, "python p.py", use_recompute=True)
+    left, without = (estimate("megatron", SHARDED, each) for each in (command, "python p.py"))
+    assert (left.memory_mib, left.step_time_s) == (searched.memory_mib, searched.step_time_s)
+    assert left.memory_parts_mib["activations"] < without.memory_parts_mib["activations"] / 10
+
+
+def test_an_overlap_counts_only_in_the_layouts_that_keep_its_flag():
+    def gain(**layout):
+        layout |= {"ep_degree": 4, "dp_degree": 8 // layout["pp_degree"]}
+        commands = ("python p.py", "python p.py --overlap-moe-expert-parallel-comm")
+        plain, overlapped = (estimate("megatron", layout, each, EXPERTS).step_time_s for each in commands)
+        return plain / overlapped
+
+    assert gain(pp_degree=2) == 1 and gain(pp_degree=2, vpp_degree=2) > 1.01 and gain(pp_degree=1) > 1.01
+
+
+def test_selective_recompute_frees_the_modules_that_the_command_names():
+    def activations_mib(modules):
+        layout = {"dp_degree": 8, "ep_degree": 8, "use_recompute": True, "recompute_granularity": "core_attn"}
+        command = f"python p.py --recompute-granularity selective --recompute-modules {modules}"
+        return estimate("megatron", layout, command, EXPERTS).memory_parts_mib["activations"]
+
+    assert activations_mib("core_attn") > activations_mib("moe_act") > activations_mib("moe_act layernorm")
+
+
+def test_megatron_keeps_the_attention_scores_on_a_gpu_without_flash_attention():
+    volta, hopper = (estimate("megatron", SHARDED, gpu_name=name).memory_mib for name in ("V100-32GB", "H100"))
+    stated = estimate("megatron", SHARDED, model={"flash_attention": False}).memory_mib
+    # A layer keeps five bytes for each head and pair of tokens.
+    assert volta == stated and volta - hopper == pytest.approx(32 * 5 * 32 * 4096**2 / 2**20, rel=0.05)

@@ -8,6 +8,7 @@ import pytest
 import raytuner
 from raytuner import InputError
 from raytuner.build import JobParts
+from raytuner.cli import main
 from raytuner.frameworks import find_framework
 from raytuner.session.fingerprint import job_fingerprint
 from tests.frameworks.support import MODEL, job_for, line, render, values_of
@@ -59,3 +60,35 @@ def test_a_bad_one_gets_a_message(name, source, message, folder):
     (folder / "mine.py").write_text(source)
     with pytest.raises(InputError, match=message):
         job_for(name)
+
+
+def test_it_is_recognised_by_init_planned_with_its_own_traits_and_tuned(stub, monkeypatch, capsys):
+    monkeypatch.chdir(stub.folder)
+    (stub.folder / "mine.py").write_text(SOURCE)
+    stub.script(label="tokens/s", powers={"batch": 1, "tp": -1})
+    flags = ["--depth", "4", "--width", "512", "--tp", "2", "--batch", "1", "--accumulate", "4", "--save", "real"]
+    cluster = ["--gpus-per-node", "2", "--gpu-name", "A100", "--seq-length", "64"]
+    assert main(["init", "--framework", "mine.py", *cluster, "--", *stub.command, *flags]) == 0
+    assert re.search(r'"mine.py:MyTrainer" +from --accumulate', capsys.readouterr().out)
+    job = raytuner.load_job("job.yaml")
+    assert (job.model_cfg.hidden_size, job.model_cfg.global_batch_size, job.current_layout["mp_degree"]) == (512, 4, 2)
+
+    overlapping = raytuner.load_job("job.yaml", {"command": [*job.command, "--overlap"]})
+    plain_s, overlapped_s = (
+        raytuner.Search(each).estimate({"dp_degree": 2}).step_time_s for each in (job, overlapping)
+    )
+    assert overlapped_s < plain_s
+
+    stub.run("--search", "grid", words=["job.yaml", "--cpu", "--out", stub.out])
+    assert " --save real --tp 1 --batch 2 --accumulate 1" in stub.best()["shell_command"]
+    assert not any("save" in launch["flags"] for launch in stub.launches())
+
+
+def test_a_subclass_of_a_built_in_adapter_inherits_its_estimates(folder):
+    (folder / "mine.py").write_text(
+        "from raytuner.frameworks import find_framework\nclass Mine(type(find_framework('megatron'))): pass\n"
+    )
+    command, model = "python p.py --bf16 --overlap-grad-reduce --tp-comm-overlap", {"hidden_size": 4096}
+    jobs = [job_for(name, command, model, gpu_name="H100", dp_degree="auto") for name in ("megatron", "mine.py:Mine")]
+    built_in, inherited = (raytuner.Search(job).estimate({"mp_degree": 2, "dp_degree": 4}) for job in jobs)
+    assert built_in == inherited

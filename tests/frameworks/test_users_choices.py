@@ -7,6 +7,7 @@ import pytest
 
 from raytuner import Candidate, InputError, load_job
 from raytuner.build import JobParts
+from raytuner.cli import main
 from raytuner.core.documents import parse_yaml
 from raytuner.node.orders import OrderWriter
 from tests.frameworks.support import job_for, keys_of, line, render, values_of
@@ -162,6 +163,8 @@ def test_a_script_that_flags_cannot_reach_is_refused(folder, script, axes, messa
 
 RESUMES = "--load c --tensor-model-parallel-size 2 --use-distributed-optimizer"
 STAGE_1 = {"sharding_degree": 4, "sharding_stage": 1, "mp_degree": 2}
+INTERLEAVED = STAGE_1 | {"pp_degree": 2, "vpp_degree": 2}
+RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
 
 
 @pytest.mark.parametrize(
@@ -170,6 +173,12 @@ STAGE_1 = {"sharding_degree": 4, "sharding_stage": 1, "mp_degree": 2}
         ("megatron", RESUMES, STAGE_1, None),
         ("megatron", RESUMES, STAGE_1 | {"mp_degree": 4}, "tensor parallelism from 2 to 4, so it cannot load"),
         ("megatron", f"{RESUMES} --no-load-optim", STAGE_1 | {"mp_degree": 4}, None),
+        ("megatron", f"{RESUMES} {RESHARDABLE}", STAGE_1 | {"mp_degree": 4}, None),
+        ("megatron", f"{RESUMES} {RESHARDABLE}", {"mp_degree": 4}, "drops the distributed optimizer"),
+        ("megatron", f"{RESUMES} --pipeline-model-parallel-size 2", INTERLEAVED, "virtual pipeline stages from 1 to 2"),
+        ("megatron", "--load c --num-experts 4 --expert-model-parallel-size 2", {}, "expert parallelism from 2 to 1"),
+        ("megatron", "--load c --num-experts 4 --expert-model-parallel-size 2", {"dp_degree": 4, "ep_degree": 4}, None),
+        ("megatron", "--load c --ckpt-format torch", {"mp_degree": 2}, "own layout and --ckpt-format torch_dist,"),
         ("megatron", "--save c", STAGE_2, "saves checkpoints as fsdp_dtensor"),
         ("huggingface", "--deepspeed ds_config.json --resume_from_checkpoint c", STAGE_2 | {"sharding_stage": 1}, None),
         ("huggingface", "--deepspeed ds_config.json --resume_from_checkpoint c", {"dp_degree": 8}, "cannot load"),
@@ -198,11 +207,7 @@ def test_experts_of_a_checkpoint_are_measured_with_even_routing():
     [("4.46.3", True, " --fsdp shard_grad_op auto_wrap "), ("5.12.0", False, " --fsdp --")],
 )
 def test_the_installed_release_decides_on_the_warning_and_on_fsdps_flag(folder, version, is_old, fsdp):
-    (info := folder / f"env/lib/python3.11/site-packages/transformers-{version}.dist-info").mkdir(parents=True)
-    (info / "METADATA").write_text(f"Name: transformers\nVersion: {version}\n")
-    (folder / "env/bin").mkdir()
-    (folder / "env/bin/python").touch(0o700)
-    job = job_for("huggingface", "env/bin/python t.py")
+    job = job_for("huggingface", f"{with_release(folder, 'transformers', version)} t.py")
     assert ["4.46.3 is older than 4.51" in each for each in JobParts(job).builder.warnings] == [True] * is_old
     assert fsdp in line(render(job, **STAGE_2))
 
@@ -216,3 +221,65 @@ def test_the_trainers_ranks_join_on_logical_gpus(tmp_path, flags, on_cpu, value)
     job = load_job(keys)
     writer = OrderWriter(JobParts(job).builder, JobParts(job).log_format, on_cpu, None)
     assert writer.orders(Candidate(), tmp_path).command.env.get("ACCELERATE_USE_CPU") == value
+
+
+def with_release(folder, package, version):
+    """Returns the Python of an environment that has this release."""
+    (info := folder / f"env/lib/python3.11/site-packages/{package.replace('-', '_')}-{version}.dist-info").mkdir(
+        parents=True
+    )
+    (info / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+    (folder / "env/bin").mkdir()
+    (folder / "env/bin/python").touch(0o700)
+    return "env/bin/python"
+
+
+@pytest.mark.parametrize(("version", "is_fsdps"), [("4.57.1", False), ("5.6.0", True)])
+def test_fsdp_does_the_recompute_only_where_that_does_not_crash(folder, version, is_fsdps):
+    job = job_for("huggingface", f"{with_release(folder, 'transformers', version)} t.py")
+    command = render(job, use_recompute=True, **STAGE_2)
+    assert ("activation_checkpointing" in "".join(command.files.values())) == is_fsdps
+    assert (" --gradient_checkpointing true " in line(command)) != is_fsdps
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "is_added"),
+    [("0.21.0", "--bf16", True), ("0.21.0", "--bf16 --grad-reduce-in-bf16", False), ("0.14.0", "--bf16", False)],
+)
+def test_megatrons_fsdp_is_told_the_type_of_its_gradients(folder, version, flags, is_added):
+    job = job_for("megatron", f"{with_release(folder, 'megatron-core', version)} p.py {flags}")
+    assert (" --megatron-fsdp-main-grads-dtype fp32 " in line(render(job, **STAGE_2))) == is_added
+
+
+@pytest.mark.parametrize(
+    ("own", "flags", "gpu", "layout", "expected"),
+    [
+        (None, "", "H100", {"mp_degree": 8}, "1"),
+        ("32", "", "H100", {"mp_degree": 8}, "1"),
+        ("32", "", "B200", {"mp_degree": 8}, "32"),
+        ("32", "--overlap-moe-expert-parallel-comm", "H100", {"mp_degree": 2, "dp_degree": 4, "ep_degree": 4}, "32"),
+        ("1", "", "H100", STAGE_2, "8"),
+        ("32", "", "H100", STAGE_2, "32"),
+        (None, "", "H100", {"dp_degree": 8}, None),
+    ],
+)
+def test_the_users_connections_stay_wherever_megatron_allows_them(own, flags, gpu, layout, expected):
+    env = {"CUDA_DEVICE_MAX_CONNECTIONS": own} if own else {}
+    job = job_for("megatron", f"python p.py {flags}", {"num_experts": 4}, env=env, gpu_name=gpu)
+    assert render(job, **layout).env.get("CUDA_DEVICE_MAX_CONNECTIONS") == expected
+
+
+def test_a_flag_that_a_layout_cannot_have_is_named(folder, capsys):
+    job = job_for("megatron", "python p.py --lr 1 --overlap-param-gather --tp-comm-overlap --micro-batch-size 3")
+    assert JobParts(job).builder.removed_settings(Candidate(mp_degree=8)) == ["--overlap-param-gather"]
+    (folder / "job.json").write_text(
+        job.model_dump_json(include={"framework", "command"})[:-1] + ', "gpus_per_node": 1}'
+    )
+    assert main(["plan", "job.json", "--set", "model_cfg={num_layers: 2, global_batch_size: 2}"]) == 0
+    assert "--overlap-param-gather, --tp-comm-overlap: removed in every layout shown" in capsys.readouterr().out
+
+
+def test_a_script_with_windows_line_ends_is_refused_with_the_way_to_convert_it(folder):
+    (folder / "train.sh").write_bytes(b'#!/bin/bash\r\npython t.py \\\r\n "$@"\r\n')
+    with pytest.raises(InputError, match=r"Windows \(CRLF\) line ends.*sed -i"):
+        render(job_for("megatron", "bash train.sh"))

@@ -71,9 +71,22 @@ def test_a_launcher_that_is_called_by_its_path_is_stopped_too(init, folder):
     [
         ("echo no data; exit 3", "ended with code 3 without starting a training. Its last lines:\nno data"),
         ("ssh other torchrun t.py", "through ssh"),
+        ("export A=1\r\ntorchrun t.py \\\r\n --lr 1\r", "Windows (CRLF) line ends"),
     ],
 )
 def test_a_script_that_cannot_be_followed(folder, capsys, text, message):
     script(folder, text)
     assert main(["init", "--run-script", "--", "train.sh"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_config_that_the_script_removes_again_is_kept_beside_the_job(init, folder):
+    script(
+        folder,
+        "CONFIG=$(mktemp --suffix .json)\ntrap 'rm -f $CONFIG' EXIT\n"
+        """echo '{"zero_optimization": {"stage": 3}}' > $CONFIG\n"""
+        "torchrun --nproc_per_node 2 train.py --model_name_or_path llama --deepspeed $CONFIG",
+    )
+    job = init("--run-script", "--", "bash", "train.sh")
+    assert [job.command[-1]] == [str(path) for path in (folder / "job-files").iterdir()]
+    assert job.current_layout["sharding_stage"] == 3

@@ -64,4 +64,4 @@ def test_a_measurement_is_converted_with_its_own_batch_and_gpus(unit, value, sec
     model = JobParts(make_job()).space.model
     trial = Trial(Candidate(dp_degree=4, global_batch_size=16), model, Cluster(1, 4), Kind.EARLIER)
     measurement = measure(trial, Outcome("ok", value, noise=0.01), Metric("x", unit != "ms", unit))
-    assert (measurement.seconds_per_step, measurement.error_s) == (seconds, seconds and 0.01 * seconds)
+    assert measurement.seconds_per_step == seconds

@@ -170,3 +170,9 @@ def test_smaller_clusters_save_trials_and_misleading_ones_are_noticed():
     assert mean_trials(warm) < 0.75 * mean_trials(cold)
     assert min(share for _, share, _ in warm + misled) > 0.95
     assert not any(is_noticed for *_, is_noticed in warm) and any(is_noticed for *_, is_noticed in misled)
+
+
+def test_headers_as_people_write_them_are_read_and_the_others_are_named(folder, caplog):
+    rows = "GPUs,TP size,Pipeline parallel size,MBS,GBS,Slices,tokens_per_s\n8,4,2,1,16,2,81920\n"
+    assert taken(folder, rows) == [(8, 4, "ok", 0.2, None)]
+    assert "These columns were not read: 'Slices'" in caplog.text

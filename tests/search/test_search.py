@@ -166,3 +166,10 @@ def test_custom_values_that_are_spelled_alike_are_all_tried():
     keys = {"mp_degree": 8, "micro_batch_size": 1, "use_recompute": False}
     values = ["1", 1, None, "null", "false", False]
     assert len(drain(make_search("optuna", custom_search_dim={"k": values}, **keys))) == len(values)
+
+
+def test_where_all_layouts_are_over_the_memory_limit_the_smallest_is_the_best():
+    search = Search(make_job(gpus_per_node=1, use_recompute=None, max_mem_usage=1000, search_algo="grid"))
+    while (candidate := search.ask()) is not None:
+        search.tell(candidate, metric=candidate.micro_batch_size, peak_memory_mib=1000 + candidate.micro_batch_size)
+    assert search.best.micro_batch_size == 1

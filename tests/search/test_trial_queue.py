@@ -1,6 +1,9 @@
 import pytest
 
+from raytuner.report.costs import cost_sentences
 from raytuner.results.measurement import Outcome
+from raytuner.store.entries import RunEntry
+from tests.simulated_runs import simulate
 from tests.support import make_job, stored_queue
 
 CRASH = Outcome("error", cause="ImportError: no module named x")
@@ -108,3 +111,11 @@ def test_retries_and_repeats_share_the_one_budget(play):
         (3, 1, "repeat"),
     ]
     assert queue.engine.history.trials_left == 0 and queue.engine.ask() is None
+
+
+def test_the_unit_that_the_log_writes_beats_the_one_that_the_name_suggests():
+    job = make_job(metric_cfg={"name": "step_time"}, search_algo="grid", task_limit=2)
+    history = simulate(job, lambda layout, launch: (f"step {step} | step_time: 250ms" for step in range(1, 21)))
+    assert {each.seconds_per_step for each in history.measurements} == {0.25}
+    run = RunEntry("step_time", False, {}, "grid", 2, training_tokens=16 * 1024 * 4 * 86400)
+    assert "should take 1.00 days" in " ".join(cost_sentences(history, run))

@@ -135,20 +135,10 @@ class Megatron(Framework):
         yield Constraint(
             "interleaving_depth", reason, lambda c: c.vpp_degree == 1 or c.pp_degree >= least, "vpp_degree"
         )
-        yield Constraint(
-            "expert_ranks",
-            "ep must divide dp x sharding x cp x mp, whose ranks it reuses",
-            lambda c: c.dp_degree * c.sharding_degree * (c.cp_degree or 1) * c.mp_degree % (c.ep_degree or 1) == 0,
-            "ep_degree",
-        )
-        yield Constraint(
-            "expert_shards",
-            "with sharding, ep must divide sharding x cp x mp",
-            lambda c: (
-                not c.is_sharded or c.sharding_degree * (c.cp_degree or 1) * c.mp_degree % (c.ep_degree or 1) == 0
-            ),
-            "sharding_stage",
-        )
+        reason = "ep must divide dp x sharding x cp x mp, whose ranks it reuses"
+        yield Constraint("expert_ranks", reason, lambda c: _ep_divides(c, c.dp_degree), "ep_degree")
+        reason = "with sharding, ep must divide sharding x cp x mp"
+        yield Constraint("expert_shards", reason, lambda c: not c.is_sharded or _ep_divides(c, 1), "sharding_stage")
         reason = "--optimizer-cpu-offload needs the distributed optimizer, which is sharding at stage 1"
         if job.offload:
             yield Constraint("offload_sharding", reason, lambda c: c.offload in ("none", None) or _can_offload(c))
@@ -235,6 +225,10 @@ class Megatron(Framework):
         chunks = chunks_per_stage(call.arguments, call.arguments.whole("pipeline_model_parallel_size", 1))
         self.configure(call, layout)
         return checkpoint_cautions(own, with_scripts_flags(call), (chunks, layout.vpp_degree))
+
+
+def _ep_divides(c: Candidate, replicas: int) -> bool:
+    return replicas * c.sharding_degree * (c.cp_degree or 1) * c.mp_degree % (c.ep_degree or 1) == 0
 
 
 def _can_offload(c: Candidate) -> bool:

@@ -101,7 +101,8 @@ def test_torchtitan(tmp_path, recipe, model):
         assert config["enable_cpu_offload"] == (c.offload == "all")
         assert config["num_tokens_per_microbatch_per_dp_rank"] == c.micro_batch_size * config["max_context_length"]
         assert config["num_tokens_per_train_step"] == 48 * config["max_context_length"]
-        assert config["remat"] == ("FullActivationRematConfig" if c.use_recompute else "NoneType")
+        remat = {"full": "FullActivationRematConfig", "core_attn": "DefaultActivationRematConfig"}
+        assert config["remat"] == (remat[c.recompute_granularity] if c.use_recompute else "NoneType")
         assert config["attention"].startswith(("Ulysses", "AllGather")) == (c.cp_degree > 1)
         assert (config["steps"] != 20, config["log_freq"] > 1, config["dump_folder"] == "real") == (is_final,) * 3
 
@@ -136,6 +137,22 @@ def test_megatron_and_torchtitan_take_their_settings_for_a_rehearsal(tmp_path):
         args["fake_process_group"] and not args["check_for_nan_in_loss_and_grad"] for *_, args in views["megatron"]
     )
     assert {config["backend"] for *_, config in views["torchtitan"]} == {"fake"}
+
+
+def test_torchtitan_keeps_the_users_schedule_in_the_layouts_that_it_can_run(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from torchtitan_recipes.models.llama3 import llama3_8b\n"
+        "def zero_bubble():\n"
+        "    config = llama3_8b()\n"
+        "    config.parallelism.pipeline_parallel_schedule = 'InterleavedZeroBubble'\n"
+        "    config.training.disable_cuda_graphs = True\n"
+        "    return config\n"
+    )
+    command, model = "python -m torchtitan.train --module mine --config zero_bubble", {"num_layers": 32}
+    keys = {"pp_degree": 2, "vpp_degree": [1, 2], "cp_degree": 1, "env": {"PYTHONPATH": str(tmp_path)}}
+    views = parsed("torchtitan", tmp_path, command, model | {"global_batch_size": 32}, 8, **keys)
+    schedules = {(c.vpp_degree, config["pipeline_parallel_schedule"]) for c, _, config in views}
+    assert schedules == {(1, "1F1B"), (2, "InterleavedZeroBubble")}
 
 
 def test_init_reads_a_torchtitan_recipe(tmp_path, monkeypatch):
@@ -190,6 +207,7 @@ def test_huggingface_with_fsdp(tmp_path, arguments, environment):
     for c, is_final, args in parsed("huggingface", tmp_path, command, model, environment=environment):
         assert args["stage"] == stage_of(c) and args["offloads"] == (c.offload == "all")
         assert args["wraps"] == (stage_of(c) > 0) and args["recomputes"] == c.use_recompute
+        assert not (args["fsdp_recomputes"] and environment.startswith("transformers-4"))
         assert args["per_device_train_batch_size"] == c.micro_batch_size
         assert (args["output_dir"] == "real", "steps" in args["save_strategy"].lower()) == (is_final,) * 2
 

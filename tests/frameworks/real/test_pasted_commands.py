@@ -1,17 +1,15 @@
 """Real trainers on two CPU processes, as a new user tunes them: `init`, `run`, and the best command in a shell."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from raytuner.core.documents import read_document
-from tests.support import ROOT, read_csv
+from tests.frameworks.real.user import User
+from tests.support import ROOT
 
 TRL_FILE = """\
 model_name_or_path: model
@@ -53,42 +51,6 @@ OFFLOAD = {
     "reduce_bucket_size": 10**6,
     "allgather_bucket_size": 10**6,
 }
-
-
-class User:
-    """Works in a folder of their own, with one environment active."""
-
-    def __init__(self, folder, environment, **variables):
-        self.folder = folder
-        programs = ROOT / f".venv-{environment}/bin"
-        self.env = os.environ | {"PATH": f"{programs}:{Path(sys.executable).parent}:{os.environ['PATH']}"} | variables
-        self.env |= {"HF_HOME": str(folder / "cache"), "HF_HUB_OFFLINE": "1", "MODELSCOPE_CACHE": str(folder / "cache")}
-
-    def type(self, line):
-        done = subprocess.run(
-            ["bash", "-c", line], cwd=self.folder, env=self.env, capture_output=True, text=True, check=False
-        )
-        print(f"$ {line}\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
-        assert done.returncode == 0
-        return done.stdout
-
-    def tune(self, command, *settings):
-        """Returns the job's model_cfg, the history, each trial's log and best.json."""
-        self.type(f"raytuner init {command}")
-        settings = ("micro_batch_size=[1,4]", "search_algo=grid", "early_stop=false", "remeasure=0", *settings)
-        self.type("raytuner run job.yaml --cpu --out results " + " ".join(f"--set '{each}'" for each in settings))
-        history = sorted(read_csv(self.folder / "results/history.csv"), key=lambda row: int(row["job_id"]))
-        assert {row["status"] for row in history} == {"ok"}
-        assert not (self.folder / "out").exists() and not (self.folder / "output").exists()
-        logs = [
-            next(self.folder.glob(f"results/trials/Job{row['job_id']}_*/workerlog.0")).read_text() for row in history
-        ]
-        best = json.loads((self.folder / "results/best.json").read_text())
-        assert (
-            len(re.findall(r"torchrun|accelerate launch|^deepspeed|trl sft|swift sft|cli train", best["shell_command"]))
-            == 1
-        )
-        return read_document(self.folder / "job.yaml")["model_cfg"], history, logs, best
 
 
 def with_model(folder, environment, **variables):

@@ -22,6 +22,7 @@ def read(case):
         "stage": {"1": 3, "full_shard": 3, "true": 3, "2": 2, "shard_grad_op": 2, "false": 2, "none": 0}[strategy],
         "offloads": bool(told.get("cpu_offload") or told.get("offload_params")),
         "wraps": told.get("auto_wrap_policy") == "TRANSFORMER_BASED_WRAP",
+        "fsdp_recomputes": in_fsdp,
         "recomputes": in_fsdp + bool(arguments.gradient_checkpointing),
     }
 
