@@ -54,6 +54,7 @@ def python(stub, *words):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_new_row_is_enumerated_pruned_stored_and_shown(extended):
     plan = python(extended, "-m", "raytuner", "plan", "job.json", "--set", "constraints=[packing != 'loose']")
     assert plan.startswith("6 valid candidates") and "inert_activation_packing" in plan

@@ -65,7 +65,7 @@ def test_a_bad_one_gets_a_message(name, source, message, folder):
 def test_it_is_recognised_by_init_planned_with_its_own_traits_and_tuned(stub, monkeypatch, capsys):
     monkeypatch.chdir(stub.folder)
     (stub.folder / "mine.py").write_text(SOURCE)
-    stub.script(label="tokens/s", powers={"batch": 1, "tp": -1})
+    stub.script(label="tokens/s", powers={"batch": 1, "tp": -2})
     flags = ["--depth", "4", "--width", "512", "--tp", "2", "--batch", "1", "--accumulate", "4", "--save", "real"]
     cluster = ["--gpus-per-node", "2", "--gpu-name", "A100", "--seq-length", "64"]
     assert main(["init", "--framework", "mine.py", *cluster, "--", *stub.command, *flags]) == 0
@@ -80,7 +80,7 @@ def test_it_is_recognised_by_init_planned_with_its_own_traits_and_tuned(stub, mo
     assert overlapped_s < plain_s
 
     stub.run("--search", "grid", words=["job.yaml", "--cpu", "--out", stub.out])
-    assert " --save real --tp 1 --batch 2 --accumulate 1" in stub.best()["shell_command"]
+    assert stub.best()["shell_command"].endswith(" --save real --tp 1 --batch 2 --accumulate 1")
     assert not any("save" in launch["flags"] for launch in stub.launches())
 
 

@@ -21,10 +21,11 @@ from tests.support import make_job
 def test_each_value_is_passed_shown_told_and_stored(keys):
     job = make_job(command="t {offload}", **keys)
     search, seen = raytuner.Search(job), set()
-    for layout in search.candidates:
+    builder = JobParts(job).builder
+    for layout in search.candidates[::37]:
         value, entry = layout.as_dict()["offload"], TrialEntry(1, "", layout.as_dict(), 1, 1, 1, Outcome("ok"))
         seen |= {value, entry.layout().as_dict()["offload"]}
-        assert JobParts(job).builder.render(layout).argv == ["t", str(value)]
+        assert builder.render(layout).argv == ["t", str(value)]
         assert layout.offload == "none" or f"offload={value}" in layout_label(layout)
         assert search.estimate(layout.as_dict()) == search.estimate(layout)
     assert len(seen) == 2

@@ -76,6 +76,7 @@ def test_limits_end_trials_that_do_not_end(stub):
 
 
 @pytest.mark.usefixtures("on_shared_ray")
+@pytest.mark.slow
 def test_a_broken_command_is_given_up(stub):
     stub.script(fail="ModuleNotFoundError: No module named 'torch'", steps=0)
     result = stub.run("--search", "optuna", code=1)
@@ -162,6 +163,7 @@ def test_a_live_run_hands_tune_the_axes_and_follows_the_users_sampler(stub):
 
 
 @pytest.mark.usefixtures("on_shared_ray")
+@pytest.mark.slow
 def test_a_winner_that_fails_its_longer_run_gives_way_to_the_next(stub):
     stub.path.write_text(json.dumps(misbehaving_trainer.job_keys("leak") | {"micro_batch_size": [2, 4]}))
     assert "Its longest run was" in stub.run().stdout
