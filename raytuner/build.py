@@ -1,6 +1,8 @@
 """A job's parts, each put together once and then handed to the packages that do the work."""
 
 import contextlib
+import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -10,6 +12,7 @@ from typing import Any
 from raytuner.command.builder import CommandBuilder, representatives
 from raytuner.command.output_guard import OutputGuard
 from raytuner.command.sources import Runnable, Sources, runnable
+from raytuner.command.upload_guard import UploadGuard
 from raytuner.core.axis_table import AXES
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, logger
@@ -21,7 +24,7 @@ from raytuner.frameworks.launcher import Ranks, stated_resources
 from raytuner.frameworks.registry import job_framework, known_launchers
 from raytuner.frameworks.training import Training
 from raytuner.job.schema import Job
-from raytuner.job.settings import JobFile, SpaceSettings
+from raytuner.job.settings import Isolation, JobFile, SpaceSettings
 from raytuner.job.splitting import (
     cluster_request,
     limits_of,
@@ -35,6 +38,7 @@ from raytuner.logs.averaging import Averaging
 from raytuner.logs.formats import LogFormat
 from raytuner.model.traits import TrainerTraits
 from raytuner.node.gpus import with_local_gpus
+from raytuner.node.orders import ObserverSettings, OrderWriter
 from raytuner.paddle.batch_probes import ProbeStrategy, batch_found, probe_space
 from raytuner.paddle.dp_estimation import ReplicaStrategy, conversion_of, projection, replica_space, target_nodes
 from raytuner.paddle.memory_tool import without_too_large
@@ -51,6 +55,9 @@ from raytuner.space.space import Space, build_space, require_candidates
 from raytuner.store.earlier_results import read_source
 from raytuner.store.folder import OutputFolder
 
+_OBSERVED_METRICS = {True: "samples_per_second", False: "step_time_s"}
+"""For a job that names none, by whether it maximizes."""
+_CONTAINER = re.compile(r"\b(?:(?:apptainer|singularity) +(?:-\S+ +)*(?:exec|run)|enroot +start|bwrap)\b")
 _AXES_LEFT_TO_THE_COMMAND = ("use_recompute", "offload", "sequence_parallel")
 _KEYS_LEFT_TO_THE_COMMAND = ("precision", "fp32_gradients", "optimizer", "fused_loss", "flash_attention")
 
@@ -58,19 +65,20 @@ _KEYS_LEFT_TO_THE_COMMAND = ("precision", "fp32_gradients", "optimizer", "fused_
 class JobParts:
     """Each part is made on first use. A job that changes, as when its GPUs are detected, gets parts of its own."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.file = require_job(job), JobFile(job.source)
+    def __init__(self, job: Job, is_launched: bool = False) -> None:
+        """`is_launched` if raytuner itself runs the trials, and so can observe them."""
+        self.job, self.file, self._is_launched = require_job(job), JobFile(job.source), is_launched
         self.framework = job_framework(job)
         self.limits = limits_of(job)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Rules hold closures, which cannot be pickled, and a Search can.
-        return JobParts, (self.job,)
+        return JobParts, (self.job, self._is_launched)
 
     def changed(self, model_cfg: dict[str, Any] | None = None, **keys: Any) -> "JobParts":
         keys["model_cfg"] = self.job.model_cfg.model_copy(update=model_cfg)
         is_same = all(getattr(self.job, key) == value for key, value in keys.items())
-        return self if is_same else JobParts(self.job.model_copy(update=keys))
+        return self if is_same else JobParts(self.job.model_copy(update=keys), self._is_launched)
 
     def with_gpus_detected(self) -> "JobParts":
         """Looks at this machine only if the job does not say how many GPUs it has."""
@@ -97,24 +105,54 @@ class JobParts:
             RunCmdEditor(settings, self.job),
         ]
         example = CommandBuilder(replace(settings, trial_args=()), editors).render(self._example)
-        return CommandBuilder(settings, [*editors, OutputGuard(settings, example)])
+        guards = [OutputGuard(settings, example, self.job.isolation in ("auto", "required")), UploadGuard(settings)]
+        return CommandBuilder(settings, [*editors, *guards])
+
+    @cached_property
+    def isolation(self) -> Isolation | None:
+        if self.job.isolation in (None, "none"):
+            return None
+        settings, cwd = self.command.settings, self.sources.cwd
+        for name in self.job.writable:
+            if cwd.resolve().is_relative_to((cwd / os.path.expanduser(name)).resolve()):  # noqa: PTH111
+                raise InputError(
+                    f"{self.file}: writable: {name} holds the working directory, so all of that would be unprotected; "
+                    "name the folders or files below it, or set `isolation: none`"
+                )
+        text = " ".join([*settings.words, (self.sources.script and self.sources.script.text) or ""])
+        caches = (self.framework or Framework()).cache_folders(self.call())
+        is_required = self.job.isolation == "required"
+        return Isolation(is_required, (*self.job.writable, *caches), bool(_CONTAINER.search(text)))
+
+    @property
+    def is_timed_by_observer(self) -> bool:
+        name, style = self.job.metric_cfg.name, self.framework and self.framework.log_style
+        is_unlogged = name is None or bool(style and style.is_observed and name == style.metric)
+        return self._is_launched and self.job.observe and is_unlogged and not self.job.metric_cfg.pattern
+
+    def order_writer(self, logical_gpus: bool, user_env: dict[str, str] | None) -> OrderWriter:
+        ends_trials = self.is_timed_by_observer and self.limits.stops_trials_early
+        observer = ObserverSettings(ends_trials) if self.job.observe else None
+        return OrderWriter(self.builder, self.log_format, logical_gpus, user_env, self.isolation, observer)
 
     @cached_property
     def log_format(self) -> LogFormat:
         job, keys = self.job, self.job.metric_cfg
+        is_running_average = False if self.is_timed_by_observer else keys.running_average
         return LogFormat(
-            keys.name or "",
+            keys.name or (_OBSERVED_METRICS[keys.maximize] if self.is_timed_by_observer else ""),
             keys.pattern,
             job.oom_patterns,
             job.builtin_oom_patterns,
             job.search_algo.conversion.step_time,
-            given_averaging=Averaging(keys.maximize, job.warmup_steps, keys.running_average),
+            given_averaging=Averaging(keys.maximize, job.warmup_steps, is_running_average),
+            is_observed=self.is_timed_by_observer,
         ).in_style(self.framework.log_style if self.framework else None)
 
     @cached_property
     def metric(self) -> Metric:
         keys, style = self.job.metric_cfg, self.log_format.style
-        name = keys.name or "metric"
+        name = self.log_format.metric or "metric"
         own_unit = style.unit if style and name.lower() == style.metric.lower() else None
         unit = own_unit or unit_from_name(name, keys.maximize)
         is_in_doubt = keys.per is None and may_count_micro_batches(name) and unit in (None, "steps/s", "s", "ms")

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from raytuner.build import JobParts
@@ -11,7 +11,10 @@ from raytuner.command.placeholders import passed_names
 from raytuner.core.errors import InputError, logger
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.training import Training
+from raytuner.job.settings import Isolation
 from raytuner.model.config_keys import model_shape
+from raytuner.node.isolation import NO_FENCE
+from raytuner.node.mirror import MOST_TOP_ENTRIES, can_be_mirrored
 
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "num_experts")
 
@@ -19,13 +22,34 @@ _SIZES = ("num_layers", "hidden_size", "num_attention_heads", "num_key_value_hea
 def check_launchable(parts: JobParts, needs_metric: bool = True) -> None:
     if not parts.job.command:
         raise InputError(f"{parts.file}: no command; add the key `command`, or end the line with -- COMMAND")
-    if needs_metric and not parts.job.metric_cfg.name:
+    style = parts.framework and parts.framework.log_style
+    is_unlogged = not parts.job.metric_cfg.name or (style and style.is_observed and style.metric == parts.metric.name)
+    if needs_metric and is_unlogged and not (parts.job.observe or parts.job.metric_cfg.pattern):
         raise InputError(
-            f"{parts.file}: metric_cfg.name is missing; give the label of the speed metric in your "
-            "trainer's log, and try it with `raytuner check-log`"
+            f"{parts.file}: with `observe: false`, the job needs metric_cfg.name; give the label of the speed metric "
+            "in your trainer's log, and try it with `raytuner check-log`"
         )
+    if needs_metric and parts.job.metric_cfg.pattern and not parts.job.metric_cfg.name:
+        raise InputError(f"{parts.file}: metric_cfg.name is missing; give the metric that the pattern finds a name")
     if parts.builder.obstacles:
         raise InputError(parts.builder.obstacles[0])
+
+
+def check_isolation(parts: JobParts, hosts_without_fence: Callable[[Isolation], list[str]]) -> None:
+    if (isolation := parts.isolation) is None:
+        return
+    if hosts := hosts_without_fence(isolation):
+        cause = (
+            "the command starts a container, and read-only mounts are not allowed"
+            if isolation.starts_containers
+            else NO_FENCE
+        )
+        problem = f"trials cannot be fenced on {', '.join(hosts[:5])}, as {cause}"
+        if isolation.is_required:
+            raise InputError(f"{parts.file}: isolation is required, but {problem}")
+        logger.warning(f"{problem}. They run in a mirror, but can still change large files and absolute paths")
+    if not can_be_mirrored(cwd := parts.builder.cwd):
+        logger.warning(f"{cwd} has over {MOST_TOP_ENTRIES:,} entries, too many to mirror, so trials cannot write there")
 
 
 def check_program_exists(builder: CommandBuilder) -> None:

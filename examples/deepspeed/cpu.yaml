@@ -5,6 +5,7 @@ framework: deepspeed
 command: deepspeed train.py --deepspeed_config ds_config.json --steps 100
 env: {DS_ACCELERATOR: cpu, LOCAL_SIZE: 2}  # its launcher takes LOCAL_SIZE for the number of CPU devices
 cwd: .
+isolation: auto
 gpus_per_node: 2
 model_cfg:
   num_layers: 2

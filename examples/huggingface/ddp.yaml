@@ -3,6 +3,7 @@
 framework: huggingface
 command: python train.py --output_dir output --max_steps 100 --use_cpu --ddp_backend gloo
 cwd: .
+isolation: auto
 gpus_per_node: 2
 model_cfg:
   num_layers: 2

@@ -7,6 +7,7 @@ command: >-
   --accelerator_config '{"use_configured_state": true}'
 env: {DS_ACCELERATOR: cpu}
 cwd: .
+isolation: auto
 gpus_per_node: 2
 model_cfg:
   num_layers: 2

@@ -1,6 +1,7 @@
 # Tunes the example trainer on two CPU processes:
 #   python -m raytuner.run examples/llama/cpu.yaml --cpu
 # The memory cap stands in for the size of a GPU: the largest layouts really fail to allocate.
+# The job names no metric and no step flag, as the observer times the steps and ends each trial.
 command: >-
   python train.py --layers 4 --hidden-size 192 --heads 8 --kv-heads 4 --intermediate-size 512
   --vocab-size 512 --seq-length 128 --steps 200 --memory-cap-mib 42
@@ -8,8 +9,8 @@ command: >-
   --sharding-degree {sharding_degree} --sharding-stage {sharding_stage}
   --micro-batch-size {micro_batch_size} --global-batch-size {global_batch_size}
   --recompute {use_recompute} --recompute-granularity {recompute_granularity}
-trial_args: --steps {trial_steps}
 cwd: .
+isolation: auto
 gpus_per_node: 2
 
 model_cfg:
@@ -22,7 +23,6 @@ model_cfg:
   seq_length: 128
   global_batch_size: 8
   precision: fp32
-metric_cfg: {name: tokens_per_second, OptimizationDirection: Maximize}
 
 dp_degree: auto
 mp_degree: auto

@@ -16,6 +16,7 @@ from raytuner.core.errors import InputError, RunError, counted
 from raytuner.estimate.hardware import hardware_of
 from raytuner.frameworks.registry import BUILT_IN, find_framework
 from raytuner.job.schema import Job
+from raytuner.job.settings import Isolation
 from raytuner.job.splitting import cluster_request
 from raytuner.node.inspection import Needs, NodeFindings, Problem, inspect_node
 from raytuner.preflight import check_launchable, scripts_of
@@ -40,7 +41,8 @@ def examine(job: Job, has_job: bool, options: Options) -> bool:
     parts = JobParts(job)
     console, limits = make_console(), replace(parts.limits, gpu_wait_s=_WAIT_FOR_GPUS_S)
     needs, problems = _needs_of(parts) if has_job else (Needs(), [])
-    needs = replace(needs, packages=_trainers_packages(parts))
+    isolation = needs.isolation if has_job else Isolation()
+    needs = replace(needs, packages=_trainers_packages(parts), isolation=isolation)
     with options.site(cluster_request(job), limits) as site:
         if site.is_cluster:
             site.connect()
@@ -52,7 +54,8 @@ def examine(job: Job, has_job: bool, options: Options) -> bool:
         for node in nodes:
             gpus = "; ".join(f"{count} x {name}" for name, count in Counter(node.gpus).items()) or "no GPU"
             versions = ", ".join(f"{name} {version}" for name, version in node.versions.items())
-            console.print(f"{node.host}: {gpus}; {versions}", soft_wrap=True)
+            fence = f"; isolation by {node.fence}" if node.fence else ""
+            console.print(f"{node.host}: {gpus}; {versions}{fence}", soft_wrap=True)
         problems += [Problem(f"{node.host}: {what}", fix) for node in nodes for what, fix in node.problems]
         problems += differences(nodes)
         # These are shown at once, as the all-reduce takes a while.
@@ -79,11 +82,12 @@ def _trainers_packages(parts: JobParts) -> tuple[str, ...]:
 def _needs_of(parts: JobParts) -> tuple[Needs, list[Problem]]:
     try:
         check_launchable(parts)
+        isolation = parts.isolation
     except InputError as error:
         return Needs(), [Problem(str(error), "correct the job; `raytuner plan` shows the commands that it gives")]
     builder, words = parts.builder, parts.command.settings.words
     program = "" if "{" in words[0] else words[0]
-    return Needs(program, parts.job.env.get("PATH"), str(builder.cwd), scripts_of(builder)), []
+    return Needs(program, parts.job.env.get("PATH"), str(builder.cwd), scripts_of(builder), isolation=isolation), []
 
 
 def differences(nodes: Sequence[NodeFindings]) -> Iterator[Problem]:

@@ -42,5 +42,6 @@ def stored_history(content: JournalContent, run: RunEntry) -> History:
             history.set_aside.append(measurement)
         else:
             history.add(measurement)
+    history.current_layout = run.current_layout
     history.use_metric(metric_by_evidence(history))
     return history

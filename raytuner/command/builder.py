@@ -24,7 +24,7 @@ class CommandEditor(ABC):
         self.obstacles: list[str] = []
         """A message for each thing that must be mended before a trial can run."""
         self.missing_files: list[str] = []
-        """The same for files that are not on this machine. They may be on the one where the job is to run."""
+        """The same for files and variables that are not on this machine. They may be where the job is to run."""
         self.passed_names: set[str] = set()
         """The values of a layout that it hands to the trainer."""
         self.cpu_env: dict[str, str] = {}
@@ -51,7 +51,7 @@ class CommandBuilder:
         self.settings = settings
         self.editors = editors
         self.cwd = settings.working_directory
-        self.is_per_node = settings.starts_own_ranks
+        self.is_per_node, self.has_pipe = settings.starts_own_ranks, settings.has_pipe
         problems = (message for editor in editors for message in (*editor.obstacles, *editor.missing_files))
         self.obstacles = [f"{settings.file}: {message}" for message in problems]
         """A plan shows these as warnings. They are errors for whatever launches the command."""

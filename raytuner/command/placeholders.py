@@ -16,6 +16,7 @@ from raytuner.core.errors import did_you_mean
 from raytuner.core.expressions import Evaluator, compile_expression, layout_variables
 
 BRACES = re.compile(r"(?<!\$)\{([^{}]{1,2000})\}")
+VARIABLE = re.compile(r"env\.([A-Za-z_]\w*)")
 _OPERATIONS = (ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call, ast.UnaryOp)
 # Spaces that do not separate words, and the dashes and quotes that a web page or a word processor puts in.
 _PASTED = re.compile("[\u00a0\u2000-\u200d\u202f\u2060\u3000\ufeff]|^[\u2010-\u2015\u2212]|(?:^|(?<==))[\u2018\u201c]")
@@ -52,14 +53,14 @@ def passed_names(settings: CommandSettings) -> set[str]:
 
 def is_placeholder(settings: CommandSettings, text: str) -> bool:
     """For the text between two braces."""
-    return text in {*layout_names(settings), *LATE_NAMES, "trial_steps"} or bool(_operands(settings, text))
+    is_name = text in {*layout_names(settings), *LATE_NAMES, "trial_steps"}
+    return is_name or bool(VARIABLE.fullmatch(text) or _operands(settings, text))
 
 
 def filled_command(settings: CommandSettings, candidate: Candidate, steps: int) -> Command:
     fill = _filler(settings, candidate, {})
-    return Command(
-        [*map(fill, settings.words)], {name: fill(text) for name, text in settings.env.items()}, {}, steps=steps
-    )
+    env = {**settings.inherited, **{name: fill(text) for name, text in settings.env.items()}}
+    return Command([*map(fill, settings.words)], env, {}, steps=steps)
 
 
 def filled_trial_args(settings: CommandSettings, candidate: Candidate, steps: int) -> list[str]:
@@ -86,6 +87,8 @@ def _filler(settings: CommandSettings, candidate: Candidate, extra: dict[str, An
     texts = {name: _as_text(value) for name, value in values.items()} | {name: late(name) for name in LATE_NAMES}
 
     def fill(match: re.Match[str]) -> str:
+        if VARIABLE.fullmatch(match[1]):
+            return late(match[1])
         if match[1] in texts or not _operands(settings, match[1]):
             return texts.get(match[1], match[0])
         result = compile_expression(match[1], _variables(settings, values), "placeholder")(candidate)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any
 
 LATE_NAMES = ("trial_dir", "master_addr", "master_port", "node_rank")
 
@@ -47,6 +48,16 @@ class Command:
     steps: int = 0
     """How many steps the trial is asked to run. 0 for the real training."""
     purpose: Purpose = Purpose.TRIAL
+    trial_env: dict[str, str] = field(default_factory=dict)
+    """Variables that hold in a trial, whatever the job or its launch script says."""
+    unset_env: tuple[str, ...] = ()
+    injected: dict[str, Any] = field(default_factory=dict)
+    """The `module` of raytuner/injected that is to run in the trainer's Python, with its settings."""
+
+    @property
+    def variable_values(self) -> dict[str, str]:
+        """For `resolve`: what each `{env.NAME}` stands for. Left out, the secret stays out of what is shown."""
+        return {f"env.{name}": value for name, value in self.env.items()}
 
     @property
     def is_final(self) -> bool:
@@ -56,12 +67,13 @@ class Command:
         """Replaces the markers by values. Those not given go back to `{name}`, for display."""
 
         def fill(text: str, spell: Callable[[object], str] = str) -> str:
-            return re.sub("\0(\\w+)\0", lambda match: spell(values.get(match[1], f"{{{match[1]}}}")), text)
+            return re.sub("\0([\\w.]+)\0", lambda match: spell(values.get(match[1], f"{{{match[1]}}}")), text)
 
         return replace(
             self,
             argv=[fill(word) for word in self.argv],
             env={name: fill(value) for name, value in self.env.items()},
+            trial_env={name: fill(value) for name, value in self.trial_env.items()},
             # In a file, a value stands between double quotes.
             files={name: fill(text, lambda value: json.dumps(str(value))[1:-1]) for name, text in self.files.items()},
         )

@@ -39,11 +39,23 @@ class LaunchScript:
     @property
     def ranks_per_node(self) -> int | None:
         """What it tells its launcher, if that is a number, or a variable that is only ever set to one."""
-        text = self.text or ""
-        counts = {*re.findall(r"""--nproc[-_]per[-_]node[= ]+["']?([^\s"')]+)""", text)}
-        if len(counts) == 1 and (variable := re.fullmatch(r"\$\{?(\w+)\}?", min(counts))):
-            counts = {*re.findall(rf"""\b{variable[1]}=["']?([^\s"';]*)""", text)}
+        words = re.findall(r"""--nproc[-_]per[-_]node[= ]+["']?([^\s"')]+)""", self.text or "")
+        counts = {*map(self.value_of, words)}
         return int(min(counts)) if len(counts) == 1 and min(counts).isdecimal() else None
+
+    def value_of(self, word: str) -> str:
+        """With each variable filled in that the script only ever sets to one plain text."""
+
+        def known(match: re.Match[str]) -> str:
+            values = {*re.findall(rf"""\b{match[1]}=["']?([^\s"';]*)""", self.text or "")}
+            return min(values) if len(values) == 1 and "$" not in min(values) else match[0]
+
+        return re.sub(r"\$\{?(\w+)\}?", known, word)
+
+    def has_after_arguments(self, flag: str) -> bool:
+        """Whether the flag follows "$@" in one command, where it wins over the same flag among the arguments."""
+        tails = re.findall(r"\$\{?[@*]((?:\\\n|[^\n;|])*)", self.text or "")
+        return any(LaunchScript(self.name, tail).has(flag) for tail in tails)
 
     def has(self, flag: str) -> bool:
         return flag_name(flag) in map(flag_name, self.flags)

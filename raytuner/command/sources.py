@@ -6,12 +6,13 @@ import shutil
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from raytuner.command.config_files import ConfigFile
 from raytuner.command.launchers import Parts, has_rank_starter, programs_of, split_command
-from raytuner.command.scripts import launch_script, text_of
+from raytuner.command.scripts import launch_script, shell_line, text_of
 from raytuner.command.wrappers import (
     CLUSTER_LAUNCHERS,
     PLACEMENT_VARIABLES,
@@ -45,6 +46,22 @@ class CommandSettings:
     is_length_set: bool
     trial_steps: int
     """How many steps a trial is asked to run, unless it is one of the long ones."""
+
+    @cached_property
+    def named_variables(self) -> list[str]:
+        """Those of the `{env.NAME}` placeholders."""
+        return re.findall(r"(?<!\$)\{env\.([A-Za-z_]\w*)\}", " ".join((*self.texts, *self.trial_args)))
+
+    @cached_property
+    def inherited(self) -> dict[str, str]:
+        """Their values in this shell. They are kept, as a trial may be rendered on a node that lacks them."""
+        return {name: os.environ[name] for name in self.named_variables if name in os.environ}
+
+    @property
+    def has_pipe(self) -> bool:
+        """Whether a shell sends the trainer's output through another program."""
+        script = launch_script(self.words, self.working_directory)
+        return bool(re.search(r"(?<!\|)\|(?!\|)", shell_line(self.words) or (script and script.text) or ""))
 
     @property
     def working_directory(self) -> Path:

@@ -39,7 +39,9 @@ class LauncherEditor(CommandEditor):
                 f"{flag} is left out, as raytuner places each trial; choose GPUs with `run --devices`"
             ] * (options.get(flag) != "all")
         self.obstacles = [*command.obstacles, *self._obstacles(settings)]
-        self.missing_files = self._sources.missing_files()
+        unset = [name for name in settings.named_variables if name not in {*settings.inherited, *settings.env}]
+        self.missing_files = [f"the command needs the variable {name}; export it" for name in unset]
+        self.missing_files += self._sources.missing_files()
 
     def edit(self, command: Command, candidate: Candidate) -> Command:
         if not self._places:

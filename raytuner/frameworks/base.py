@@ -14,6 +14,11 @@ from raytuner.logs.formats import LogStyle
 from raytuner.model.traits import TrainerTraits
 from raytuner.space.rules import Rule
 
+_CACHE_ARGUMENTS = (
+    *("cache_dir", "data_cache_path", "data_cache_dir", "dataset_cache_dir", "model_cache_dir", "hf_cache_dir"),
+    *("dataset_prepared_path", "tokenized_path"),
+)
+
 
 class Evidence(IntEnum):
     """How surely a command is a trainer's, weakest first."""
@@ -88,6 +93,11 @@ class Framework:
 
     def fake_peers(self, call: Invocation, layout: Candidate) -> None:
         """Makes the trial a rehearsal, for a trainer that has settings of its own to run one rank alone."""
+
+    def cache_folders(self, call: Invocation) -> Iterable[str]:
+        """Those that isolated trials have to share. This one gives the arguments that many trainers have for them."""
+        facts = filter(None, map(call.arguments.get, _CACHE_ARGUMENTS))
+        return [fact.value for fact in facts if isinstance(fact.value, str) and not {"$", "{"} & {*fact.value}]
 
     def cpu_environment(self, call: Invocation) -> Mapping[str, str]:
         """The variables without which this command, written for GPUs, would not train as one job under `--cpu`."""

@@ -18,6 +18,7 @@ from raytuner.frameworks.registry import known_launchers, named_adapters, recogn
 from raytuner.frameworks.training import Training
 from raytuner.init.first_space import offered_axes, settle_space
 from raytuner.init.job_draft import JobDraft
+from raytuner.init.job_secrets import without_secrets
 from raytuner.init.script_run import LearnedCommand, learn_command
 from raytuner.model.parameter_count import checked_shape
 from raytuner.node.gpus import with_local_gpus
@@ -67,8 +68,10 @@ def first_job(wishes: Wishes) -> JobDraft:
     if not (framework or passed_names(parts.command.settings)):
         draft.advice.append("No framework is known for this command, so give each axis a {placeholder} in it.")
     if not (parts.job.metric_cfg.name or "metric_cfg" in draft.trainer):
-        draft.trainer["metric_cfg"] = {"name": "tokens_per_second", "OptimizationDirection": "Maximize"}
-        draft.advice.append("Set metric_cfg to the speed metric in your trainer's log.")
+        draft.advice.append(
+            "Trials are timed inside PyTorch. For another trainer, set metric_cfg.name to its log's speed."
+        )
+    draft.trainer["isolation"] = "auto"
     _check(draft, wishes)
     settle_space(draft, training)
     return draft
@@ -78,14 +81,17 @@ def _with_command(wishes: Wishes) -> tuple[JobDraft, dict[str, Fact]]:
     if not wishes.runs_script:
         # A command that was put in quotes as a whole is one word.
         is_one_line = len(wishes.command) == 1 and not Path(wishes.command[0][:250]).exists()
-        return JobDraft({"command": wishes.command[0] if is_one_line else shlex.join(wishes.command) or None}), {}
+        line = wishes.command[0] if is_one_line else shlex.join(wishes.command)
+        return JobDraft({"command": without_secrets(line, {}) or None}), {}
     learned = learn_command(wishes.command, known_launchers(*named_adapters(wishes.framework)))
     _keep_passing_files(learned, wishes.out)
     for note in learned.notes:
         logger.warning("%s", note)
     trainer = {
-        "command": shlex.join(learned.words),
-        "env": learned.env,
+        "command": without_secrets(shlex.join(learned.words), learned.secret_env),
+        "env": {
+            name: without_secrets(text, learned.secret_env, is_command=False) for name, text in learned.env.items()
+        },
         "cwd": learned.cwd != Path.cwd() and str(learned.cwd),
     }
     return JobDraft({key: value for key, value in trainer.items() if value}), learned.resources
@@ -103,7 +109,9 @@ def _keep_passing_files(learned: LearnedCommand, job_file: Path) -> None:
 
     for name, text in passing.items():
         if text is None:
-            learned.notes.append(f"the script made {name} for this one launch; put a lasting path in the job's command")
+            learned.notes.append(
+                f"the script made {name} for one launch, and it is not kept; check that the training does not need it"
+            )
         else:
             replace_file(copies[name], repointed(text))
             learned.notes.append(

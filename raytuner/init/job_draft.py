@@ -16,6 +16,7 @@ from raytuner.job.schema import SHIPPED_SCHEMA
 from raytuner.logs.follower import printable
 
 _REMARKS = {
+    "isolation": "trials cannot change your files; list the folders that they may under `writable`",
     "enable_pp_prune": "pipelines of any depth",
     "uneven_pipeline": "also pipelines that do not divide the layers",
     "narrow_auto": "leaves out kinds of layout that seldom win; `raytuner plan` lists them",
@@ -50,10 +51,7 @@ class JobDraft:
 
 
 def job_text(job: JobDraft) -> str:
-    if job.framework:
-        remark = "# raytuner sets the framework's layout flags, and reads its speed from the log."
-    else:
-        remark = "# Each {axis} is filled in. Try the metric with `raytuner check-log LOG --metric NAME`."
+    remark = "# raytuner sets the framework's layout flags." if job.framework else "# Each {axis} is filled in."
     gpu_hint = "# gpu_name: H100  # lets `raytuner plan` say what fits; a run detects it"
     current = f"current_layout: {_flow(job.current_layout or {'micro_batch_size': 1})}"
     lines = [
@@ -109,7 +107,7 @@ def _entry(key: str, value: Any) -> list[str]:
         return ["env:", *(f"  {_flow(name)}: {_flow(text)}" for name, text in value.items())]
     if key == "command" and len(value) > 100 and value.isprintable():
         return ["command: >-", *(f"  {line}" for line in _wrapped(value))]
-    return [f"{key}: {_flow(value)}"]
+    return [f"{key}: {_flow(value)}" + f"  # {_REMARKS.get(key)}" * (key == "isolation")]
 
 
 def _wrapped(command: str) -> list[str]:

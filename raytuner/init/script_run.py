@@ -1,13 +1,13 @@
-"""Learns the training command inside a launch script, by running the script up to that command and no further."""
+"""Learns the training command inside a launch script, by running the script, isolated, up to that command."""
 
 import contextlib
 import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -25,6 +25,10 @@ from raytuner.core.errors import InputError, brief
 from raytuner.core.secrets import hide_secrets, secrets_in
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.launcher import Torchrun, slurm_resources
+from raytuner.job.settings import Isolation
+from raytuner.logs.trouble import REFUSED_WRITE
+from raytuner.logs.verdict import refused_path
+from raytuner.node.isolation import NO_FENCE, Confinement, available_fence, scratch_folder
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 
 _LIMIT_S = 120
@@ -67,6 +71,8 @@ class LearnedCommand:
     notes: list[str] = field(default_factory=list)
     passing_files: dict[str, str | None] = field(default_factory=dict)
     """What the script made for this one launch, by the command's spelling. None stands for a folder or a pipe."""
+    secret_env: dict[str, str] = field(default_factory=dict, repr=False)
+    """The variables that the script set, and that hold a secret."""
 
 
 def learn_command(words: list[str], launchers: Sequence[LauncherSyntax]) -> LearnedCommand:
@@ -77,33 +83,54 @@ def learn_command(words: list[str], launchers: Sequence[LauncherSyntax]) -> Lear
         raise InputError(f"--run-script needs a shell script that is on this machine, but got `{shlex.join(words)}`")
     if problem := line_end_problem(words, Path.cwd()):
         raise InputError(problem)
-    resources = slurm_resources(slurm_options)
-    with tempfile.TemporaryDirectory(prefix="raytuner-stand-ins-") as name:
-        _write_stand_ins(folder := Path(name), programs := {*programs_of(launchers), "uv"})
-        env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
-        env |= _slurm_variables(slurm_options, resources) if slurm_options.words else {}
-        learned = _Watcher(folder, launchers, programs, has_launcher(text, launchers)).run(words, env)
-        options = folder / "cluster-options"
-        if options.exists() and "--container" in options.read_text():
-            learned.notes.append("the script trains inside a container, which raytuner and Ray have to run in too")
-    learned.env = _set_by_script(learned, os.environ | env, name, launchers)
-    learned.resources = resources
+    _require_fence_or_consent(words)
+    scratch = scratch_folder()
+    try:
+        learned = _run_isolated(words, slurm_options, launchers, has_launcher(text, launchers), scratch)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    learned.resources = slurm_resources(slurm_options)
     if broken := next((text for text in (*learned.words, *learned.env.values()) if "\r" in text), None):
         raise InputError(
             f"the script's value {brief(hide_secrets(broken))} holds a carriage return, so a file that it "
             "reads or sources has Windows (CRLF) line ends; convert that file with dos2unix"
         )
-    learned.passing_files = {
-        name: content
-        for name, content in learned.passing_files.items()
-        if not (path := learned.cwd / name).exists() or _is_temporary(path)
-    }
     return learned
 
 
-def _is_temporary(path: Path) -> bool:
-    folders = (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")
-    return any(map(path.is_relative_to, folders)) and not path.is_relative_to(Path.cwd())
+def _require_fence_or_consent(words: list[str]) -> None:
+    if available_fence():
+        return
+    problem = f"`{hide_secrets(shlex.join(words))}` cannot be kept off your files while it runs, as {NO_FENCE}"
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InputError(f"{problem}. Run this in a terminal to be asked, or give init the training command itself")
+    with contextlib.suppress(EOFError):
+        if input(f"{problem}. Run it up to its training command all the same? [y/N] ").strip().lower() in ("y", "yes"):
+            return
+    raise InputError("the script was not run; give init the training command itself")
+
+
+def _run_isolated(
+    words: list[str], slurm_options: Flags, launchers: Sequence[LauncherSyntax], expects_launcher: bool, scratch: Path
+) -> LearnedCommand:
+    confinement, script = Confinement(Isolation(), Path.cwd(), {}, scratch), launch_script(words, Path.cwd())
+    confinement.use_mirror(scratch / "mirror", [*words, (script and script.text) or ""])
+    (folder := scratch / "stand-ins").mkdir()
+    _write_stand_ins(folder, programs := {*programs_of(launchers), "uv"})
+    env = os.environ | confinement.env | {"PATH": f"{folder}:{os.environ['PATH']}"}
+    env |= (
+        _slurm_variables(slurm_options, slurm_resources(slurm_options), confinement.cwd) if slurm_options.words else {}
+    )
+    watcher = _Watcher(folder, launchers, programs, expects_launcher, confinement)
+    learned = watcher.run([*map(confinement.in_mirror, words)], env)
+    options = folder / "cluster-options"
+    if options.exists() and "--container" in options.read_text():
+        learned.notes.append("the script trains inside a container, which raytuner and Ray have to run in too")
+    real = confinement.outside_mirror
+    learned.env = {name: real(value) for name, value in _set_by_script(learned, env, str(folder), launchers).items()}
+    learned.words, learned.cwd = [*map(real, learned.words)], Path(real(str(learned.cwd)) or "/")
+    learned.passing_files = {real(name): text and real(text) for name, text in learned.passing_files.items()}
+    return learned
 
 
 def _as_local_command(words: list[str]) -> tuple[list[str], Flags]:
@@ -124,7 +151,7 @@ def _as_local_command(words: list[str]) -> tuple[list[str], Flags]:
     return [*in_front, *rest], Flags([*directives, *options])
 
 
-def _slurm_variables(options: Flags, resources: dict[str, Fact]) -> dict[str, str]:
+def _slurm_variables(options: Flags, resources: dict[str, Fact], cwd: Path) -> dict[str, str]:
     nodes = resources["nodes"].value if "nodes" in resources else 1
     variables = dict.fromkeys(("NNODES", "JOB_NUM_NODES"), nodes) | dict.fromkeys(("JOB_ID", "JOBID"), 1)
     variables |= dict.fromkeys(("PROCID", "NODEID", "LOCALID"), 0) | dict.fromkeys(
@@ -132,7 +159,7 @@ def _slurm_variables(options: Flags, resources: dict[str, Fact]) -> dict[str, st
     )
     per_node = options.get("--ntasks-per-node") or "1"
     job_name = options.get("--job-name", "-J") or "job"
-    variables |= {"NTASKS_PER_NODE": per_node, "SUBMIT_DIR": Path.cwd(), "JOB_NAME": job_name}
+    variables |= {"NTASKS_PER_NODE": per_node, "SUBMIT_DIR": cwd, "JOB_NAME": job_name}
     variables["NTASKS"] = options.get("--ntasks", "-n") or nodes * int(per_node if per_node.isdecimal() else 1)
     variables["CPUS_PER_TASK"] = options.get("--cpus-per-task", "-c") or 1
     if gpus := resources["gpus_per_node"].value if "gpus_per_node" in resources else options.get("--gpus-per-task"):
@@ -147,7 +174,8 @@ def _set_by_script(
     changed = {name: value for name, value in changed.items() if not _OF_THE_SHELL.fullmatch(name)}
     if "PATH" in changed:
         changed["PATH"] = changed["PATH"].replace(f"{stand_ins}:", "")
-    for name in [name for name, value in changed.items() if secrets_in((), {name: value})]:
+    learned.secret_env = {name: value for name, value in changed.items() if secrets_in((), {name: value})}
+    for name in learned.secret_env:
         del changed[name]
         learned.notes.append(f"{name} is a secret, so it is not in the job file; export it before you run the job")
     # These count the GPUs for some launchers, so they stay where a pasted command would have them.
@@ -162,16 +190,20 @@ class _Watcher:
     """Looks at the script's processes. That also finds a launcher that it calls by a path, past the stand-ins."""
 
     def __init__(
-        self, stand_ins: Path, launchers: Sequence[LauncherSyntax], programs: set[str], expects_launcher: bool
+        self,
+        stand_ins: Path,
+        launchers: Sequence[LauncherSyntax],
+        programs: set[str],
+        expects_launcher: bool,
+        confinement: Confinement,
     ) -> None:
         self._launchers, self._programs = launchers, programs
         self._stand_ins, self._expects_launcher = stand_ins, expects_launcher
         self._skipped: dict[int, str] = {}
-        # A file's time is on the file system's coarser clock, so another file gives the time to compare it with.
-        self._started_ns = stand_ins.stat().st_ctime_ns
+        self._confinement = confinement
 
     def run(self, words: list[str], env: dict[str, str]) -> LearnedCommand:
-        tree = ProcessTree([ProcessSpec(words, env, str(Path.cwd()))])
+        tree = ProcessTree([ProcessSpec(words, env, str(self._confinement.cwd))], fence=self._confinement.fence)
         deadline, output, (output_fd,) = time.monotonic() + _LIMIT_S, b"", tree.output_fds
         try:
             while not tree.guardian_gone and time.monotonic() < deadline:
@@ -186,16 +218,31 @@ class _Watcher:
                     with contextlib.suppress(psutil.Error):
                         if learned := self._look_at(process):
                             learned.notes += [f"the script's `{line}` was not run" for line in self._skipped.values()]
+                            learned.notes += self._refusals(
+                                output + (os.read(output_fd, 1 << 16) if is_readable(output_fd, 0) else b"")
+                            )
                             return learned
         finally:
             tree.kill()
             os.close(output_fd)
         ending = f"ended with code {tree.exit_codes[0]}" if tree.exit_codes else f"ran for {_LIMIT_S} s"
         last_lines = hide_secrets("\n".join(output.decode(errors="replace").strip().splitlines()[-5:]))
-        raise InputError(
+        problem = (
             f"`{shlex.join(words)}` {ending} without starting a training"
             + f". Its last lines:\n{last_lines}" * bool(last_lines)
         )
+        if self._refusals(output):
+            problem += "\nThe script may write only below its working directory here, and those writes are not kept."
+        raise InputError(self._confinement.outside_mirror(problem))
+
+    def _refusals(self, output: bytes) -> list[str]:
+        lines = self._confinement.outside_mirror(output.decode(errors="replace")).splitlines()
+        paths = dict.fromkeys(refused_path(line) for line in lines if REFUSED_WRITE.search(line))
+        return [
+            f"the script was not allowed to change {path}; see to that yourself if the training needs it"
+            for path in paths
+            if path
+        ]
 
     def _look_at(self, process: psutil.Process) -> LearnedCommand | None:
         words = process.cmdline()
@@ -236,8 +283,11 @@ class _Watcher:
                         texts += [content] if content else []
 
     def _is_new(self, path: Path) -> bool:
-        is_ours = any(folder.is_relative_to(path) for folder in (self._stand_ins, Path.cwd()))
-        return not is_ours and path.stat().st_ctime_ns >= self._started_ns
+        """Whether it is there only for this run of the script: in its temporary folder, or made in its mirror."""
+        path, confinement = path.resolve(strict=True), self._confinement
+        made = [confinement.cwd / name for name in confinement.mirror.changes()] if confinement.mirror else []
+        temp = Path(confinement.env["TMPDIR"])
+        return path != temp and any(map(path.is_relative_to, [temp, *made]))
 
     def _is_training(self, name: str, words: list[str]) -> bool:
         parts = split_command(words, self._launchers)
@@ -257,6 +307,9 @@ def _write_stand_ins(folder: Path, programs: set[str]) -> None:
         scripts[name] = _START_HERE.format(
             python=python, name=name, folder=f'"{folder}"', programs=json.dumps([*programs])
         )
+    # The fence refuses these outside the mirror, which must not end a script that has `set -e`.
+    helpers = {name: shutil.which(name) for name in ("mkdir", "rm", "touch", "cp", "ln", "mv", "tee")}
+    scripts |= {name: f'{shlex.quote(path)} "$@" || true\n' for name, path in helpers.items() if path}
     scripts |= {"scontrol": _SCONTROL, "scancel": "", "squeue": ""}
     for name, text in scripts.items():
         (folder / name).write_text(f"#!/bin/sh\n{text}")

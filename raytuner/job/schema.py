@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, create_model, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from raytuner.core import field_types as f
@@ -16,10 +16,12 @@ from raytuner.core.axis import Selector
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
 from raytuner.core.errors import brief
 from raytuner.core.field_types import Section
+from raytuner.core.values import parse_bool
 from raytuner.model.keys import ModelKeys
 from raytuner.results.metric import is_rate_name
 
 STRATEGIES = ("optuna", "grid", "random", "rule_based", "gbs", "dp_estimation", "customize")
+_Isolation = Literal["auto", "required", "none"]
 _RunMode = Literal["tuner_only", "run_only", "tuner_and_run"]
 
 # Placeholders and result columns, which a custom axis would shadow.
@@ -41,6 +43,20 @@ def _direction(value: Any) -> str:
         if word in (direction.lower(), direction.lower()[:3]):
             return direction
     raise ValueError(f"expected Maximize or Minimize, got {brief(value)}")
+
+
+def _isolation(value: Any) -> str:
+    word = {True: "auto", False: "none"}[value] if isinstance(value, bool) else str(value).strip().lower()
+    if word not in get_args(_Isolation):
+        raise ValueError(f"expected auto, required or none, got {brief(value)}")
+    return word
+
+
+def _auto_or_bool(value: Any) -> bool:
+    try:
+        return str(value).strip().lower() == "auto" or parse_bool(value)
+    except ValueError:
+        raise ValueError(f"expected auto or false, got {brief(value)}") from None
 
 
 class MetricKeys(Section):
@@ -142,6 +158,12 @@ class Job(_AxisKeys):
     """Where the command runs. Default: the working directory."""
     trial_args: f.CommandLine | None = None
     """Arguments that are added to the command in trials, but not in the real training."""
+    isolation: Annotated[_Isolation, BeforeValidator(_isolation)] | None = None
+    """auto: trials cannot change your files, where the kernel allows. required: or else refuse. Default: none."""
+    writable: f.Words = ()
+    """Folders that isolated trials may really change, such as a data cache."""
+    observe: Annotated[bool, BeforeValidator(_auto_or_bool), WithJsonSchema({"enum": ["auto", True, False]})] = True
+    """auto: watch the optimizer steps inside a PyTorch trainer, so that the job needs no metric_cfg."""
     run_cmd: dict[str, Any] = {}
     """Paddle's way to pass axes: appended flags, and keys of JSON or YAML files."""
     model_cfg: ModelKeys

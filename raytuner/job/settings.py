@@ -130,6 +130,14 @@ class SpaceSettings:
 
 
 @dataclass(frozen=True)
+class Isolation:
+    is_required: bool = False
+    writable: tuple[str, ...] = ()
+    """The job's, and the caches that its command names. They are relative to the command's working directory."""
+    starts_containers: bool = False
+
+
+@dataclass(frozen=True)
 class StrategySettings:
     name: str
     sampler: Any

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from raytuner.logs.series import Series
-from raytuner.logs.settling import has_slope, pauses_in, start_of_last_level
+from raytuner.logs.settling import has_slope, pauses_in, start_of_last_level, without_smoothed_tails
 
 USUAL_WARMUP_STEPS = 9
 _READINGS_TO_RULE_OUT_RECURRENCE = 25
@@ -48,6 +48,8 @@ def summarise(series: Series, averaging: Averaging) -> Summary | None:
     is_cumulative = averaging.is_running_average
     if min(times) > 0 and (is_running_average(times, steps) if is_cumulative is None else is_cumulative):
         times = per_step_times(times, steps)
+    elif min(times) > 0:
+        times = without_smoothed_tails(times)
     settled = times[_warmup_readings(series, averaging.warmup_steps) :]
     if len(settled) < 3 or min(settled) <= 0:
         # The warm-up is then all there is to judge the noise by. Its second half is the nearest to settled.

@@ -2,10 +2,12 @@
 
 import codecs
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from raytuner.core.secrets import hide_secrets
 from raytuner.logs import trouble
+from raytuner.logs.completion import ProgressWatch
 from raytuner.logs.formats import LogFormat, LogStyle
 from raytuner.logs.logged_values import ValueReader, parse_logged_number, speed_labels
 from raytuner.logs.series import Recorder, Series
@@ -14,11 +16,6 @@ from raytuner.logs.trouble import Sign
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\n]{0,200}\x07)?")
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
-_CLOSING_MESSAGE = re.compile(
-    r"^\W*(?:all )?(?:done|finished)\W*$|(?:training|run) (?:is |has )?(?:done|finished|completed?|ended)\b"
-    r"|(?:finished|completed|done|end of) training|exiting program at|train_loss|max_(?:steps|epochs)=\d+` reached",
-    re.IGNORECASE | re.MULTILINE,
-)
 _LONGEST_LINE_CHARS = 16_384
 _LONGEST_CAUSE_CHARS = 500
 _CHARS_KEPT, _MOST_LABELS = 8000, 4
@@ -43,16 +40,26 @@ class Findings:
     last_line: str
     health: Health
     says_it_finished: bool
-    """The last step was reached, or a closing message has come since the latest logged value."""
+    """The log shows that all that is left for the trainer to do is to exit."""
     peak_memory_mib: float | None = None
     """The most that the trainer reported."""
     speed_labels: tuple[str, ...] = ()
     """While the metric has not appeared, the labels near the log's end that sound like a speed."""
+    progress: int = 0
+    """The logged values so far, or the observer's steps where those give the metric."""
+    refused_write: str | None = None
+    """The latest line about a write that the fence may have refused."""
 
 
 class LogFollower:
-    def __init__(self, log_format: LogFormat, encoding: str = "utf-8", ranks: int = 1) -> None:
-        self._format = log_format
+    def __init__(
+        self, log_format: LogFormat, encoding: str = "utf-8", ranks: int = 1, shown_path: Callable[[str], str] = str
+    ) -> None:
+        """`shown_path` rewrites the paths in a line that is quoted."""
+        self._format, self._shown_path = log_format, shown_path
+        self._observed_steps = 0
+        self._refused_write: str | None = None
+        self._follows_last_error = False
         self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
         self._style = log_format.style or LogStyle(log_format.metric)
         self._metric = Recorder(log_format.metric_reader(), self._style.step_pattern, ranks)
@@ -66,7 +73,7 @@ class LogFollower:
         self._has_fresh_traceback = False
         self._last_line = ""
         self._health = HealthWatch()
-        self._has_closing_message = False
+        self._progress_watch = ProgressWatch()
         self._is_pinning = False
         self._latest_text = ""
 
@@ -77,6 +84,14 @@ class LogFollower:
     @property
     def has_readings(self) -> bool:
         return self._metric.count > 0
+
+    @property
+    def _progress(self) -> int:
+        return self._observed_steps if self._format.is_observed else self._metric.count
+
+    def note_observed_steps(self, steps: int) -> None:
+        self._observed_steps, self._has_fresh_traceback = steps, False
+        self._progress_watch.note_step()
 
     def feed(self, data: bytes) -> None:
         # Zeros carry no text. A network file system can leave runs of them in a log.
@@ -113,9 +128,11 @@ class LogFollower:
             self._has_fresh_traceback,
             self._last_line and self._shown(self._last_line),
             replace(health, not_finite_line=nan_line, dropped_batch_line=drop_line),
-            self._has_closing_message or metric.has_reached_total,
+            self._progress_watch.says_it_finished(metric.has_reached_total),
             self._peak_memory_mib or None,
             () if metric.count else speed_labels(self._latest_text)[:_MOST_LABELS],
+            self._progress,
+            self._refused_write,
         )
 
     def _scan(self, text: str) -> None:
@@ -133,11 +150,17 @@ class LogFollower:
         needles = tuple(needle for needle in trouble.NEEDLES if needle in lowered)
         recorders = [recorder for recorder in self._recorders if recorder.may_read(text)]
         watches_health = self._health.needs_to_see(lowered)
-        if not (needles or recorders or self._oom_patterns or watches_health or self._has_fresh_traceback):
-            self._has_closing_message |= bool(self._metric.count and _CLOSING_MESSAGE.search(text[-2000:]))
+        if not (
+            needles
+            or recorders
+            or self._oom_patterns
+            or watches_health
+            or self._has_fresh_traceback
+            or self._follows_last_error
+        ):
+            self._progress_watch.look_at(text)
             return
-        lines, after_reading = text.split("\n"), 0
-        for number, line in enumerate(lines, start=1):
+        for line in text.split("\n"):
             if watches_health:
                 self._health.look_at(line)
             is_real_step = self._health.next_reading_is_real
@@ -147,13 +170,16 @@ class LogFollower:
                     self._health.note_reading()
                     self._has_fresh_traceback = False
                     if recorder.count > count:
-                        self._has_closing_message, after_reading = False, number
+                        self._progress_watch.note_step()
+            self._progress_watch.look_at(line)
+            if self._follows_last_error and line.strip():
+                self._clues[Sign.NCCL_LAST_ERROR] = Clue(Sign.NCCL_LAST_ERROR, self._shown(line), self._progress)
+            if line.strip():
+                self._follows_last_error = line.rstrip().endswith("Last error:")
             if needles or self._oom_patterns:
                 self._note_trouble(line, needles)
             if self._has_fresh_traceback and line.strip():
                 self._note_traceback_line(line)
-        rest = "\n".join(lines[after_reading:])
-        self._has_closing_message |= bool(self._metric.count and _CLOSING_MESSAGE.search(rest[-2000:]))
 
     def _note_traceback_line(self, line: str) -> None:
         """Only the innermost frame of a traceback says whether host memory was being pinned."""
@@ -162,7 +188,7 @@ class LogFollower:
         self._is_pinning |= bool(trouble.PINS_HOST_MEMORY.search(line))
 
     def _shown(self, line: str) -> str:
-        return printable(hide_secrets(line[:_LONGEST_LINE_CHARS], self._format.secrets))
+        return printable(hide_secrets(self._shown_path(line[:_LONGEST_LINE_CHARS]), self._format.secrets))
 
     def _note_trouble(self, line: str, needles: tuple[str, ...]) -> None:
         lowered = line.lower()
@@ -175,6 +201,8 @@ class LogFollower:
                 sign = Sign.ERROR_TEXT
             if sign is Sign.GPU_OOM and self._is_pinning and self._has_fresh_traceback:
                 sign = Sign.HOST_OOM
+            if self._format.is_fenced and trouble.REFUSED_WRITE.search(line):
+                self._refused_write = self._shown(line)
             self._launcher_failed |= bool(trouble.LAUNCHER_FAILURE.search(line))
             self._has_fresh_traceback |= "traceback (most recent call last)" in lowered
         else:
@@ -185,11 +213,11 @@ class LogFollower:
         # Of a peer's or a launcher's words, those about a lost connection say the most.
         has_lost_peer = trouble.LOST_PEER.search
         says_more = sign is Sign.ECHO and earlier and has_lost_peer(line) and not has_lost_peer(earlier.line)
-        if earlier is None or earlier.readings_before != self._metric.count or says_more:
-            self._clues[sign] = Clue(sign, self._shown(line), self._metric.count)
+        if earlier is None or earlier.readings_before != self._progress or says_more:
+            self._clues[sign] = Clue(sign, self._shown(line), self._progress)
         elif earlier.line.endswith(":") and self._shown(line) != earlier.line:
             # Paddle puts an error's name on one line and its message on the next.
-            self._clues[sign] = Clue(sign, self._shown(f"{earlier.line} {line}"), self._metric.count)
+            self._clues[sign] = Clue(sign, self._shown(f"{earlier.line} {line}"), self._progress)
 
 
 def printable(line: str) -> str:

@@ -25,6 +25,8 @@ class LogStyle:
     memory_unit_mib: float = 1
     unit: str | None = None
     """Such as `tokens/s/gpu`, `samples/s` or `ms`, where the metric's name does not tell."""
+    is_observed: bool = False
+    """The trainer prints no speed. The metric is then the samples per second, as the observer times them."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class LogFormat:
     """Values to hide wherever a line of the log is quoted."""
     is_live: bool = False
     """Each line is read as soon as it is printed, so the time of its arrival means something."""
+    is_observed: bool = False
+    """The metric is not in the log, but comes from the observer's step times."""
+    is_fenced: bool = False
+    """The kernel refuses the command's writes outside its own folders."""
 
     @property
     def averaging(self) -> Averaging:

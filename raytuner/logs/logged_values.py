@@ -158,13 +158,25 @@ class RateReader:
     def __init__(
         self, count_label: str, seconds_label: str, counts_lines: bool = False, has_clock: bool = False
     ) -> None:
-        self.needles: tuple[str, ...] | None = (count_label,)
+        self.needles: tuple[str, ...] | None = (count_label, "%|")
         self._may_use_clock, self._uses_clock = has_clock, False
         self._count, self._seconds = ValueReader(count_label), ValueReader(seconds_label)
         self.is_bar_rate = False
         self.time_unit: str | None = None
         self._counts_lines = counts_lines
-        self._earlier: deque[tuple[float, float]] = deque(maxlen=_POINTS_KEPT)
+        self._earlier: deque[tuple[float, float, int]] = deque(maxlen=_POINTS_KEPT)
+        """The count, the seconds and the step of each line."""
+        self._lines_spanned = 1
+        """It never shrinks, as spans that end at the first slow step would count that step several times."""
+        self._bar_total: str | None = None
+        self._bar_step = 0
+
+    def note_bar(self, done: str, total: str) -> None:
+        """A line may come only every few steps, which the training's progress bar then numbers."""
+        # The training's bar is the last one to be drawn before the first line. Later ones are those of evaluations.
+        self._bar_total = self._bar_total if self._earlier else total
+        if total == self._bar_total and done.isdecimal():
+            self._bar_step = int(done)
 
     def read(self, line: str) -> float | None:
         count, seconds = self._count.read(line), self._seconds.read(line)
@@ -174,20 +186,24 @@ class RateReader:
             seconds = time.monotonic()
         if count is None or not seconds or seconds < 0:
             return None
+        step = max(self._bar_step, self._earlier[-1][2] + 1 if self._earlier else 0)
         if self._earlier and count == self._earlier[-1][0]:
-            # The closing summary, or the same step from another process.
-            return None
+            # This is the closing summary, or the same step from another process, unless the step read no new tokens.
+            has_moved = not self._uses_clock and seconds > self._earlier[-1][1] and "learning_rate" in line
+            if not (self._counts_lines and has_moved):
+                return None
         if self._earlier and (count < self._earlier[-1][0] or seconds < self._earlier[-1][1]):
             self._earlier.clear()
         # The seconds may have only four digits. Over a hundred units of the last one, that costs at most 1%.
         enough_s = _SHORTEST_CLOCKED_S if self._uses_clock else 10 ** (math.floor(math.log10(seconds)) - 1)
         rate = None
-        for lines, (count_then, seconds_then) in enumerate(reversed(self._earlier), start=1):
+        for lines, (count_then, seconds_then, step_then) in enumerate(reversed(self._earlier), 1):
             if (span_s := seconds - seconds_then) > 0:
-                rate = (lines if self._counts_lines else count - count_then) / span_s
-            if span_s >= enough_s:
+                rate = (step - step_then if self._counts_lines else count - count_then) / span_s
+            if span_s >= enough_s and lines >= self._lines_spanned:
+                self._lines_spanned = lines
                 break
-        self._earlier.append((count, seconds))
+        self._earlier.append((count, seconds, step))
         return rate
 
 

@@ -95,6 +95,8 @@ class Recorder:
     def read(self, line: str, is_real_step: bool = True) -> bool:
         """Returns whether the line held a logged value of the training. It is kept only if `is_real_step`."""
         # Neither a speed nor a time of exactly 0 is a measurement.
+        if isinstance(self.reader, RateReader) and "%|" in line and (drawn := _BAR.search(line)):
+            self.reader.note_bar(drawn["done"], drawn["total"])
         if not (self.may_read(line) and (value := self.reader.read(line))):
             return False
         bar = _BAR.search(line) if self.reader.is_bar_rate else None
@@ -117,7 +119,7 @@ class Recorder:
             track.elapsed_s = max(track.elapsed_s, seconds)
         if track.elapsed_s >= self._track.elapsed_s:
             self._track = track
-            self._has_reached_total |= label is not None and label == total
+            self._has_reached_total = label is not None and label == total
         if is_real_step:
             for reading in [(value, step)] if bar else self._unless_a_summary(line, value, step):
                 track.add(*reading)

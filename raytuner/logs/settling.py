@@ -12,6 +12,7 @@ _SHIFT_SIGMAS, _SLOPE_SIGMAS = 5.0, 4.0
 _SHORTEST_LEVEL = 3
 _LONGEST_PAUSE_READINGS = 2
 _NEIGHBOURS = 5
+_DECAY_TOLERANCE = 0.03
 
 
 def pauses_in(times: Sequence[float]) -> tuple[set[int], set[int]]:
@@ -36,6 +37,27 @@ def pauses_in(times: Sequence[float]) -> tuple[set[int], set[int]]:
         if any(abs(other - index) > 1 and size / 3 < excess[other] < size * 3 for other in excess)
     }
     return excess.keys() - recurring, recurring
+
+
+def without_smoothed_tails(times: Sequence[float]) -> list[float]:
+    """A moving average, such as tqdm's, spreads a pause over the later values. This gives it back to its own step."""
+    times = [*times]
+    for index in range(_SHORTEST_LEVEL, len(times) - 2):
+        if times[index] < 1.5 * times[index - 1]:
+            continue
+        level = statistics.median(times[max(index - _NEIGHBOURS, 0) : index])
+        first, second, third = (time - level for time in times[index : index + 3])
+        decay = second / first if min(first, second) > 0 else 0
+        # A real slow stretch does not fall by one and the same factor from step to step.
+        if 0.4 < decay < 0.97 and abs(third / second - decay) < _DECAY_TOLERANCE:
+            excess = [time - level for time in times]
+            times[index] = level + first / (1 - decay)
+            for later in range(index + 1, len(times)):
+                # The printed digits leave an error in the decay, which only the remaining tail should carry.
+                tail = min(first * decay ** (later - index), max(excess[later], 0))
+                is_in_tail = tail > _SMALLEST_CHANGE * level and excess[later] < 1.2 * first * decay ** (later - index)
+                times[later] = level if is_in_tail else times[later] - tail
+    return times
 
 
 def start_of_last_level(times: Sequence[float]) -> int:

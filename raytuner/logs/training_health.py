@@ -1,12 +1,12 @@
 """Whether the steps in a log really train. They may be skipped, have a NaN loss, or drop their batches."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raytuner.logs.series import STEP
 
 # Apart, and each with a plain word first, these are searched many times faster than as one pattern.
-_NEEDLES = [re.compile(pattern) for pattern in (r"nan\b", r"inf\b", "skip", "dropp")]
+_NEEDLES = [re.compile(pattern) for pattern in (r"nan\b", r"inf\b", "skip", "dropp", "out of memory")]
 _SIGNS_OF_A_LASTING_PROBLEM = 3
 _NAN_LOSSES_TO_GIVE_UP, _NAN_NORMS_TO_GIVE_UP = 10, 30
 """Under fp16 the gradients overflow until the loss scale has come down, which can take 17 steps and more."""
@@ -15,7 +15,8 @@ _AFTER_LABEL = r"""(?: ?\([^()]{0,20}\))?\\?["']?\s{0,20}[:=|]?\s{0,20}\\?["']?(
 _NUMBER = _AFTER_LABEL + r"""(?P<value>[-+]?(?:nan|inf)\b|[-+.]?\d)"""
 _NOT_OF_A_STEP = r"(?<![\w-])(?<!val )(?<!eval )(?<!test )(?<!best )(?<!val/)(?<!eval/)(?<!validation )(?<!max )"
 _MAIN_LOSS = (
-    r"(?:(?:train(?:ing)?|lm|total|reduced_train|global_avg|ce|cross_?entropy)_?)?loss(?:_step|/train(?:/total)?)?"
+    r"(?:(?:train(?:ing)?|lm|total|reduced_train|global_avg|av[gr]|mean|ce|cross_?entropy)_?)?"
+    r"loss(?:_step|/train(?:/total)?)?"
 )
 _LOSS = re.compile(_NOT_OF_A_STEP + _MAIN_LOSS + _NUMBER, re.IGNORECASE)
 _NORM = re.compile(_NOT_OF_A_STEP + r"(?:g|grad(?:ient)?[ _-]?)norm" + _NUMBER, re.IGNORECASE)
@@ -37,6 +38,14 @@ class Health:
     dropped_batch_line: str | None = None
     is_hopeless: bool = False
     """The loss or the gradient norm has not been finite for so long that the trial may be ended."""
+
+
+def not_finite_health(losses: int, norms: int, line: str) -> Health:
+    """After so many steps in a row whose loss, or whose gradient norm, was not finite."""
+    return Health(
+        not_finite_line=line if max(losses, norms) >= _SIGNS_OF_A_LASTING_PROBLEM else None,
+        is_hopeless=losses >= _NAN_LOSSES_TO_GIVE_UP or norms >= _NAN_NORMS_TO_GIVE_UP,
+    )
 
 
 class _Streak:
@@ -67,17 +76,22 @@ class HealthWatch:
         self._readings = 0
         self._drops: list[int] = []
         """For the latest dropped batches, how many logged values had come before each."""
-        self._drop_line = ""
+        self._drop_line = self._memory_line = ""
 
     def needs_to_see(self, lowered_text: str) -> bool:
         """A healthy stretch of a log needs no closer look."""
-        is_alert = bool(self._loss.length or self._norm.length or self._skips_next_reading)
+        is_alert = bool(self._loss.length or self._norm.length or self._skips_next_reading or self._memory_line)
         return is_alert or any(needle.search(lowered_text) for needle in _NEEDLES)
 
     def look_at(self, line: str) -> None:
+        if not line.strip():
+            return
         is_not_finite = [streak.is_broken_in(line) for streak in (self._loss, self._norm)]
-        if _BATCH_DROPPED.search(line) and _OUT_OF_MEMORY.search(line):
-            self._drops, self._drop_line = [*self._drops[-_SIGNS_OF_A_LASTING_PROBLEM:], self._readings], line
+        # The notice that a batch is dropped may have a line of its own, right after the reason.
+        reason, self._memory_line = self._memory_line, line if _OUT_OF_MEMORY.search(line) else ""
+        if _BATCH_DROPPED.search(line) and (reason or self._memory_line):
+            self._drops = [*self._drops[-_SIGNS_OF_A_LASTING_PROBLEM:], self._readings]
+            self._drop_line, self._memory_line = self._memory_line or reason, ""
         elif count := _SKIPPED_COUNT.search(line):
             # Megatron counts the skipped steps since its last line. Others print a total, which then stands still.
             earlier, self._skipped_in_log = self._skipped_in_log, int(count[1])
@@ -97,13 +111,12 @@ class HealthWatch:
         self._skips_next_reading = False
 
     def health(self) -> Health:
-        lasting = [streak.line for streak in (self._loss, self._norm) if streak.length >= _SIGNS_OF_A_LASTING_PROBLEM]
         # Drops count if they went on among the logged values, and have not stopped for longer than they lasted.
         first, last = (self._drops[0], self._drops[-1]) if self._drops else (0, 0)
         keeps_dropping = len(self._drops) >= _SIGNS_OF_A_LASTING_PROBLEM and 0 < last - first >= self._readings - last
-        return Health(
+        line = (self._loss if self._loss.length >= _SIGNS_OF_A_LASTING_PROBLEM else self._norm).line
+        return replace(
+            not_finite_health(self._loss.length, self._norm.length, line),
             skipped_steps=self._skipped_steps,
-            not_finite_line=lasting[0] if lasting else None,
             dropped_batch_line=self._drop_line if keeps_dropping or (self._drops and not self._readings) else None,
-            is_hopeless=self._loss.length >= _NAN_LOSSES_TO_GIVE_UP or self._norm.length >= _NAN_NORMS_TO_GIVE_UP,
         )

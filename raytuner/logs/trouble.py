@@ -6,7 +6,7 @@ from enum import IntEnum
 NEEDLES = (
     *("error", "exception", "memory", "oom", "alloc", "kill", "abort", "fault", "fatal", "fail", "timeout"),
     *("timed out", "exhausted", "traceback", "exitcode", "not found", "no such", "assert", "denied"),
-    *("nccl warn", "xid", "fallen off"),
+    *("nccl warn", "xid", "fallen off", "is lost", "read-only", "cannot be opened"),
 )
 """In lower case. A line with none of these needs no closer look."""
 
@@ -17,6 +17,7 @@ _GPU_OOM = re.compile(
     r"|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory|OUT_OF_DEVICE_MEMORY"
     r"|_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|DEVICE_ALLOCATION_FAILED|Failed to CUDA (?:calloc|malloc)"
     r"|Memory_Allocation_Failure|\bEL0004: |PT_DEVMEM Allocation failed"
+    r"|HSA_STATUS_ERROR_OUT_OF_RESOURCES.{0,400}Free mem : \d{1,3} MB|No available memory for the cache blocks"
     # On a MIG slice, PyTorch's allocator fails in this way while it writes its out-of-memory message.
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.{0,100}CUDACachingAllocator"
     r"|(?:Error|Exception): .{0,300}(?:memory (?:is )?not enough|\b(?:cuda|gpu) oom\b)"
@@ -56,7 +57,7 @@ EXCEPTION_FIRST = re.compile(
 _RAISED = re.compile(r"(?:Error|Exception): ")
 _ERROR_TEXT = re.compile(
     r"\b(?:error|fatal|critical|segmentation fault|aborted|core dumped|not found|no such file|timed out"
-    r"|permission denied|assertion|operation timeout|failed to|exception)\b",
+    r"|permission denied|read-only file system|assertion|operation timeout|failed to|exception)\b",
     re.IGNORECASE,
 )
 LAUNCHER_FAILURE = re.compile(r"ChildFailedError|failed \(exitcode: |exits with return code|Pod failed")
@@ -69,8 +70,22 @@ _ECHO = re.compile(
 _SOURCE_LINE = re.compile(r"^(?:\[\w+\]: ?)?\s+(?:File \"|raise |except |frame #)")
 _HARDWARE = re.compile(
     r"uncorrectable (?:ECC|NVLink)|ECC (?:error|uncorrectable)|ECC_?Uncorrectable|double.bit ECC|\bXid\b.{0,40}\d"
-    r"|fallen off the bus|GPU is lost|NET/(?:IB|OFI|EFA)\b.{0,200}(?:completion|error|fail)|IBV_WC_\w+_ERR"
-    r"|ibv_\w+ failed|retry (?:counter )?exceeded|DUE TO NODE FAILURE|are busy or unavailable",
+    r"|fallen off the bus|GPU is lost|DUE TO NODE FAILURE|are busy or unavailable|system not yet initialized"
+    r"|cudaErrorSystemNotReady",
+    re.IGNORECASE,
+)
+_NETWORK = re.compile(
+    r"NET/(?:IB|OFI|EFA)\b.{0,200}(?:completion|error|fail)|IBV_WC_\w+_ERR|ibv_\w+ failed|retry (?:counter )?exceeded",
+    re.IGNORECASE,
+)
+# NCCL warns of these and goes on: a port's event, a device that it passes over, and a plugin that does not start.
+_HARMLESS_NETWORK = re.compile(
+    r"non-fatal|async event|Unable to (?:open|query)|ibv_(?:open|query)_\w+ failed|initializ|rdma_create|NCCL INFO",
+    re.IGNORECASE,
+)
+OF_COMMUNICATION = re.compile(r"nccl|DistBackendError|DistNetworkError|collective|watchdog|gloo", re.IGNORECASE)
+REFUSED_WRITE = re.compile(
+    r"Permission denied|Read-only file system|\bE(?:ACCES|ROFS)\b|File \S+ cannot be opened|Invalid cross-device link",
     re.IGNORECASE,
 )
 _CRASH_SIGNAL = re.compile(r"(?:exitcode|return code)\W{1,5}-(?:4|7|8|11)\b")
@@ -93,17 +108,21 @@ PORT_TAKEN = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
 class Sign(IntEnum):
     """In rising order of how well the line explains a failure."""
 
+    NCCL_LAST_ERROR = 0
+    """The latest warning that NCCL kept, which PyTorch prints on a line of its own. It may be old and harmless."""
     ECHO = 1
     """Another process's failure, as a peer or the launcher saw it."""
     ERROR_TEXT = 2
     NCCL_DETAIL = 3
     """What NCCL printed about a failure that PyTorch then reports only in general terms."""
-    MEMORY_WARNING = 4
-    KILLED = 5
-    EXCEPTION = 6
-    HARDWARE = 7
-    HOST_OOM = 8
-    GPU_OOM = 9
+    NETWORK = 4
+    """The fabric failed. That explains a hang or an error of NCCL's, but not the trainer's own exception."""
+    MEMORY_WARNING = 5
+    KILLED = 6
+    EXCEPTION = 7
+    HARDWARE = 8
+    HOST_OOM = 9
+    GPU_OOM = 10
 
 
 def classify(line: str, find_oom: bool = True) -> Sign | None:
@@ -113,8 +132,13 @@ def classify(line: str, find_oom: bool = True) -> Sign | None:
         return sign
     if find_oom and _KILLED.search(line):
         return Sign.KILLED
-    if (match := _HARDWARE.search(line)) and not _ADVICE.search(line, 0, match.start()) and "NCCL INFO" not in line:
+    match = None if "NCCL INFO" in line else _HARDWARE.search(line)
+    if match and (_RAISED.search(line) or not _ADVICE.search(line, 0, match.start())):
         return Sign.HARDWARE
+    if _NETWORK.search(line):
+        if _HARMLESS_NETWORK.search(line):
+            return None
+        return Sign.HARDWARE if _RAISED.search(line) else Sign.NETWORK
     if _CRASH_SIGNAL.search(line):
         return Sign.ERROR_TEXT
     if _ECHO.search(line) or LOST_PEER.search(line) or LAUNCHER_FAILURE.search(line):

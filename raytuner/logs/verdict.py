@@ -1,5 +1,6 @@
 """From what the logs showed and how the processes ended, to a status."""
 
+import os
 import re
 import signal
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from raytuner.logs import trouble
 from raytuner.logs.averaging import summarise
 from raytuner.logs.follower import Clue, Findings, LogFollower
 from raytuner.logs.formats import LogFormat
+from raytuner.logs.observation import Observation
 from raytuner.logs.trouble import Sign
 from raytuner.results.measurement import Outcome, StopReason
 
@@ -92,6 +94,9 @@ def judge(
         if skipped := found.health.skipped_steps:
             cause = f"the optimizer skipped all {skipped} logged steps, so none was measured; lower the loss scale"
             return replace(base, status="no_metric", cause=cause)
+        if log_format.is_observed:
+            status = "timeout" if stopped == StopReason.TIME_LIMIT else "no_metric"
+            return replace(base, status=status, cause=_unobserved(findings) + last_words)
         others = [repr(label) for label in found.speed_labels if label != log_format.metric]
         ending = f", which does have {' and '.join(others)}" * bool(others) + last_words
         if stopped == StopReason.TIME_LIMIT:
@@ -112,6 +117,53 @@ def judge(
     )
 
 
+def _unobserved(findings: Mapping[int, Findings]) -> str:
+    labels = [label for found in findings.values() for label in found.speed_labels]
+    example = f", such as {labels[0]!r}" if labels else ""
+    return (
+        "the observer saw no optimizer steps to time. It needs PyTorch, in a Python that heeds PYTHONPATH; otherwise "
+        f"set metric_cfg.name to the label of the speed in the log{example}"
+    )
+
+
+def with_observation(
+    findings: Mapping[int, Findings], observation: Observation, log_format: LogFormat, global_batch_size: int
+) -> dict[int, Findings]:
+    """The reporting rank's findings take the observer's word on a NaN loss, and on the metric if that is its own."""
+    found, seen = findings[rank := metric_rank(findings)], observation.health()
+    health = replace(
+        found.health,
+        not_finite_line=found.health.not_finite_line or seen.not_finite_line,
+        is_hopeless=found.health.is_hopeless or seen.is_hopeless,
+    )
+    series = found.metric
+    if log_format.is_observed:
+        series = observation.series(global_batch_size if log_format.averaging.is_rate else None)
+    return {**findings, rank: replace(found, health=health, metric=series)}
+
+
+def refused_path(line: str) -> str | None:
+    """The one that a line about a refused write names, as Python, the shell or PyTorch words it."""
+    patterns = (
+        r"""['"\u2018`]([^'"\u2019]+)['"\u2019](?!.*['"\u2019])""",
+        r"File (\S+) cannot",
+        r"([^\s:]+): (?:Perm|Read-o)",
+    )
+    return next((match[1] for pattern in patterns if (match := re.search(pattern, line))), None)
+
+
+def _refusal(failure: Outcome, line: str) -> Outcome:
+    path = refused_path(line)
+    if path and os.path.exists(path) and not os.access(path, os.R_OK):  # noqa: PTH110
+        return replace(failure, status="error")
+    advice = f"add {path} or its folder" if path else "add the folder"
+    cause = (
+        f"isolation refused a write outside the trial's own folders ({line}). Point that output at {{trial_dir}} in "
+        f"trial_args, or if trials may really change it, {advice} to the job's `writable`"
+    )
+    return replace(failure, status="error", cause=cause, stopped=StopReason.REFUSED_WRITE, fault=True)
+
+
 def _failure(base: Outcome, findings: Mapping[int, Findings], exit_codes: Mapping[int, int]) -> Outcome | None:
     """The crash or the lack of memory that ended the trial, if there was one."""
     failed = {rank: code for rank, code in exit_codes.items() if code != 0}
@@ -119,6 +171,11 @@ def _failure(base: Outcome, findings: Mapping[int, Findings], exit_codes: Mappin
     ended_well = not crashed and len(exit_codes) == len(findings)
     culprit, clue = _best_clue(findings, failed, ended_well)
     sign, cause = (clue.sign, clue.line) if clue else (None, "")
+    lines_of = {each.sign: each.line for found in findings.values() for each in found.clues}
+    if Sign.NETWORK in lines_of and (
+        sign is Sign.NETWORK or (sign is Sign.EXCEPTION and trouble.OF_COMMUNICATION.search(cause))
+    ):
+        sign, cause = Sign.HARDWARE, lines_of[Sign.NETWORK]
     failure = replace(base, cause=cause or None, log=f"workerlog.{culprit}")
     if sign is not None and sign in _EXHAUSTED and (sign >= Sign.HOST_OOM or crashed):
         return replace(failure, status="oom", exhausted=_EXHAUSTED[sign])
@@ -131,13 +188,18 @@ def _failure(base: Outcome, findings: Mapping[int, Findings], exit_codes: Mappin
     )
     if not (crashed or died_quietly or hung_on_hardware):
         return None
+    refused = findings[culprit].refused_write
+    # A program such as tee goes on after a refusal, and reports it only by its exit code.
+    is_reported_late = sign in (None, Sign.ERROR_TEXT) and failed.get(culprit) in (1, 2) and cause in ("", refused)
+    if refused and (is_reported_late or (sign is Sign.EXCEPTION and trouble.REFUSED_WRITE.search(cause))):
+        return _refusal(failure, cause or refused)
     if failed and (sign is None or (sign is Sign.ECHO and _failed_first_by_itself(findings, failed))):
         culprit = next(iter(failed))
         cause = _describe_exit(failed[culprit], findings[culprit].last_line)
         failure = replace(failure, cause=cause, log=f"workerlog.{culprit}")
     elif trouble.VAGUE_NCCL_ERROR.search(cause):
-        details = [each.line for found in findings.values() for each in found.clues if each.sign is Sign.NCCL_DETAIL]
-        failure = replace(failure, cause=details[0] if details else cause)
+        last_error = f" Last error: {lines_of[Sign.NCCL_LAST_ERROR]}" if Sign.NCCL_LAST_ERROR in lines_of else ""
+        failure = replace(failure, cause=lines_of.get(Sign.NCCL_DETAIL, cause + last_error))
     is_clusters_fault = sign is Sign.HARDWARE or trouble.LOST_PEER.search(cause)
     is_bad_luck = trouble.PORT_TAKEN.search(cause) or (base.readings > 0 and trouble.EXIT_RACE.search(cause))
     return replace(failure, status="error", fault=bool(is_clusters_fault or is_bad_luck))
@@ -159,17 +221,17 @@ def _best_clue(
     clues = []
     for rank, found in findings.items():
         for clue in found.clues:
-            outlived = max(found.metric.count - clue.readings_before, 0)
+            outlived = max(found.progress - clue.readings_before, 0)
             is_fatal_oom = clue.sign >= Sign.HOST_OOM
             if outlived >= _READINGS_THAT_SHOW_RECOVERY and (ended_well or not is_fatal_oom):
                 continue
-            if outlived and clue.sign is Sign.MEMORY_WARNING:
+            if clue.sign is Sign.NCCL_LAST_ERROR or (outlived and clue.sign is Sign.MEMORY_WARNING):
                 continue
             # Another rank of a shared log may print a logged value just after the crash.
             clues.append((rank, clue, is_fatal_oom or not outlived))
         if failed.get(rank) in _SIGKILL_CODES:
             line = "killed by SIGKILL, which is how the kernel answers a host that is out of memory"
-            clues.append((rank, Clue(Sign.KILLED, line, found.metric.count), True))
+            clues.append((rank, Clue(Sign.KILLED, line, found.progress), True))
     order = [*failed, *findings]
 
     def weight(entry: tuple[int, Clue, bool]) -> tuple[bool, Sign, int]:

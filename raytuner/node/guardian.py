@@ -12,6 +12,7 @@ import ctypes
 import json
 import os
 import re
+import runpy
 import select
 import shutil
 import signal
@@ -78,24 +79,24 @@ def _mark(path: Path) -> tuple[int, int]:
 class Guardian:
     def __init__(self, leftovers: Leftovers) -> None:
         self.leftovers = leftovers
-        self.children: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+        self.children: dict[int, int] = {}
+        """The position of each in the orders, by its process id."""
 
-    def start(self, index: int, process: dict[str, Any]) -> None:
-        try:
-            child = subprocess.Popen(
-                process["argv"],
-                env=process["env"],
-                cwd=process["cwd"],
-                stdin=subprocess.DEVNULL,
-                stdout=process["fd"],
-                stderr=process["fd"],
-                start_new_session=True,
-            )
-            self.children[child.pid] = (index, child)
-        except (OSError, ValueError) as error:
-            os.write(process["fd"], f"LaunchError: cannot start the command: {error}\n".encode(errors="replace"))
+    def start(self, processes: list[dict[str, Any]], fence: list[Any] | None) -> None:
+        """A helper starts them and exits. So all share one fence, as UCX needs, and this process stays outside it."""
+        pids_read, pids_write = os.pipe()
+        if not (helper := os.fork()):
+            try:
+                _start_all(processes, fence, pids_write)
+            finally:
+                os._exit(0)
+        for fd in (pids_write, *(process["fd"] for process in processes)):
+            os.close(fd)
+        with os.fdopen(pids_read) as pids:
+            self.children = {int(pid): int(index) for index, pid in map(str.split, pids)}
+        os.waitpid(helper, 0)
+        for index in sorted({*range(len(processes))} - {*self.children.values()}):
             _report({"index": index, "code": 127, "peak_rss_kib": 0})
-        os.close(process["fd"])
 
     def reap(self, report: bool) -> bool:
         """Returns whether any child is left."""
@@ -106,11 +107,8 @@ class Guardian:
                 return False
             if pid == 0:
                 return True
-            if pid in self.children:
-                index, child = self.children.pop(pid)
-                child.returncode = os.waitstatus_to_exitcode(status)
-                if report:
-                    _report({"index": index, "code": child.returncode, "peak_rss_kib": usage.ru_maxrss})
+            if (index := self.children.pop(pid, None)) is not None and report:
+                _report({"index": index, "code": os.waitstatus_to_exitcode(status), "peak_rss_kib": usage.ru_maxrss})
 
     def kill_all(self) -> None:
         # SIGTERM first, so that a client such as srun or docker can pass it on.
@@ -128,6 +126,23 @@ class Guardian:
         for pid in pids or [-leader for leader in self.children]:
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
+
+
+def _start_all(processes: list[dict[str, Any]], fence: list[Any] | None, pids_fd: int) -> None:
+    # These are held to the end, as a Popen that is dropped may reap its process.
+    started: list[subprocess.Popen[bytes]] = []
+    for index, process in enumerate(processes):
+        try:
+            if fence:
+                runpy.run_path(str(Path(__file__).with_name("fence.py")))["enter"](*fence)
+                fence = None
+            streams = {"stdin": subprocess.DEVNULL, "stdout": process["fd"], "stderr": process["fd"]}
+            place = {"env": process["env"], "cwd": process["cwd"]}
+            started.append(subprocess.Popen(process["argv"], start_new_session=True, **streams, **place))
+            os.write(pids_fd, f"{index} {started[-1].pid}\n".encode())
+        except (OSError, ValueError) as error:
+            os.write(process["fd"], f"LaunchError: cannot start the command: {error}\n".encode(errors="replace"))
+    os._exit(0)
 
 
 def _descendants() -> list[int]:
@@ -169,8 +184,7 @@ def main() -> None:
     guardian = Guardian(Leftovers(removes_indexes=orders["is_trial"]))
     try:
         _report({"guardian": os.getpid()})
-        for index, process in enumerate(orders["processes"]):
-            guardian.start(index, process)
+        guardian.start(orders["processes"], orders["fence"])
         while sys.stdin not in (ready := select.select([sys.stdin, wake_read], [], [], _LOOK_INTERVAL_S)[0]):
             if not ready:
                 # A rank may also be killed by its launcher or by the kernel, and then it is too late to look.
@@ -179,10 +193,13 @@ def main() -> None:
             if endings.intersection(os.read(wake_read, 4096)):
                 break
             guardian.reap(report=True)
+        else:
+            # An owner that is still alive may want to look at the folders, and then removes them itself.
+            orders["scratch"] *= sys.stdin.buffer.read(1) != b"k"
     finally:
         guardian.kill_all()
-        if orders["scratch"]:
-            shutil.rmtree(orders["scratch"], ignore_errors=True)
+        for folder in orders["scratch"]:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ from typing import NamedTuple
 import pynvml
 
 from raytuner.core.errors import RunError
+from raytuner.job.settings import Isolation
 from raytuner.node.gpus import Gpu, find_gpus, visible_devices
+from raytuner.node.isolation import NO_FENCE, available_fence
 
 _PACKAGES = ("raytuner", "ray", "torch")
 _LEAST_SHARED_MEMORY_MIB = 1024
@@ -34,6 +36,7 @@ class Needs:
     files: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
     """Those whose releases should be the same on all nodes."""
+    isolation: Isolation | None = None
 
 
 @dataclass
@@ -42,6 +45,7 @@ class NodeFindings:
     gpus: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    fence: str | None = None
 
 
 def inspect_node(needs: Needs, wants_gpus: bool) -> NodeFindings:
@@ -51,8 +55,18 @@ def inspect_node(needs: Needs, wants_gpus: bool) -> NodeFindings:
             findings.versions[package] = metadata.version(package)
     if wants_gpus:
         _inspect_gpus(findings)
+    if needs.isolation:
+        _inspect_fence(findings, needs.isolation, needs.cwd)
     findings.problems += [*filter(None, [pyarrow_problem()]), *_shared_memory_problems(), *_command_problems(needs)]
     return findings
+
+
+def _inspect_fence(findings: NodeFindings, isolation: Isolation, cwd: str) -> None:
+    """The two writes are tried on the file system that trials run on."""
+    findings.fence = available_fence(isolation.starts_containers, cwd if os.access(cwd, os.W_OK) else None)
+    if findings.fence is None:
+        fix = "enable Landlock or user namespaces; until then, check the outputs in the commands that `plan` shows"
+        findings.problems.append(Problem(f"trials cannot be kept off your files, as {NO_FENCE}", fix))
 
 
 def _inspect_gpus(findings: NodeFindings) -> None:

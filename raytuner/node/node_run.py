@@ -4,26 +4,27 @@ import contextlib
 import os
 import selectors
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 
 from raytuner.command.rendered import Purpose
-from raytuner.core.errors import RunError
 from raytuner.core.secrets import secrets_in
 from raytuner.logs.follower import Findings, LogFollower
 from raytuner.node.gpus import Gpu, find_gpus, installed_uuids
 from raytuner.node.orders import NodeOrders
-from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
+from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable, read_output
 from raytuner.node.ranks import Rendezvous, launched_ranks, mismatch, process_environments
+from raytuner.node.step_records import RecordFiles, Records
+from raytuner.node.workspace import Workspace
 
 LOG_HEAD_BYTES = 16 * 1024 * 1024
 LOG_TAIL_BYTES = 1024 * 1024
 _SAMPLE_INTERVAL_S = 0.2
 _RANK_COUNT_INTERVAL_S = 1.0
+_PLAIN_TERMINAL = {"TERM": "dumb", "PAGER": "cat", "GIT_PAGER": "cat"}
+"""Nobody is there to page through anything."""
 _SETTLE_S = 0.1
 """After the first sign of failure, the rest of the message and the other ranks get this long."""
 
@@ -41,6 +42,10 @@ class NodeReport:
     host: str
     wrong_ranks: str | None = None
     """How the trainers that the command started differ from the trial's GPUs."""
+    records: Records = field(default_factory=dict)
+    """What the observer has written since the last report."""
+    changes: tuple[str, ...] = ()
+    """What the trial did to the mirror of its working directory. Only the last report has this."""
 
 
 def free_ports(count: int) -> list[int]:
@@ -101,20 +106,22 @@ class NodeRun:
         self._wrong_ranks: str | None = None
         self._node_gpus, self._all_gpus = len(devices), len(devices) * len(meeting.hosts)
         self._ranks_counted_at, self._has_counted_training_ranks = time.monotonic(), False
-        trial_dir, scratch = _place_files(orders)
-        late = {"trial_dir": trial_dir, "node_rank": node_rank}
-        command = orders.command.resolve(master_addr=meeting.hosts[0], master_port=meeting.master_port, **late)
-        base = {**(os.environ if orders.user_env is None else orders.user_env), **command.env}
-        base |= self._device_variables(devices, base)
-        cwd = orders.cwd if orders.cwd_is_required or Path(orders.cwd).is_dir() else str(Path.cwd())
-        environments = process_environments(base, meeting, node_rank, orders.per_node, trial_dir)
-        self._ranks = [node_rank * len(environments) + index for index in range(len(environments))]
-        log_format = replace(orders.log_format, secrets=secrets_in(command.argv, base), is_live=True)
-        self._followers = [LogFollower(log_format, ranks=len(devices) // len(environments)) for _ in environments]
-        self._outputs = [_Output(orders.command.is_final) for _ in environments]
-        self._tree = ProcessTree(
-            [ProcessSpec(command.argv, env, cwd) for env in environments], scratch, is_trial=not orders.command.is_final
+        self._changes: tuple[str, ...] = ()
+        place = self._workspace = Workspace(orders, meeting, node_rank)
+        self._records, argv = RecordFiles(place.records), place.command.argv
+        base = (
+            place.env | self._device_variables(devices, place.env) | (_PLAIN_TERMINAL if orders.has_terminals else {})
         )
+        environments = process_environments(base, meeting, node_rank, orders.per_node, str(place.trial_dir))
+        self._ranks = [node_rank * len(environments) + index for index in range(len(environments))]
+        log_format = replace(
+            orders.log_format, secrets=secrets_in(argv, base), is_live=True, is_fenced=bool(place.fence)
+        )
+        ranks = len(devices) // len(environments)
+        self._followers = [LogFollower(log_format, ranks=ranks, shown_path=place.outside_mirror) for _ in environments]
+        self._outputs = [_Output(orders.command.is_final) for _ in environments]
+        specs = [ProcessSpec(argv, env, str(place.cwd)) for env in environments]
+        self._tree = ProcessTree(specs, place.scratch, not orders.command.is_final, place.fence, orders.has_terminals)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
@@ -133,12 +140,17 @@ class NodeRun:
                 fault=self._fault,
                 host=socket.gethostname(),
                 wrong_ranks=self._wrong_ranks,
+                records=self._records.take(),
+                changes=self._changes,
             )
 
     def stop(self) -> NodeReport:
         """Returns when every process is gone. What they print while dying is kept but not judged."""
         self._stopping.set()
         self._watcher.join()
+        with contextlib.suppress(OSError):
+            self._changes = self._workspace.changes()
+        self._workspace.remove()
         return self.report()
 
     def _device_variables(self, devices: list[str], base: dict[str, str]) -> dict[str, str]:
@@ -162,11 +174,12 @@ class NodeRun:
         except Exception as error:
             self._fault = f"following the trial failed: {error!r}"
         finally:
-            self._tree.kill()
+            # The ranks of other nodes may still be running in this node's mirror.
+            self._tree.kill(keeps_scratch=self._fault is None)
             with self._lock:
                 for fd, output in zip(self._tree.output_fds, self._outputs):
                     for _ in range(64):
-                        if not (is_readable(fd, 0) and (data := os.read(fd, 1 << 16))):
+                        if not (is_readable(fd, 0) and (data := read_output(fd))):
                             break
                         output.add(data)
                     output.close()
@@ -191,6 +204,7 @@ class NodeRun:
                     if time.monotonic() - sampled_at > _SAMPLE_INTERVAL_S:
                         sampled_at = time.monotonic()
                         self._sample_memory()
+                        self._read_records()
                         self._count_ranks()
                         for follower in self._followers:
                             follower.look_at_unfinished_line()
@@ -203,6 +217,7 @@ class NodeRun:
                 if self._needs_attention():
                     self._eventful.set()
         with self._lock:
+            self._read_records()
             for index in range(len(self._ranks)):
                 if index not in tree.exit_codes:
                     self._drain(index, line_is_whole=False)
@@ -227,16 +242,26 @@ class NodeRun:
         fd = self._tree.output_fds[index]
         if not is_readable(fd, 0):
             return True
-        if data := os.read(fd, 1 << 16):
+        if data := read_output(fd):
             self._last_output_at = time.monotonic()
             self._outputs[index].add(data)
+            # The steps that came before an error's message must not seem to have outlived it.
+            self._read_records()
             self._followers[index].feed(data)
         return bool(data)
+
+    def _read_records(self) -> None:
+        before = self._records.steps
+        self._records.read()
+        if self._records.steps > before:
+            self._last_output_at = time.monotonic()
+            for follower in self._followers if self._orders.log_format.is_observed else ():
+                follower.note_observed_steps(self._records.steps)
 
     def _count_ranks(self) -> None:
         if self._has_counted_training_ranks or self._wrong_ranks or self._orders.command.purpose is not Purpose.TRIAL:
             return
-        is_training = any(follower.has_readings for follower in self._followers)
+        is_training = any(follower.has_readings for follower in self._followers) or self._records.steps > 0
         if is_training or time.monotonic() - self._ranks_counted_at > _RANK_COUNT_INTERVAL_S:
             self._ranks_counted_at, self._has_counted_training_ranks = time.monotonic(), is_training
             # Before the training, a script may launch something smaller, as to prepare its data.
@@ -247,25 +272,3 @@ class NodeRun:
     def _sample_memory(self) -> None:
         used_mib = [gpu.used_mib() or 0.0 for gpu in self._gpus] or [self._tree.peak_resident_mib()]
         self._peak_mib = max(self._peak_mib, *used_mib)
-
-
-def _place_files(orders: NodeOrders) -> tuple[str, str | None]:
-    """Returns the trial's folder on this node, and then the scratch folder to remove afterwards, if there is one."""
-    folder, scratch = Path(orders.trial_dir), None
-    if orders.command.is_final:
-        # The real training may save its checkpoints there, so on a node of its own the folder is made to stay.
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise RunError(
-                f"{folder} cannot be made on {socket.gethostname()}: {error.strerror}; set best_cfg_dir"
-            ) from None
-    elif not os.access(folder, os.W_OK):
-        folder = Path(scratch := tempfile.mkdtemp(prefix="raytuner-trial-"))
-    for name, text in orders.command.files.items():
-        path, content = folder / name, text.replace(orders.trial_dir, str(folder)).encode(errors="backslashreplace")
-        # On a shared file system the driver has written it already, and another node may be reading it.
-        if not path.exists() or path.read_bytes() != content:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
-    return str(folder), scratch

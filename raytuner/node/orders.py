@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from raytuner.command.builder import CommandBuilder
 from raytuner.command.rendered import Command, Purpose
 from raytuner.core.candidate import Candidate
+from raytuner.job.settings import Isolation
 from raytuner.logs.formats import LogFormat
 
 
@@ -26,6 +28,14 @@ class NodeOrders:
     """The trainer is told to stop after `command.steps`."""
     may_have_fewer_ranks: bool = False
     """The job says itself that its command runs once per node, where one process may drive several GPUs."""
+    isolation: Isolation | None = None
+    has_terminals: bool = False
+    layout: Candidate = field(default_factory=Candidate)
+
+
+class ObserverSettings(NamedTuple):
+    ends_trials: bool
+    """It holds the trainer after the trial's last step. A log's metric may need more steps than that."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +46,20 @@ class OrderWriter:
     log_format: LogFormat
     logical_gpus: bool
     user_env: dict[str, str] | None = field(repr=False)
+    isolation: Isolation | None = None
+    observer: ObserverSettings | None = None
 
     def orders(
         self, candidate: Candidate, folder: Path, purpose: Purpose = Purpose.TRIAL, steps: int | None = None
     ) -> NodeOrders:
-        return self.orders_for(self.builder.render(candidate, purpose, steps), folder)
+        command = self.builder.render(candidate, purpose, steps)
+        if purpose is Purpose.TRIAL:
+            # tqdm would otherwise spread each step's time over the later ones.
+            command = replace(command, trial_env=command.trial_env | {"TQDM_SMOOTHING": "1"})
+        if self.observer and purpose is Purpose.TRIAL:
+            last_step = command.steps if self.observer.ends_trials else None
+            command = replace(command, injected={"module": "observer", "last_step": last_step})
+        return replace(self.orders_for(command, folder), layout=candidate)
 
     def orders_for(self, command: Command, folder: Path) -> NodeOrders:
         settings = self.builder.settings
@@ -57,4 +76,6 @@ class OrderWriter:
             cwd_is_required=settings.cwd is not None,
             is_length_set=settings.is_length_set,
             may_have_fewer_ranks=settings.launcher == "per_node" and not settings.framework,
+            isolation=None if command.is_final else self.isolation,
+            has_terminals=self.builder.has_pipe and not command.is_final,
         )

@@ -1,15 +1,20 @@
 """The owner's side of a guardian: a tree of processes that cannot outlive this one."""
 
 import contextlib
+import errno
 import json
 import os
 import select
 import subprocess
 import sys
+import termios
 import time
+import tty
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -25,13 +30,26 @@ class ProcessSpec:
     cwd: str
 
 
+class Fence(NamedTuple):
+    kind: str
+    writable: list[str]
+
+
 class ProcessTree:
     """Starts the processes at once.
 
-    At the end the guardian removes the folder `scratch`, and with `is_trial` also a data index that was cut off.
+    At the end the guardian removes the folders `scratch`, and with `is_trial` also a data index that was cut off.
+    With `has_terminals` they write to pseudo-terminals, as a filter such as grep holds its lines back from a pipe.
     """
 
-    def __init__(self, specs: list[ProcessSpec], scratch: str | None = None, is_trial: bool = False) -> None:
+    def __init__(
+        self,
+        specs: list[ProcessSpec],
+        scratch: Sequence[str | Path] = (),
+        is_trial: bool = False,
+        fence: Fence | None = None,
+        has_terminals: bool = False,
+    ) -> None:
         self.exit_codes: dict[int, int] = {}
         """By position in `specs`, in order of exit. Processes that `kill` ended are not listed."""
         self.guardian_gone = False
@@ -39,7 +57,7 @@ class ProcessTree:
         self._guardian_pid: int | None = None
         self._unfinished = b""
         self._marker = uuid.uuid4().hex
-        pipes = [os.pipe() for _ in specs]
+        pipes = [_terminal() if has_terminals else os.pipe() for _ in specs]
         self.output_fds = [read for read, _ in pipes]
         """Standard output and error of each process. The caller reads and closes them."""
         write_fds = [write for _, write in pipes]
@@ -64,7 +82,8 @@ class ProcessTree:
             for spec, fd in zip(specs, write_fds)
         ]
         with os.fdopen(self._orders_fd, "w", closefd=False) as orders:
-            orders.write(json.dumps({"processes": processes, "scratch": scratch, "is_trial": is_trial}) + "\n")
+            settings = {"scratch": [*map(str, scratch)], "is_trial": is_trial, "fence": fence}
+            orders.write(json.dumps({"processes": processes, **settings}) + "\n")
 
     def read_events(self) -> None:
         """Call when `events_fd` is readable."""
@@ -92,14 +111,14 @@ class ProcessTree:
                 self._peak_rss_kib = max(self._peak_rss_kib, process.memory_info().rss // 1024)
         return self._peak_rss_kib / 1024
 
-    def kill(self) -> None:
+    def kill(self, keeps_scratch: bool = False) -> None:
         """Returns when every process is gone."""
         if self._orders_fd < 0:
             return
         was_lost = self.guardian_gone
         # Closing is not enough, as a fork of this process may hold the pipe open. So a byte is sent too.
         with contextlib.suppress(OSError):
-            os.write(self._orders_fd, b"\n")
+            os.write(self._orders_fd, b"k" if keeps_scratch else b"\n")
         os.close(self._orders_fd)
         self._orders_fd = -1
         deadline = time.monotonic() + _KILL_WAIT_S
@@ -114,6 +133,24 @@ class ProcessTree:
             with contextlib.suppress(psutil.Error):
                 if process.environ().get(_MARKER) == self._marker:
                     process.kill()
+
+
+def _terminal() -> tuple[int, int]:
+    ours, theirs = os.openpty()
+    tty.setraw(theirs)
+    # A progress bar cuts its line to the terminal's width, and the speed stands at the end.
+    termios.tcsetwinsize(theirs, (50, 250))
+    return ours, theirs
+
+
+def read_output(fd: int) -> bytes:
+    """Empty at the end of the stream, which a terminal reports as an error."""
+    try:
+        return os.read(fd, 1 << 16)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return b""
 
 
 def is_readable(fd: int, timeout_s: float) -> bool:

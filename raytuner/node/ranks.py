@@ -26,6 +26,8 @@ class Rendezvous:
     master_port: int
     rank_ports: list[list[int]]
     """For each node, one free port per GPU; Paddle wants an endpoint for every rank."""
+    slot: str = "0"
+    """The same for all trials on the same GPUs, and different for those that run side by side."""
 
 
 def process_environments(

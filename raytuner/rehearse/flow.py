@@ -9,15 +9,19 @@ from typing import TYPE_CHECKING
 
 from raytuner.build import JobParts, search_engine
 from raytuner.command.rendered import Purpose
-from raytuner.command.sources import command_environment
 from raytuner.core.candidate import Candidate, layout_label, trial_name
 from raytuner.core.cluster import ClusterRequest
 from raytuner.core.errors import InputError, counted, short_path
 from raytuner.core.secrets import hide_secrets, secrets_in
 from raytuner.estimate.hardware import hardware_of
 from raytuner.job.schema import Job
-from raytuner.node.orders import OrderWriter
-from raytuner.preflight import check_launchable, check_program_exists, warn_of_command, warn_of_contradictions
+from raytuner.preflight import (
+    check_isolation,
+    check_launchable,
+    check_program_exists,
+    warn_of_command,
+    warn_of_contradictions,
+)
 from raytuner.rehearse.injection import furthest_report, injected, stages_to_rehearse
 from raytuner.rehearse.results import Rehearsal, Venue, add_rehearsals, judge_layout, judge_rank, require_same_model
 from raytuner.report import formatting
@@ -88,6 +92,7 @@ class _Rehearsals:
         with options.site(ClusterRequest(1, 1), limits) as site:
             here = site.survey()
             site.check_capacity(Candidate())
+            check_isolation(self._parts, site.hosts_without_fence)
             sizes_mib = (hardware_of(self.engine.space.settings.cluster).memory_mib, limits.winner_memory_mib)
             here_mib = here.gpu_memory_gib and here.gpu_memory_gib * 1024
             venue = Venue(options.cpu, here_mib, min(filter(None, sizes_mib), default=None))
@@ -106,15 +111,12 @@ class _Rehearsals:
         return results
 
     def _rehearse(self, rank: "SingleRankRun", layout: Candidate, venue: Venue) -> Rehearsal:
-        writer = OrderWriter(self._builder, self._parts.log_format, venue.on_cpu, user_environment())
-        python_path = command_environment(self._builder.settings).get("PYTHONPATH", "")
+        writer = self._parts.order_writer(venue.on_cpu, user_environment())
         self._console.print(layout_label(layout), style="bold")
         ranks: list[Rehearsal] = []
         for stage in stages_to_rehearse(layout):
             folder = self._new_folder(layout, stage)
-            command = injected(
-                self._builder.render(layout, Purpose.REHEARSAL), layout, stage, venue.on_cpu, python_path
-            )
+            command = injected(self._builder.render(layout, Purpose.REHEARSAL), layout, stage, venue.on_cpu)
             outcome, output, has_ended_well = rank.run(writer.orders_for(command, folder))
             result = judge_rank(layout, furthest_report(output), outcome, has_ended_well, venue)
             ranks.append(replace(result, note=hide_secrets(result.note, self._secrets)))

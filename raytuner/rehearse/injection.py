@@ -1,23 +1,15 @@
 """Makes a trial's command run as one rank of its layout, alone, and reads what that rank reports."""
 
 import json
-import os
 import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from raytuner.command.rendered import Command, late
-from raytuner.command.wrappers import without_variables
+from raytuner.command.rendered import Command
 from raytuner.core.candidate import Candidate
-from raytuner.injected import source_of
 
 _MARKER = "raytuner rehearsal: "
-_FOLDER = "rehearsal"
 _STEPS = 5
-_MODULES = {
-    "sitecustomize": "rehearsal_start",
-    **{f"raytuner_rehearsal_{part}": f"rehearsal_{part}" for part in ("steps", "peers", "meters")},
-}
 
 
 class RankReport(NamedTuple):
@@ -32,8 +24,8 @@ def stages_to_rehearse(layout: Candidate) -> list[int]:
     return sorted({0, layout.pp_degree - 1})
 
 
-def injected(command: Command, layout: Candidate, stage: int, on_cpu: bool, python_path: str) -> Command:
-    """For the first rank of a stage, where stages are the outermost axis. `python_path` is the user's own."""
+def injected(command: Command, layout: Candidate, stage: int, on_cpu: bool) -> Command:
+    """For the first rank of a stage, where stages are the outermost axis."""
     rank, per_node = stage * layout.num_gpus // layout.pp_degree, layout.num_gpus // layout.nodes
     # A launcher sets these for the one rank that it starts, so they can only be changed inside that process.
     variables = {"RANK": rank, "WORLD_SIZE": layout.num_gpus, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": per_node}
@@ -41,14 +33,10 @@ def injected(command: Command, layout: Candidate, stage: int, on_cpu: bool, pyth
     variables |= {"LOCAL_SIZE": 1}
     place = {"rank": rank, "world_size": layout.num_gpus, "on_cpu": on_cpu, "steps": _STEPS, "marker": _MARKER}
     is_distributed = layout.num_gpus > 1
-    folders = [f"{late('trial_dir')}/{_FOLDER}", command.env.get("PYTHONPATH", python_path)]
     place |= {"variables": {name: str(value) for name, value in variables.items() if is_distributed}}
-    env = {"RAYTUNER_REHEARSAL": json.dumps(place), "PYTHONPATH": os.pathsep.join(filter(None, folders))}
     # Compiled code would hide its tensors from the meter.
-    env |= {"TORCHDYNAMO_DISABLE": "1"} if on_cpu else {}
-    modules = {f"{_FOLDER}/{name}.py": source_of(file) for name, file in _MODULES.items()}
-    argv = without_variables(command.argv, ["PYTHONPATH"])
-    return replace(command, argv=argv, env=command.env | env, files=command.files | modules)
+    env = {"TORCHDYNAMO_DISABLE": "1"} if on_cpu else {}
+    return replace(command, env=command.env | env, injected={"module": "rehearsal", **place})
 
 
 def furthest_report(output: bytes) -> RankReport | None:

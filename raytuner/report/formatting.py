@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from raytuner.logs.follower import printable
+from raytuner.results.history import History
 from raytuner.results.measurement import LONG_KINDS, StopReason, Trial
 
 ENDINGS: dict[StopReason | None, str] = {
@@ -12,6 +14,7 @@ ENDINGS: dict[StopReason | None, str] = {
     StopReason.ENOUGH: "ended after enough steps",
     StopReason.HUNG_AT_EXIT: "ended as it hung after its last step",
 }
+_MOST_PATHS_NAMED = 8
 MEMORY_SOURCES = {"nvml": "GPU", "rss": "resident", "trainer": "reported"}
 
 
@@ -51,3 +54,22 @@ def removal_note(best: dict[str, Any]) -> str:
     """`best` is the content of best.json."""
     names = ", ".join(best.get("removed_settings", ()))
     return names and f"Removed from your command, as this layout replaces them or cannot have them: {names}"
+
+
+def observation_note(best: dict[str, Any]) -> str:
+    """Where the winner's metric came from, and what the observer saw. `best` is the content of best.json."""
+    if not best.get("measured_by"):
+        return ""
+    source = "Timed by the observer." if best["measured_by"] == "observer" else "The metric is from the trainer's log."
+    if not (seen := best.get("observed")):
+        return f"{source} No optimizer step was observed, so the global batch was not checked."
+    step = f"{source} A step takes {seen['step_time_s']:.3g} s"
+    if not seen["samples_per_step"]:
+        return f"{step}. Its samples could not be counted in a DataLoader, so the global batch was not checked."
+    return f"{step} for {seen['samples_per_step']:,} samples, and {seen['data_wait_share']:.0%} of it waits for data."
+
+
+def isolation_note(history: History) -> str:
+    paths = [*dict.fromkeys(path for each in history.measurements for path in each.outcome.tried_to_change)]
+    named = ", ".join(paths[:_MOST_PATHS_NAMED]) + " and more" * (len(paths) > _MOST_PATHS_NAMED)
+    return named and f"Trials tried to make, change or remove {printable(named)}. Isolation kept that from your files"

@@ -72,7 +72,8 @@ def _winner(run: RunEntry, winner: Standing | None, leads: list[Margin], best: d
     command = (
         f'<pre id="command">{escape(hide_secrets(best["shell_command"]))}</pre>' if "shell_command" in best else ""
     )
-    command += f'<p class="note">{escape(note)}</p>' if (note := formatting.removal_note(best)) else ""
+    notes = filter(None, [formatting.removal_note(best), formatting.observation_note(best)])
+    command += "".join(f'<p class="note">{escape(note)}</p>' for note in notes)
     warning = '<p class="oom">No layout kept within the memory limit.</p>' * ("over_memory_limit" in best)
     warning += "".join(f'<p class="oom">Warning: {escape(text)}.</p>' for text in best.get("warnings", ()))
     return f'<h1 id="winner">{escape(layout_label(winner.layout))}</h1>{warning}<dl>{tiles}</dl>{command}'

@@ -158,6 +158,8 @@ class Terminal:
             spare = best.get("memory_to_spare_mib")
             room = "" if spare is None else f", with {formatting.memory(spare)} of memory to spare"
             self.say(f"  Its longest run was {counted(best['longest_run_steps'], 'step')}{room}")
+        if note := formatting.observation_note(best):
+            self.say(f"  {note}")
         for warning in best.get("warnings", ()):
             self.say(f"  warning: {warning}", "yellow")
         if over := best.get("over_memory_limit"):

@@ -1,6 +1,7 @@
 """How far the winner is ahead, and how far it can be trusted."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from raytuner.core.candidate import layout_label
@@ -12,6 +13,7 @@ from raytuner.store.entries import RunEntry
 
 _FEWEST_READINGS = 3
 _MOST_TRIALS_NAMED = 5
+_LONG_WAIT_FOR_DATA = 0.1
 
 
 class Margin(NamedTuple):
@@ -67,6 +69,7 @@ def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirm
     found += [_set_aside(each, winner, history) for each in history.contenders()[:2] if _has_doubtful_repeat(each)]
     if is_to_be_confirmed and winner in ran and winner.longest_run_steps < limits.confirm_steps:
         found.append(_unconfirmed(winner, limits))
+    found += _of_observed_steps(winner)
     metric = history.objective.metric
     accumulations = {each.layout.gradient_accumulation_steps for each in history.ranking()}
     if metric.is_per_in_doubt and len(accumulations) > 1 and counted_unit(history) is None:
@@ -75,6 +78,20 @@ def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirm
             "count steps; if it does not, set metric_cfg.per to micro_batch and run the same command again"
         )
     return found
+
+
+def _of_observed_steps(winner: Standing) -> Iterator[str]:
+    seen, batch = _last(winner).observed or {}, winner.layout.global_batch_size
+    if (share := seen.get("data_wait_share") or 0) >= _LONG_WAIT_FOR_DATA:
+        yield (
+            f"{share:.0%} of each step waits for data, which no layout can mend. Give the DataLoader more workers, or "
+            "prepare the data beforehand. On a GPU this is an upper bound, as queued work goes on meanwhile"
+        )
+    if winner.layout.role == "layout" and (samples := seen.get("samples_per_step")) not in (None, batch):
+        yield (
+            f"the winner reads {samples:,} samples in each step, but model_cfg.global_batch_size is {batch:,}. Packing "
+            "can cause that; if it is not the reason, correct the job or its command"
+        )
 
 
 def _last(standing: Standing) -> Outcome:

@@ -9,6 +9,7 @@ from itertools import combinations
 from typing import Any
 
 from raytuner.core.candidate import Candidate, identity
+from raytuner.results.batch_check import checked, counted_samples, right_batch
 from raytuner.results.measurement import DISAGREEMENT, KINDS_FROM_ELSEWHERE, LONG_KINDS, Kind, Measurement, measure
 from raytuner.results.metric import Metric
 
@@ -96,6 +97,8 @@ class History:
         self, objective: Objective, measurements: Iterable[Measurement] = (), task_limit: int = sys.maxsize
     ) -> None:
         self.objective = objective
+        self.current_layout: dict[str, Any] | None = None
+        """The user's. It shows which global batch is the right one."""
         self.task_limit = task_limit
         self.trials_left = task_limit
         """The budget. Batch-size probes and results from other clusters use none of it."""
@@ -118,7 +121,15 @@ class History:
     def use_metric(self, metric: Metric) -> None:
         """Reads all the measurements again, as when it turns out that the printed metric counts micro-batches."""
         self.objective = replace(self.objective, metric=metric)
-        self.measurements = [measure(each.trial, each.outcome, metric) for each in self.measurements]
+        right = right_batch(self.measurements, self.current_layout)
+        self.measurements = [checked(measure(each.trial, each.as_run, metric), right) for each in self.measurements]
+
+    def has_misjudged_batches(self) -> bool:
+        """Whether `use_metric` would now take other layouts to have the wrong global batch."""
+        right = right_batch(self.measurements, self.current_layout)
+        counted = [each for each in self.measurements if counted_samples(each)]
+        as_run = (replace(each, outcome=each.as_run, overruled_outcome=None) for each in counted)
+        return any(checked(new, right).status != old.status for new, old in zip(as_run, counted))
 
     @property
     def time_unit(self) -> str | None:

@@ -52,6 +52,11 @@ class StopReason(StrEnum):
     NOT_FINITE = "not_finite"
     WRONG_RANKS = "wrong_ranks"
     """The command started more or fewer trainers than the trial has GPUs."""
+    REFUSED_WRITE = "refused_write"
+    UNOBSERVED = "unobserved"
+    """The job relies on the observer, and its trainer is none that the observer can see."""
+    WRONG_BATCH = "wrong_batch"
+    """It ran well, but on another global batch. This is decided from all trials, and so is never stored."""
     STEADY = "steady"
     SLOW = "slow"
     ENOUGH = "enough"
@@ -141,6 +146,12 @@ class Outcome:
     """The metric had not settled when the trial ended."""
     has_recent_pause: bool = False
     """A single pause was left out of the metric, too near the end to tell whether it recurs."""
+    measured_by: str | None = None
+    """Where the metric came from: "log" or "observer"."""
+    observed: dict[str, Any] | None = None
+    """What the observer saw of the steps."""
+    tried_to_change: tuple[str, ...] = ()
+    """The user's paths that the trial would have changed without isolation."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +164,12 @@ class Measurement:
     """The outcome's metric. One that counts micro-batches has been converted to count optimizer steps."""
     seconds_per_step: float | None
     """The metric, converted with the trial's own batch, model and GPUs. None if its unit is unknown."""
+    overruled_outcome: Outcome | None = None
+    """The outcome as it ran, if the other trials have since shown it to be a failure."""
+
+    @property
+    def as_run(self) -> Outcome:
+        return self.overruled_outcome or self.outcome
 
     @property
     def layout(self) -> Candidate:

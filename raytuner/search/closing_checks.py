@@ -115,6 +115,7 @@ def _crash_again(engine: SearchEngine, standings: list[Standing], limits: Limits
     if best is None or second_tries >= limits.repeats:
         return None
     crashed = [each for each in standings if each.status in ("error", "timeout") and not each.deciding.outcome.fault]
+    crashed = [each for each in crashed if each.deciding.overruled_outcome is None]
     # A crash that came back, or that several layouts share, is no accident. Neither is a loss that diverges.
     counts = Counter(
         pattern(each) for each in crashed for _ in range(_FAILURES_THAT_MAKE_A_PATTERN if _was_rechecked(each) else 1)

@@ -150,7 +150,8 @@ class SearchEngine:
     def use_metric(self, metric: Metric) -> None:
         """Reads all results again as this metric. The study and the estimates start afresh from them."""
         self.history.use_metric(metric)
-        self._evidence = [(index, measure(each.trial, each.outcome, metric)) for index, each in self._evidence]
+        read_again = {id(each.trial): each for each in self.history.measurements}
+        self._evidence = [(index, read_again[id(each.trial)]) for index, each in self._evidence]
         self._estimator = self._strategy = self._link = None
 
     def hand_out(self, layout: Candidate) -> None:

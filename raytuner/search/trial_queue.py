@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from raytuner.core.candidate import Candidate, trial_name
+from raytuner.core.errors import InputError
 from raytuner.job.settings import Limits
 from raytuner.results.history import metric_by_evidence
 from raytuner.results.measurement import (
@@ -15,6 +16,7 @@ from raytuner.results.measurement import (
     Measurement,
     Outcome,
     Prediction,
+    StopReason,
     Trial,
     measure,
 )
@@ -23,6 +25,8 @@ from raytuner.search.closing_checks import Check, early_check, next_check
 from raytuner.search.engine import SearchEngine
 from raytuner.search.failures import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
 from raytuner.search.orders import TrialOrders, TrialProgress
+
+_ERRORS_OF_THE_JOB = (StopReason.REFUSED_WRITE, StopReason.UNOBSERVED)
 
 
 class Listener:
@@ -51,7 +55,7 @@ class TrialQueue:
         self.running: dict[int, TrialOrders] = {}
         self.ending: Ending | None = None
         self.failure: Exception | None = None
-        """Set by whoever could not record a result. The search must end on it."""
+        """An error of the job, or that of a result that could not be recorded. The search must end on it."""
         self.has_room: Callable[[list[Candidate], Candidate], bool] = lambda running, candidate: True
         self._history, self._limits, self._save = engine.history, limits, save
         self.runs_first_trial_alone = False
@@ -63,6 +67,10 @@ class TrialQueue:
         self._last_number = max((each.trial.number for each in self._ever_measured()), default=0)
         self._results_before = len(self._history.measurements)
         self._started_at = time.monotonic()
+        if (current := engine.current_index) is not None:
+            self._history.current_layout = engine.space.candidates[current].as_dict()
+        if self._history.has_misjudged_batches():
+            engine.use_metric(self._history.objective.metric)
         self._settle_metric()
 
     def has_work(self) -> bool:
@@ -79,6 +87,8 @@ class TrialQueue:
 
     def next_attempt(self) -> TrialOrders | None:
         """None if there is nothing to start now. `ending` is then set if there never will be."""
+        if self.failure:
+            return None
         running = [orders.trial.layout for orders in self.running.values()]
         if running and self.runs_first_trial_alone and not self._results_of_this_run():
             return None
@@ -105,6 +115,11 @@ class TrialQueue:
         if self.is_interrupted and outcome.status != "ok":
             # Slurm signals the trainers together with the search, so this failure may be no fault of the layout.
             return
+        if outcome.stopped in _ERRORS_OF_THE_JOB:
+            # No other layout would fare better, and the job is to be mended before anything is learned from it.
+            self.listener.finished(self._record(trial, outcome))
+            self.failure = InputError(f"#{trial.number} ended the search: {outcome.cause}")
+            return
         if outcome.fault and orders.attempt < attempts:
             self.listener.note(f"#{trial.number} attempt {orders.attempt} of {attempts} is void: {outcome.cause}")
             self._retries.append(replace(orders, attempt=orders.attempt + 1))
@@ -117,9 +132,11 @@ class TrialQueue:
             # The first prediction was made before any log had shown its unit.
             ratio = SECONDS_PER_UNIT.get(before.unit, 1) / SECONDS_PER_UNIT.get(unit, 1)
             trial = replace(trial, prediction=trial.prediction._replace(metric=trial.prediction.metric * ratio))
-        self.listener.finished(self._record(trial, outcome))
+        self._record(trial, outcome)
+        has_other_losers = self._check_batches()
+        self.listener.finished(self._history.measurements[-1])
         self._settle_metric()
-        if trial.kind in LONG_KINDS or self._history.objective.metric.is_per_in_doubt:
+        if trial.kind in LONG_KINDS or has_other_losers or self._history.objective.metric.is_per_in_doubt:
             # The result may have changed what is worth trying, so the strategy is asked once more.
             self.ending = None
 
@@ -139,6 +156,17 @@ class TrialQueue:
         self._save(measurement)
         self.engine.record(measurement)
         return measurement
+
+    def _check_batches(self) -> bool:
+        """Returns whether any layout's global batch is now judged otherwise."""
+        before = self._history.measurements
+        if not self._history.has_misjudged_batches():
+            return False
+        self.engine.use_metric(self._history.objective.metric)
+        for old, new in zip(before[:-1], self._history.measurements):
+            if old.status == "ok" != new.status:
+                self.listener.note(f"#{new.trial.number} no longer counts: {new.outcome.cause}")
+        return True
 
     def _settle_metric(self) -> None:
         before, metric = self._history.objective.metric, metric_by_evidence(self._history)

@@ -77,6 +77,7 @@ def _torchrun_defaults(ranks: Ranks) -> dict[str, str]:
 
 
 def _quote(word: str) -> str:
-    parts = re.split(r"\{(master_addr|master_port|node_rank)\}", word)
-    quoted = [f'"${p.upper()}"' if i % 2 else p and shlex.quote(p) for i, p in enumerate(parts)]
+    parts = re.split(r"\{(master_addr|master_port|node_rank|env\.\w+)\}", word)
+    names = [part.removeprefix("env.") if "." in part else part.upper() for part in parts]
+    quoted = [f'"${names[i]}"' if i % 2 else p and shlex.quote(p) for i, p in enumerate(parts)]
     return "".join(quoted) or "''"

@@ -12,7 +12,7 @@ from raytuner.build import JobParts, search_engine
 from raytuner.command.builder import warn_of_unseen_axes
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, RunError, counted, logger, short_path
-from raytuner.core.secrets import secrets_in
+from raytuner.core.secrets import hide_secrets, secrets_in
 from raytuner.job.schema import Job
 from raytuner.job.settings import JobFile
 from raytuner.job.splitting import cluster_request
@@ -20,8 +20,15 @@ from raytuner.node.orders import OrderWriter
 from raytuner.paddle.dp_estimation import scaled_up, target_nodes
 from raytuner.paddle.history_import import history_to_take_over
 from raytuner.paddle.output_files import PaddleFiles
-from raytuner.preflight import check_launchable, check_program_exists, warn_of_command, warn_of_contradictions
+from raytuner.preflight import (
+    check_isolation,
+    check_launchable,
+    check_program_exists,
+    warn_of_command,
+    warn_of_contradictions,
+)
 from raytuner.report.costs import cost_sentences
+from raytuner.report.formatting import isolation_note
 from raytuner.report.insights import explanation
 from raytuner.report.page import write_report
 from raytuner.report.terminal import Terminal
@@ -73,7 +80,7 @@ def tune_job(
 
 def run_session(job: Job, options: Options) -> dict[str, Any] | None:
     # A bad command is to be refused before Ray is started or joined, which takes seconds.
-    check_launchable(parts := JobParts(job))
+    check_launchable(parts := JobParts(job, is_launched=True))
     if not (options.cluster_address or is_ray_running()):
         check_program_exists(parts.builder)
     files = output_files(job, options)
@@ -106,7 +113,7 @@ class _Session:
         self._secrets = secrets_in(job.command or (), {**os.environ, **job.env})
         self._cluster = cluster_entry(job)
         self._fingerprint = job_fingerprint(job, builder) | cluster_fingerprint(self._cluster)
-        self.terminal = Terminal(job.metric_cfg.name or "", self._folder.trials, files.log, self._secrets)
+        self.terminal = Terminal(parts.metric.name, self._folder.trials, files.log, self._secrets)
 
     def run(self) -> dict[str, Any] | None:
         job = self._job
@@ -170,10 +177,13 @@ class _Session:
         journal = self._folder.open_journal(self._fingerprint, self._files.tables)
         queue, run = self._resume(journal)
         if queue.has_work():
+            check_isolation(self._parts, self._site.hosts_without_fence)
+            if self._job.isolation is None:
+                self.terminal.say("Trials can change your files; add `isolation: auto` to the job to prevent that")
             self._folder.best.unlink(missing_ok=True)
             try:
                 self._run_trials(queue)
-            except (KeyboardInterrupt, RunError):
+            except (KeyboardInterrupt, RunError, InputError):
                 with contextlib.suppress(RunError):
                     write_report(history, run, {}, self._folder.report)
                 raise
@@ -182,6 +192,8 @@ class _Session:
         self._files.write_tables(history, run)
         self.terminal.show_ranking(history)
         self.terminal.say(f"The search ended: {queue.ending.message}")
+        if note := isolation_note(history):
+            self.terminal.say(hide_secrets(note, self._secrets))
         if history.from_elsewhere and self._engine.estimator().speeds.earlier_results_mislead:
             self.terminal.say(
                 "The earlier results foretold the trials here poorly, so the search relied on them less.", "yellow"
@@ -227,7 +239,7 @@ class _Session:
             run_trials(queue, self._site, self._order_writer(), self._folder, self._options.callbacks)
 
     def _order_writer(self) -> OrderWriter:
-        return OrderWriter(self._builder, self._parts.log_format, self._site.cpu, user_environment())
+        return self._parts.order_writer(self._site.cpu, user_environment())
 
     def _winner(self, layout: Candidate, measured: dict[str, Any]) -> Winner:
         to_train, framework = layout, self._parts.framework
@@ -238,7 +250,7 @@ class _Session:
         entry = {
             "candidate": layout.as_dict(),
             "global_batch_size": layout.global_batch_size,
-            "metric_name": self._job.metric_cfg.name,
+            "metric_name": self._parts.metric.name,
             "measured": measured["metric"] is not None,
             **measured,
             **export_command(self._builder, to_train, self._folder.best_files, is_paddle),

@@ -19,7 +19,7 @@ from raytuner.store.entries import Fingerprint, cluster_facts, differences
 from raytuner.store.files import replace_file
 
 MEASURED_KEYS = (
-    *("metric", "measurements", "estimate", "longest_run_steps", "warnings"),
+    *("metric", "measurements", "estimate", "longest_run_steps", "warnings", "measured_by", "observed"),
     *("peak_memory_mib", "over_memory_limit", "memory_to_spare_mib"),
 )
 """The keys that a reused plan hands on to best.json. All others are made afresh."""
@@ -62,6 +62,8 @@ def measured_entries(history: History, winner: Standing) -> dict[str, Any]:
     limits_mib = [limit for limit in (gpu_gib and gpu_gib * 1024, history.objective.memory_limit_mib) if limit]
     if peak_mib and limits_mib and history.is_within_limit(winner):
         entries["memory_to_spare_mib"] = round(min(limits_mib) - peak_mib)
+    if (latest := winner.measurements[-1].outcome).measured_by:
+        entries |= {"measured_by": latest.measured_by, "observed": latest.observed}
     return entries | {"measurements": winner.metrics, "longest_run_steps": winner.longest_run_steps}
 
 

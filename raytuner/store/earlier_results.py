@@ -13,6 +13,7 @@ from raytuner.core.tables import read_table
 from raytuner.job.settings import SpaceSettings
 from raytuner.model.description import Model
 from raytuner.model.keys import ModelKeys, model_of
+from raytuner.results.batch_check import checked, right_batch
 from raytuner.results.measurement import Kind, Measurement, Trial, measure
 from raytuner.results.metric import Metric
 from raytuner.store.earlier_table import PassedOverError, UnreadColumn, layout_in, table_results
@@ -91,15 +92,18 @@ def _journal_results(path: Path, settings: SpaceSettings, metric: Metric) -> Ite
         raise InputError(f"{path} holds no search; give the --out folder of a run")
     # A longer run that went well takes the place of the trial that it checked.
     overruled = {entry.repeat_of for entry in content.trials if entry.long_run and entry.outcome.status == "ok"}
+    measurements = []
     for entry in content.trials:
         try:
             if entry.job_id in overruled and entry.outcome.status != "oom":
                 raise PassedOverError("a longer run measured their layout again")
-            yield _measurement(entry, run, settings, metric)
+            measurements.append(_measurement(entry, run, settings, metric))
         except PassedOverError as reason:
             yield str(reason)
         except ValueError:
             yield "they have a value that this job's axes lack"
+    right = right_batch(measurements, None)
+    yield from (each if checked(each, right) is each else "they trained on another batch" for each in measurements)
 
 
 def _measurement(entry: TrialEntry, run: RunEntry, settings: SpaceSettings, metric: Metric) -> Measurement:

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from raytuner.command.rendered import Command, Purpose
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import RunError
 from raytuner.injected import source_of
+from raytuner.job.settings import Isolation
 from raytuner.logs.formats import LogFormat
 from raytuner.node.inspection import Needs, NodeFindings, Problem, inspect_node
 from raytuner.node.orders import NodeOrders, OrderWriter
+from raytuner.node.trial_state import TrialState
 from raytuner.results.measurement import Outcome, StopReason
 from raytuner.store.folder import TrialFiles
 from raytuner.tune.gang import Gang, describe_fault, outcome_of_error
@@ -37,7 +40,7 @@ def train(site: Site, writer: OrderWriter, candidate: Candidate, log_dir: Path) 
 
     def keep(output: dict[int, bytes]) -> None:
         files.append(str(log_dir), output)
-        for rank in {0, gang.reporting_rank}:
+        for rank in {0, gang.state.reporting_rank}:
             sys.stdout.write(output.get(rank, b"").decode(errors="replace"))
         sys.stdout.flush()
 
@@ -46,8 +49,8 @@ def train(site: Site, writer: OrderWriter, candidate: Candidate, log_dir: Path) 
             gang.run(orders, keep)
     except RayError as error:
         raise RunError(f"training with the best layout failed: {outcome_of_error(error).cause}") from None
-    if gang.has_failed_rank:
-        outcome = gang.outcome()
+    if gang.state.has_failed_rank:
+        outcome = gang.state.outcome()
         raise RunError(f"training with the best layout failed: {outcome.cause}\nlog: {log_dir / (outcome.log or '')}")
 
 
@@ -68,22 +71,22 @@ class SingleRankRun:
             output.extend(b"".join(new.values()))
 
         try:
-            gang.run(orders, keep, lambda: bool(self._limit_passed(gang)) or gang.outcome().status == "oom")
+            gang.run(orders, keep, lambda: bool(self._limit_passed(gang.state)) or gang.state.outcome().status == "oom")
         except RayError as error:
             self.close()
             return outcome_of_error(error), bytes(output), False
-        stopped = None if gang.has_exited or gang.has_failed_rank else self._limit_passed(gang)
-        return gang.outcome(stopped), bytes(output), gang.has_exited and not gang.has_failed_rank
+        stopped = None if gang.state.has_exited or gang.state.has_failed_rank else self._limit_passed(gang.state)
+        return gang.state.outcome(stopped), bytes(output), gang.state.has_exited and not gang.state.has_failed_rank
 
     def close(self) -> None:
         if self._gang:
             self._gang.disband()
         self._gang = None
 
-    def _limit_passed(self, gang: Gang) -> StopReason | None:
-        if gang.elapsed_s > self._limits.first_trial_s:
+    def _limit_passed(self, state: TrialState) -> StopReason | None:
+        if state.elapsed_s > self._limits.first_trial_s:
             return StopReason.TIME_LIMIT
-        return StopReason.STALL if gang.silent_s > self._limits.first_stall_s else None
+        return StopReason.STALL if state.silent_s > self._limits.first_stall_s else None
 
 
 @contextmanager
@@ -117,11 +120,16 @@ def all_reduce_gb_s(site: Site, shape: Candidate, env: dict[str, str]) -> float:
         with tempfile.TemporaryDirectory() as folder, site.reserved(shape) as group, Gang(group) as gang:
             here = str(Path.cwd())
             orders = NodeOrders(
-                command, LogFormat("bus GB/s"), folder, here, logical_gpus=site.cpu, user_env=user_environment()
+                command, LogFormat("bus GB/s"), folder, here, logical_gpus=site.cpu, isolation=Isolation()
             )
-            gang.run(orders, lambda new: pieces.append(new.get(0, b"")), lambda: gang.elapsed_s > _ALL_REDUCE_LIMIT_S)
+            orders = replace(orders, user_env=user_environment())
+            gang.run(
+                orders, lambda new: pieces.append(new.get(0, b"")), lambda: gang.state.elapsed_s > _ALL_REDUCE_LIMIT_S
+            )
     except RayError as error:
         raise RunError(describe_fault(error)) from None
     if found := re.search(rb"bus GB/s: ([\d.]+)", b"".join(pieces)):
         return float(found[1])
-    raise RunError((gang.has_failed_rank and gang.outcome().cause) or f"it did not end in {_ALL_REDUCE_LIMIT_S} s")
+    raise RunError(
+        (gang.state.has_failed_rank and gang.state.outcome().cause) or f"it did not end in {_ALL_REDUCE_LIMIT_S} s"
+    )

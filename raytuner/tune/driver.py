@@ -89,6 +89,8 @@ def run_trials(
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         ).fit()
+    if queue.failure:
+        raise queue.failure
 
 
 class LiveResults(Unpickled, tune.Callback):

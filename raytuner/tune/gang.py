@@ -5,7 +5,6 @@ import math
 import os
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -13,19 +12,20 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raytuner.logs.follower import Findings, printable
+from raytuner.command.rendered import Command
+from raytuner.logs.follower import printable
 from raytuner.logs.formats import LogFormat
-from raytuner.logs.verdict import has_finished_training, judge, metric_rank
 from raytuner.node.gpus import await_free_memory, find_gpus
 from raytuner.node.node_run import NodeReport, NodeRun, free_ports
 from raytuner.node.orders import NodeOrders
 from raytuner.node.ranks import Rendezvous
-from raytuner.results.measurement import Outcome, StopReason
+from raytuner.node.trial_state import TrialState
+from raytuner.results.measurement import Outcome
+from raytuner.store.entries import digest
 
 _ANSWER_LIMIT_S = 120
 """A node that is silent for this long is taken for lost."""
 _POLL_INTERVAL_S = 0.25
-_TAIL_BYTES = 2000
 _LEASE_S = 180
 """A trial that nobody has asked about for this long is ended."""
 
@@ -53,12 +53,13 @@ class NodeAgent:
         # Ray hands the devices over in no particular order.
         self._devices = sorted(map(str, ray.get_gpu_ids()), key=lambda device: (len(device), device))
 
-    def prepare(self, logical_gpus: bool) -> tuple[int, str, list[int]]:
-        """Returns the node's place in Slurm's allocation, if it is in one, its address, and free ports."""
+    def prepare(self, logical_gpus: bool) -> tuple[int, str, list[int], str]:
+        """Returns the node's place in Slurm's allocation, if it is in one, its address, free ports, and its slot."""
         if not logical_gpus:
             await_free_memory(find_gpus(self._devices))
         place = int(os.environ.get("SLURM_NODEID") or 0)
-        return place, ray.util.get_node_ip_address(), free_ports(len(self._devices) + 1)
+        slot = digest([ray.get_runtime_context().get_node_id(), self._devices])
+        return place, ray.util.get_node_ip_address(), free_ports(len(self._devices) + 1), slot
 
     def start(self, orders: NodeOrders, meeting: Rendezvous, node_rank: int) -> None:
         self.stop()
@@ -103,12 +104,8 @@ class Gang(contextlib.AbstractContextManager["Gang"]):
             ).remote()
             for index, bundle in enumerate(group.bundle_specs)
         ]
-        self._reports: list[NodeReport] = []
-        self._exit_codes: dict[int, int] = {}
-        self._started_at = time.monotonic()
-        self._log_format = LogFormat("")
-        self._planned_steps = 0
-        self._tail = b""
+        self.state = TrialState(NodeOrders(Command([], {}, {}), LogFormat(""), "", ""))
+        """Of the latest trial."""
 
     def __exit__(self, *exception: object) -> None:
         self.disband()
@@ -118,13 +115,13 @@ class Gang(contextlib.AbstractContextManager["Gang"]):
         # The real training will have its ranks in Slurm's order, which follows the network.
         order = sorted(range(len(answers)), key=lambda index: answers[index][0])
         self._agents = [self._agents[index] for index in order]
-        _, hosts, ports = zip(*(answers[index] for index in order))
+        _, hosts, ports, slots = zip(*(answers[index] for index in order))
         addresses = list(hosts) if len(set(hosts)) > 1 else ["127.0.0.1"] * len(hosts)
-        meeting = Rendezvous(addresses, ports[0][0], [node_ports[1:] for node_ports in ports])
-        self._reports, self._exit_codes, self._tail = [], {}, b""
-        self._started_at, self._log_format = time.monotonic(), orders.log_format
-        self._planned_steps = orders.command.steps if orders.is_length_set else 0
-        self._gather([agent.start.remote(orders, meeting, rank) for rank, agent in enumerate(self._agents)])
+        meeting = Rendezvous(addresses, ports[0][0], [node_ports[1:] for node_ports in ports], slots[0])
+        self.state = TrialState(orders)
+        # The first node makes the mirror that the others share.
+        for ranks in ([0], range(1, len(hosts))) if orders.isolation else [range(len(hosts))]:
+            self._gather([self._agents[rank].start.remote(orders, meeting, rank) for rank in ranks])
         return meeting
 
     def run(
@@ -136,7 +133,7 @@ class Gang(contextlib.AbstractContextManager["Gang"]):
         """For a run outside Tune. It lasts until all ranks have exited, one has failed, or it `is_enough`."""
         self.start(orders)
         keep(self.poll(_POLL_INTERVAL_S))
-        while not (self.has_exited or self.has_failed_rank or is_enough()):
+        while not (self.state.has_exited or self.state.has_failed_rank or is_enough()):
             keep(self.poll(_POLL_INTERVAL_S))
         keep(self.stop())
 
@@ -153,75 +150,8 @@ class Gang(contextlib.AbstractContextManager["Gang"]):
         for agent in self._agents:
             ray.kill(agent)
 
-    @property
-    def elapsed_s(self) -> float:
-        return time.monotonic() - self._started_at
-
-    @property
-    def silent_s(self) -> float:
-        return min(report.silent_s for report in self._reports)
-
-    @property
-    def last_line(self) -> str:
-        """The last that is more than a rule of dashes or stars."""
-        lines = [line for line in self._tail.decode(errors="replace").splitlines() if any(map(str.isalnum, line))]
-        return printable(lines[-1]) if lines else ""
-
-    @property
-    def has_exited(self) -> bool:
-        return len(self._exit_codes) == len(self._findings)
-
-    @property
-    def has_failed_rank(self) -> bool:
-        return any(self._exit_codes.values()) or any(report.fault or report.wrong_ranks for report in self._reports)
-
-    @property
-    def has_finished_training(self) -> bool:
-        return has_finished_training(self._findings, self._exit_codes, self._planned_steps)
-
-    @property
-    def is_hopeless(self) -> bool:
-        return self._findings[self.reporting_rank].health.is_hopeless
-
-    @property
-    def reporting_rank(self) -> int:
-        return metric_rank(self._findings)
-
-    @property
-    def recent_readings(self) -> tuple[float, ...]:
-        return self._findings[self.reporting_rank].metric.recent[-20:]
-
-    @property
-    def _findings(self) -> dict[int, Findings]:
-        return {rank: found for report in self._reports for rank, found in report.findings.items()}
-
-    def outcome(self, stopped: StopReason | None = None) -> Outcome:
-        """The verdict if the trial ended now."""
-        if fault := next((report.fault for report in self._reports if report.fault), None):
-            return Outcome("error", cause=fault, fault=True, duration_s=self.elapsed_s)
-        if wrong_ranks := next((report.wrong_ranks for report in self._reports if report.wrong_ranks), None):
-            return Outcome("error", cause=wrong_ranks, stopped=StopReason.WRONG_RANKS, duration_s=self.elapsed_s)
-        outcome = replace(
-            judge(self._findings, self._exit_codes, self._log_format, stopped), duration_s=round(self.elapsed_s, 3)
-        )
-        if outcome.fault:
-            hosts = (r.host for r in self._reports if any(outcome.log == f"workerlog.{rank}" for rank in r.findings))
-            outcome = replace(outcome, cause=f"{outcome.cause} (on {next(hosts, self._reports[0].host)})")
-        source = self._reports[0].memory_source
-        # The device's own measurement is the best, and the trainer's report beats resident memory.
-        if source == "nvml" or outcome.peak_memory_mib is None:
-            peak_mib = max(report.peak_memory_mib or 0 for report in self._reports) or None
-            return replace(outcome, peak_memory_mib=peak_mib, memory_source=source)
-        return outcome
-
     def _absorb(self, calls: list[Any]) -> dict[int, bytes]:
-        reports = [report for report in self._gather(calls) if report]
-        self._reports = reports or self._reports
-        for report in reports:
-            self._exit_codes |= report.exit_codes
-        output = {rank: data for report in reports for rank, data in report.output.items()}
-        self._tail = b"".join([self._tail, *(data[-_TAIL_BYTES:] for data in output.values())])[-_TAIL_BYTES:]
-        return output
+        return self.state.absorb([report for report in self._gather(calls) if report])
 
     @staticmethod
     def _gather(calls: list[Any]) -> list[Any]:

@@ -69,8 +69,12 @@ def _described_by_nvml(node: GpuNode) -> GpuNode:
 
 def with_nvml_details(nodes: list[GpuNode]) -> list[GpuNode]:
     """Ray's accelerator type does not tell a 40 GB card from an 80 GB one."""
+    return ask_each(nodes, _described_by_nvml)
+
+
+def ask_each(nodes: list[GpuNode], function: Callable[[GpuNode], Any]) -> list[Any]:
     try:
-        return [*ray.get([on_node(node.node_id, _described_by_nvml, node) for node in nodes], timeout=_PROBE_LIMIT_S)]
+        return [*ray.get([on_node(node.node_id, function, node) for node in nodes], timeout=_PROBE_LIMIT_S)]
     except RayError as error:
         reason = str(error).strip().rpartition("\n")[2]
         raise RunError(f"a GPU node did not answer ({reason}); is raytuner installed on every node?") from None

@@ -1,6 +1,7 @@
 """The Trainable: one layout's trial, reported to Tune a few times a second."""
 
 import contextlib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
@@ -19,6 +20,7 @@ from raytuner.job.schema import Job
 from raytuner.job.settings import Limits, SpaceSettings
 from raytuner.job.splitting import require_job, without_sampler
 from raytuner.node.orders import OrderWriter
+from raytuner.node.trial_state import TrialState
 from raytuner.preflight import check_launchable
 from raytuner.results.measurement import Outcome, StopReason
 from raytuner.search.early_stop import has_run_long_enough
@@ -38,6 +40,7 @@ _EXIT_LIMIT_S = 60
 def outcome_of(result: Mapping[str, Any]) -> Outcome:
     """The verdict in one of the Trainable's results."""
     values = {field.name: result[field.name] for field in fields(Outcome) if field.name in result}
+    values["observed"] = json.loads(values.get("observed") or "null")
     return Outcome(**values) if values["status"] == "ok" else replace(Outcome(**values), metric=None)
 
 
@@ -79,11 +82,13 @@ class LayoutTrial(tune.Trainable):
                 self._gang.disband()
             self._gang, self._is_running = None, False
             outcome, is_over = outcome_of_error(error), True
-        gang = self._gang if self._is_running else None
-        recent = gang.recent_readings if gang else ()
+        state = self._gang.state if self._gang and self._is_running else None
+        recent = state.recent_readings if state else ()
         metric = float("nan") if outcome.metric is None else outcome.metric
-        live = {"silent_s": gang.silent_s, "last_line": gang.last_line} if gang else {}
-        return asdict(outcome) | live | {"metric": metric, "recent_readings": recent, "done": is_over}
+        live: dict[str, Any] = {"silent_s": state.silent_s, "last_line": state.last_line} if state else {}
+        # Tune flattens a nested dict before it hands the result to the searcher.
+        live |= {"observed": json.dumps(outcome.observed), "recent_readings": recent}
+        return asdict(outcome) | live | {"metric": metric, "done": is_over}
 
     def halt(self) -> None:
         """Kills the trainer. Our schedulers call this, as Tune does not tell a reused actor that it was stopped."""
@@ -109,30 +114,34 @@ class LayoutTrial(tune.Trainable):
         gang = self._gang
         assert gang is not None
         limit_s = self._orders.time_limit_s
-        self._save_output(gang.poll(min(_REPORT_INTERVAL_S, max(limit_s - gang.elapsed_s, 0))))
+        self._save_output(gang.poll(min(_REPORT_INTERVAL_S, max(limit_s - gang.state.elapsed_s, 0))))
         stopped = None
         # Reaching this point after an out-of-memory report means that no scheduler acted on it.
-        if not (gang.has_exited or gang.has_failed_rank or self._reported_oom):
-            outcome = gang.outcome()
-            if not (stopped := self._reason_to_end(gang, outcome, limit_s)):
+        if not (gang.state.has_exited or gang.state.has_failed_rank or self._reported_oom):
+            outcome = gang.state.outcome()
+            if not (stopped := self._reason_to_end(gang.state, outcome, limit_s)):
                 self._reported_oom = outcome.status == "oom"
                 return outcome, False
         self._save_output(gang.stop())
         self._is_running = False
         ray.get(self._last_write, timeout=_WRITE_LIMIT_S)
-        return gang.outcome(stopped), True
+        return gang.state.outcome(stopped), True
 
-    def _reason_to_end(self, gang: Gang, so_far: Outcome, limit_s: float) -> StopReason | None:
+    def _reason_to_end(self, state: TrialState, so_far: Outcome, limit_s: float) -> StopReason | None:
         """The limits that hold under any scheduler."""
         stall_s, long_run_steps = self._setup.limits.stall_s, self._orders.long_run_steps
-        if gang.silent_s > min(stall_s, _EXIT_LIMIT_S) and gang.has_finished_training:
+        if state.silent_s > min(stall_s, _EXIT_LIMIT_S) and state.has_finished_training:
             return StopReason.HUNG_AT_EXIT
-        if gang.silent_s > (stall_s if so_far.readings else self._orders.start_stall_s):
+        if state.silent_s > (stall_s if so_far.readings else self._orders.start_stall_s):
             return StopReason.STALL
-        if gang.elapsed_s >= limit_s:
+        if state.elapsed_s >= limit_s:
             return StopReason.TIME_LIMIT
-        if gang.is_hopeless:
+        if state.is_hopeless:
             return StopReason.NOT_FINITE
+        if state.is_unobservable:
+            return StopReason.UNOBSERVED
+        if state.has_made_its_steps and self._setup.limits.stops_trials_early and _can_be_judged(so_far):
+            return StopReason.ENOUGH
         return StopReason.ENOUGH if long_run_steps and has_run_long_enough(so_far, long_run_steps) else None
 
     def _start(self) -> None:
@@ -150,6 +159,11 @@ class LayoutTrial(tune.Trainable):
         self._last_write = self._files.append.remote(str(self._folder), output)
 
 
+def _can_be_judged(so_far: Outcome) -> bool:
+    """The observer holds the trainer if the metric is its own. A log may need more steps to give enough values."""
+    return so_far.measured_by == "observer" or (has_run_long_enough(so_far, 0) and not so_far.is_moving)
+
+
 def trainable(job: Job, trials_dir: str | os.PathLike[str], cpu: bool = False) -> Any:
     """A Trainable that runs the job's command for the layout in its config. Call it once Ray is up.
 
@@ -158,9 +172,9 @@ def trainable(job: Job, trials_dir: str | os.PathLike[str], cpu: bool = False) -
     """
     if not ray.is_initialized():
         raise InputError("start Ray first, with raytuner.tune.local_ray() or ray.init(address=...)")
-    parts = JobParts(without_sampler(require_job(job))).with_gpus_detected()
+    parts = JobParts(without_sampler(require_job(job)), is_launched=True).with_gpus_detected()
     check_launchable(parts)
-    writer = OrderWriter(parts.builder, parts.log_format, cpu, user_environment())
+    writer = parts.order_writer(cpu, user_environment())
     setup = TrialSetup(writer, parts.space, parts.limits, Path(trials_dir).absolute(), parts)
     return placed_trainable(setup, Placement())
 

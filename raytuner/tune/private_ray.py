@@ -5,7 +5,6 @@ import os
 import secrets
 import site
 import sys
-import tempfile
 import threading
 import time
 from collections import deque
@@ -14,12 +13,11 @@ from pathlib import Path
 
 from raytuner.core.errors import RunError, logger
 from raytuner.node.gpus import visible_devices
+from raytuner.node.isolation import scratch_folder
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 from raytuner.tune.connection import connected, environment
 
 _START_LIMIT_S = 180
-_LONGEST_TEMP_DIR_CHARS = 16
-"""Ray's sockets lie below it, and a socket's whole path may have 107 bytes."""
 _TOKEN = secrets.token_hex(32)
 _PRIVATE = {
     # Keeps Ray on loopback; otherwise it finds its address by a route to a public DNS server.
@@ -37,7 +35,10 @@ class Service:
     """A command that runs below a guardian for as long as the search does."""
 
     def __init__(self, name: str, argv: list[str], env: dict[str, str], scratch: str | None = None) -> None:
-        self._name, self._tree = name, ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], scratch)
+        self._name, self._tree = (
+            name,
+            ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], [scratch] if scratch else []),
+        )
         self._last_lines: deque[bytes] = deque(maxlen=30)
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -79,11 +80,6 @@ def private_head_environment(home: Path) -> dict[str, str]:
     return inherited | _PRIVATE | user_base | workers | {"HOME": str(home)}
 
 
-def scratch_folder() -> str:
-    short_temp = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR_CHARS else "/tmp"
-    return tempfile.mkdtemp(prefix="rt-", dir=short_temp)
-
-
 @contextlib.contextmanager
 def own_cluster(address: str) -> Iterator[None]:
     """Joins a head that this process started on this machine's own address, with `private_head_environment`."""
@@ -99,7 +95,7 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
     It offers the `devices` given, or else `gpus` logical GPUs, or else all that are visible.
     """
     global _user_environment
-    scratch = scratch_folder()
+    scratch = str(scratch_folder())
     devices = devices or ([str(index) for index in range(gpus)] if gpus else visible_devices())
     env = private_head_environment(Path(scratch)) | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
     script = Path(__file__).with_name("head.py")

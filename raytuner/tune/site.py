@@ -10,9 +10,10 @@ from typing import Any
 from raytuner.core.candidate import Candidate
 from raytuner.core.cluster import LOGICAL_GPU_NAME, ClusterRequest
 from raytuner.core.errors import InputError, RunError, counted, logger
-from raytuner.job.settings import Limits
+from raytuner.job.settings import Isolation, Limits
 from raytuner.node.gpus import find_gpus, visible_devices, with_local_gpus
 from raytuner.node.inspection import pyarrow_problem
+from raytuner.node.isolation import host_without_fence
 from raytuner.node.slurm import Allocation
 from raytuner.tune.connection import attached_ray, watching_the_head
 from raytuner.tune.private_ray import local_ray, user_environment
@@ -118,6 +119,14 @@ class Site(contextlib.ExitStack):
         if not self._is_attached or self._may_grow or inventory.trials_that_fit(nodes, *_shape(candidate)):
             return None
         return f"{_wanted(candidate)}, but the cluster has {inventory.describe(nodes)}"
+
+    def hosts_without_fence(self, isolation: Isolation) -> list[str]:
+        if not self._is_attached:
+            return [*filter(None, [host_without_fence(isolation)])]
+        from raytuner.tune import inventory
+
+        self.connect()
+        return [*filter(None, inventory.ask_each(self._usable_nodes(), lambda node: host_without_fence(isolation)))]
 
     def waiting_note(self, candidate: Candidate) -> str:
         import ray

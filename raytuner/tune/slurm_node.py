@@ -38,7 +38,7 @@ def main(address: str, temp_dir: str, logical_gpus: str) -> int:
     argv = [*ray_start(address_towards(host), len(devices), temp_dir), f"--address={address}"]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
     # Below a guardian, Ray ends with this process however Slurm ends it.
-    ray = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], temp_dir)
+    ray = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], [temp_dir])
     (output,) = ray.output_fds
     while not ray.exit_codes and not has_head_ended(address):
         if is_readable(output, _HEAD_CHECK_INTERVAL_S):

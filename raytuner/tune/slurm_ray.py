@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raytuner.core.errors import RunError, logger
+from raytuner.node.isolation import scratch_folder
 from raytuner.node.node_run import free_ports
 from raytuner.node.slurm import Allocation
 from raytuner.tune import private_ray
@@ -29,7 +30,7 @@ _OF_THE_JOBS_TASKS = (
 @contextlib.contextmanager
 def slurm_ray(allocation: Allocation, logical_gpus: int) -> Iterator[None]:
     """The head runs beside the driver, which may be on a login node, and offers no GPU. `logical_gpus` may be 0."""
-    scratch, deadline = private_ray.scratch_folder(), time.monotonic() + _START_LIMIT_S
+    scratch, deadline = str(scratch_folder()), time.monotonic() + _START_LIMIT_S
     ip, (port, client_port) = _own_address(allocation), free_ports(2)
     head_env = private_ray.private_head_environment(Path(scratch))
     head_flags = ["--head", f"--port={port}", f"--ray-client-server-port={client_port}"]

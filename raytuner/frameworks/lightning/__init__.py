@@ -29,7 +29,7 @@ class Lightning(Framework):
         ("dp_degree", "sharding_degree", "sharding_stage", "micro_batch_size", "offload"), "auto"
     )
     example_command = "python main.py fit --trainer.strategy deepspeed_stage_2 --data.batch_size 4"
-    log_style = LogStyle("samples_per_second", step_pattern=r"optimizer step (\d+)")
+    log_style = LogStyle("samples_per_second", step_pattern=r"optimizer step (\d+)", is_observed=True)
     defaults: ClassVar[dict[str, Any]] = {"sharding_stage": "auto"}
 
     def recognize_command(self, call: Invocation) -> Fact | None:
@@ -78,8 +78,7 @@ class Lightning(Framework):
     def shorten(self, call: Invocation, layout: Candidate) -> None:
         settings = LightningSettings(call)
         source = Path(__file__).with_name("callback.py").read_text(encoding="utf-8")
-        sizes = f"GLOBAL_BATCH_SIZE = {call.trial_steps}, {layout.global_batch_size}"
-        call.write_module(_CALLBACK_MODULE, source.replace("GLOBAL_BATCH_SIZE = 0, 0", sizes))
+        call.write_module(_CALLBACK_MODULE, source.replace("STEPS = 0", f"STEPS = {call.trial_steps}"))
         call.words.append(f"--trainer.callbacks+={_CALLBACK_MODULE}.Trial")
         # `true` stands for a logger that writes below default_root_dir, and callbacks may insist on having one.
         trainer = {"logger": "true", "default_root_dir": f"{call.trial_dir}/output"}

@@ -45,6 +45,7 @@ _RECOMPUTED_PARTS = {
     "shared_experts": "shared_experts",
 }
 """By the names that --recompute-modules takes."""
+_DATA_FLAGS = ("--data-path", "--train-data-path", "--valid-data-path", "--test-data-path")
 _BATCH_SCHEDULES = ("--rampup-batch-size", "--step-batch-size-schedule")
 _SCRIPT_OUTPUTS = ("--tensorboard-dir", "--non-persistent-global-ckpt-dir", "--non-persistent-local-ckpt-dir")
 _OF_THE_DEEPSPEED_FORK = ("--deepspeed", "--deepspeed_config", "--zero-stage", "--checkpoint-activations")
@@ -219,6 +220,14 @@ class Megatron(Framework):
             call.remove("--moe-enable-deepep")
         # Its buffers are shared with real peers.
         call.remove("--tp-comm-overlap")
+
+    def cache_folders(self, call: Invocation) -> Iterator[str]:
+        yield from super().cache_folders(call)
+        flags = with_scripts_flags(call)
+        # Without this flag, each data set's index goes into a folder that has the data set's own name.
+        for flag in () if flags.has("--data-cache-path") else _DATA_FLAGS:
+            prefixes = [word for value in flags.values(flag) for word in value.split()]
+            yield from (f"{each}/cache" for each in prefixes if not re.fullmatch(r"[\d.e+-]+|.*(?:[${]|://).*", each))
 
     def cautions(self, call: Invocation, layout: Candidate) -> Iterator[str]:
         own = with_scripts_flags(call)

@@ -1,7 +1,8 @@
-"""The sitecustomize of a rehearsal. It makes this process one rank of a large job, once it imports torch."""
+"""The sitecustomize of a trial or a rehearsal. It starts the module that its settings name, once torch is imported."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -30,7 +31,9 @@ class AfterTorch:
         def load_and_patch(module: Any) -> None:
             sys.meta_path.remove(self)
             load(module)
-            import_module("raytuner_rehearsal_steps").begin(PLACE)
+            # The observer must never fail a training, but a rehearsal without its fakes would hang.
+            with contextlib.suppress(*[Exception] * (SETTINGS["module"] == "observer")):
+                import_module(f"raytuner_{SETTINGS['module']}").begin(SETTINGS)
 
         spec.loader.exec_module = load_and_patch
         return spec
@@ -42,10 +45,13 @@ def run_the_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module_from_spec(spec))
 
 
-PLACE = json.loads(os.environ["RAYTUNER_REHEARSAL"])
-if os.environ.get("LOCAL_RANK", "0") != "0":
-    # A launch script may start all of a node's ranks. One is enough.
-    os._exit(0)
-os.environ.update(PLACE["variables"])
-sys.meta_path.insert(0, AfterTorch())
+# A program may have cleared the environment, and kept only PYTHONPATH.
+if SETTINGS := json.loads(os.environ.get("RAYTUNER_INJECTED") or "{}"):
+    if SETTINGS["module"] == "rehearsal" and os.environ.get("LOCAL_RANK", "0") != "0":
+        # A launch script may start all of a node's ranks. One is enough.
+        os._exit(0)
+    os.environ.update(SETTINGS["variables"])
+    for variable in SETTINGS["unset"]:
+        os.environ.pop(variable, None)
+    sys.meta_path.insert(0, AfterTorch())
 run_the_hidden_sitecustomize()

@@ -1,0 +1,125 @@
+"""Where one trial's command runs on this node: its folder, its isolation, and what is injected into its Python."""
+
+import json
+import os
+import shutil
+import socket
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from raytuner.command.rendered import Command
+from raytuner.command.scripts import launch_script
+from raytuner.core.errors import RunError
+from raytuner.injected import install
+from raytuner.node.isolation import NO_FENCE, Confinement, scratch_folder
+from raytuner.node.mirror import MIRROR_PREFIX
+from raytuner.node.orders import NodeOrders
+from raytuner.node.processes import Fence
+from raytuner.node.ranks import Rendezvous
+
+_MOST_CHANGES_REPORTED = 20
+
+
+class Workspace:
+    def __init__(self, orders: NodeOrders, meeting: Rendezvous, node_rank: int) -> None:
+        self._orders = orders
+        self._confinement: Confinement | None = None
+        self.scratch = [] if orders.command.is_final else [scratch_folder()]
+        """The folders to remove afterwards."""
+        try:
+            self._prepare(meeting, node_rank)
+        except BaseException:
+            self.remove()
+            raise
+
+    @property
+    def fence(self) -> Fence | None:
+        return self._confinement.fence if self._confinement else None
+
+    @property
+    def records(self) -> Path | None:
+        """The folder into which the observer writes."""
+        return self.scratch[0] / "records" if self._orders.command.injected.get("module") == "observer" else None
+
+    def changes(self) -> tuple[str, ...]:
+        """What the trial has done to its mirror, if this node made that."""
+        mirror = self._confinement.mirror if self._confinement else None
+        return tuple(mirror.changes())[:_MOST_CHANGES_REPORTED] if mirror else ()
+
+    def outside_mirror(self, text: str) -> str:
+        return self._confinement.outside_mirror(text) if self._confinement else text
+
+    def remove(self) -> None:
+        for folder in self.scratch:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _prepare(self, meeting: Rendezvous, node_rank: int) -> None:
+        orders = self._orders
+        self.trial_dir = self._place_files()
+        env = {**(os.environ if orders.user_env is None else orders.user_env), **orders.command.env}
+        late = {"trial_dir": self.trial_dir, "node_rank": node_rank, **orders.command.variable_values}
+        self.command = orders.command.resolve(master_addr=meeting.hosts[0], master_port=meeting.master_port, **late)
+        env |= self.command.env | self.command.trial_env
+        self.env = {name: value for name, value in env.items() if name not in self.command.unset_env}
+        self.cwd = Path(orders.cwd if orders.cwd_is_required or Path(orders.cwd).is_dir() else Path.cwd())
+        if orders.isolation and self.cwd.is_dir():
+            self._confine(Confinement(orders.isolation, self.cwd, self.env, self.scratch[0]), meeting, node_rank)
+        if self.command.injected:
+            self._inject(self.command)
+
+    def _place_files(self) -> Path:
+        """Returns the trial's folder on this node."""
+        orders, folder = self._orders, Path(self._orders.trial_dir)
+        if orders.command.is_final:
+            # The real training may save its checkpoints there, so on a node of its own the folder is made to stay.
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                host = socket.gethostname()
+                raise RunError(f"{folder} cannot be made on {host}: {error.strerror}; set best_cfg_dir") from None
+        elif not os.access(folder, os.W_OK):
+            (folder := self.scratch[0] / "trial").mkdir()
+        for name, text in orders.command.files.items():
+            path, content = folder / name, text.replace(orders.trial_dir, str(folder)).encode(errors="backslashreplace")
+            # On a shared file system the driver has written it already, and another node may be reading it.
+            if not path.exists() or path.read_bytes() != content:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+        return folder
+
+    def _confine(self, confinement: Confinement, meeting: Rendezvous, node_rank: int) -> None:
+        assert self._orders.isolation
+        if confinement.fence is None and self._orders.isolation.is_required:
+            raise RunError(f"the job has `isolation: required`, but on {socket.gethostname()} {NO_FENCE}")
+        confinement.allow(self.trial_dir)
+        # Data-set caches are keyed by absolute paths, so all trials on the same GPUs have their mirror in one place.
+        is_shared = self.trial_dir == Path(self._orders.trial_dir)
+        root = (self.trial_dir if is_shared else self.scratch[0]).parent.resolve() / f"{MIRROR_PREFIX}{meeting.slot}"
+        # Nodes share the first one's mirror only if it is of this launch, and of the very folder that they see.
+        mark = root / ".launch"
+        launch = f"{self._orders.trial_dir} {meeting.master_port} {self.cwd} {self.cwd.stat().st_ino}"
+        is_made = node_rank > 0 and mark.is_file() and mark.read_text() == launch
+        root = root if is_made or node_rank == 0 else root.with_name(f"{root.name}-{node_rank}")
+        self.scratch += [] if is_made else [root]
+        script = launch_script(self.command.argv, self.cwd)
+        texts = [*self.command.argv, *self.command.env.values(), *self.command.files.values()]
+        confinement.use_mirror(root, [*texts, (script and script.text) or ""], is_made)
+        if confinement.mirror and node_rank == 0:
+            mark.write_text(launch)
+        self._confinement, self.cwd, self.env = confinement, confinement.cwd, self.env | confinement.env
+        self.command = replace(self.command, argv=[*map(confinement.in_mirror, self.command.argv)])
+
+    def _inject(self, command: Command) -> None:
+        install(folder := self.scratch[0] / "python")
+        # A launch script may set these again, so they are also put right inside the trainer's process.
+        variables = {**command.trial_env, **command.injected.get("variables", {})}
+        settings: dict[str, Any] = {**command.injected, "variables": variables, "unset": command.unset_env}
+        if records := self.records:
+            records.mkdir()
+            settings["folder"] = str(records)
+        path = os.pathsep.join(filter(None, [str(folder), self.env.get("PYTHONPATH")]))
+        self.env |= {"RAYTUNER_INJECTED": json.dumps(settings), "PYTHONPATH": path}
+        # A PYTHONPATH in front of the command would take the place of ours.
+        argv = [f"PYTHONPATH={folder}:{word[11:]}" if word.startswith("PYTHONPATH=") else word for word in command.argv]
+        self.command = replace(command, argv=argv)

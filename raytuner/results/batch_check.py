@@ -1,0 +1,47 @@
+"""Finds the layouts that trained on another global batch than they should. Their speed is that of another training."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from raytuner.results.measurement import Measurement, StopReason
+
+_SAME_AMOUNT_OF_DATA = 0.1
+"""A data set may yield whole batches as its samples. The size of the tensors then shows that nothing differs."""
+
+
+class RightBatch(NamedTuple):
+    observed: Mapping[str, Any]
+    origin: str
+
+
+def counted_samples(measurement: Measurement) -> int | None:
+    is_whole_training = measurement.layout.role == "layout" and measurement.as_run.status == "ok"
+    return (measurement.as_run.observed or {}).get("samples_per_step") if is_whole_training else None
+
+
+def right_batch(measurements: Sequence[Measurement], current_layout: Mapping[str, Any] | None) -> RightBatch | None:
+    """That of the user's current layout, or else the nearest to the job's. None if no samples were counted."""
+    if not (counted := [each for each in measurements if counted_samples(each)]):
+        return None
+    own = next((each for each in counted if each.layout.as_dict() == current_layout), None)
+    chosen = own or min(counted, key=lambda each: abs((counted_samples(each) or 0) - each.layout.global_batch_size))
+    is_the_jobs = counted_samples(chosen) == chosen.layout.global_batch_size
+    origin = "your current layout takes" if own else "the job has" if is_the_jobs else f"#{chosen.trial.number} takes"
+    return RightBatch(chosen.as_run.observed or {}, origin)
+
+
+def checked(measurement: Measurement, right: RightBatch | None) -> Measurement:
+    """The same measurement, or a failure in its place. `measurement` has its outcome as it ran."""
+    samples, outcome = counted_samples(measurement), measurement.outcome
+    if not (samples and right) or samples == right.observed["samples_per_step"]:
+        return measurement
+    values, right_values = (outcome.observed or {}).get("values_per_step"), right.observed.get("values_per_step")
+    if values and right_values and abs(values / right_values - 1) < _SAME_AMOUNT_OF_DATA:
+        return measurement
+    cause = (
+        f"it trains on {samples:,} samples in each step, but {right.origin} {right.observed['samples_per_step']:,}, so "
+        "it cannot win. Check that the command is given {gradient_accumulation_steps} or {global_batch_size}"
+    )
+    failure = replace(outcome, status="error", metric=None, cause=cause, stopped=StopReason.WRONG_BATCH)
+    return Measurement(measurement.trial, failure, None, None, overruled_outcome=outcome)
