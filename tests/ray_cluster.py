@@ -22,7 +22,7 @@ def running_cluster(*nodes, job_server=False):
     scratch = tempfile.mkdtemp(prefix="rt-", dir="/tmp")
     env = private_head_environment(Path(scratch)) | {"RAY_TMPDIR": scratch}
     orders = json.dumps({"nodes": nodes, "job_server": job_server})
-    tree = ProcessTree([ProcessSpec([sys.executable, "-P", __file__, orders], env, scratch)], scratch)
+    tree = ProcessTree([ProcessSpec([sys.executable, "-P", __file__, orders], env, scratch)], [scratch])
     try:
         with os.fdopen(tree.output_fds[0]) as output:
             lines = []

@@ -1,13 +1,17 @@
 """Rehearsals without Ray, and the real gloo runs to hold them against."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from importlib.resources import files
+from pathlib import Path
 
 from raytuner.build import JobParts
 from raytuner.command.rendered import Purpose
+from raytuner.injected import install
 from raytuner.node.node_run import free_ports
 from raytuner.rehearse.injection import furthest_report, injected
 
@@ -41,6 +45,10 @@ def _start(job, command, folder, rank, ranks, port, in_front=()):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": port}
     env = os.environ | command.env | {name: str(value) for name, value in place.items()}
     env |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    if command.injected:
+        install(python := Path(tempfile.mkdtemp(dir=folder), "python"))
+        env |= {"RAYTUNER_INJECTED": json.dumps(command.injected | {"unset": []})}
+        env |= {"PYTHONPATH": os.pathsep.join(filter(None, [str(python), env.get("PYTHONPATH")]))}
     words = [sys.executable, *in_front, *command.argv[1:]] if in_front else command.argv
     cwd = JobParts(job).builder.cwd
     return subprocess.Popen(words, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -48,7 +56,7 @@ def _start(job, command, folder, rank, ranks, port, in_front=()):
 
 def rehearsed(job, layout, folder, stage=0):
     """The rank's report, its exit code and its output."""
-    command = injected(JobParts(job).builder.render(layout, Purpose.REHEARSAL), layout, stage, True, "")
+    command = injected(JobParts(job).builder.render(layout, Purpose.REHEARSAL), layout, stage, True)
     process = _start(job, command, folder / f"alone{stage}", 0, 1, free_ports(1)[0])
     output = process.communicate(timeout=600)[0]
     return furthest_report(output), process.returncode, output.decode()

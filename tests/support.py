@@ -23,6 +23,7 @@ from raytuner.store.journal import Journal
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 STUB = ROOT / "tests" / "stub_trainer.py"
+OBSERVED_TRAINER = ROOT / "tests" / "observed_trainer.py"
 ALL_AUTO = dict.fromkeys(
     (
         *("dp_degree", "mp_degree", "pp_degree", "vpp_degree", "sharding_degree", "sharding_stage"),
@@ -160,3 +161,8 @@ def launchable_builder(job):
     if builder.obstacles:
         raise raytuner.InputError(builder.obstacles[0])
     return builder
+
+
+def contents(folder):
+    """Of all that lies below it. A folder has None."""
+    return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}

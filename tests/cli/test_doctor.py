@@ -72,3 +72,9 @@ def test_versions_that_differ_between_nodes():
 def test_a_pyarrow_that_cannot_be_imported_is_named_with_its_fix(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "pip install 'pyarrow<26'" in pyarrow_problem().fix
+
+
+def test_the_fence_is_tried_and_leaves_nothing_behind(folder, capsys, monkeypatch):
+    assert "isolation by " in doctor(capsys, "--cpu", code=0) and not [*folder.iterdir()]
+    monkeypatch.setattr(inspection, "available_fence", lambda *_: None)
+    assert "trials cannot be kept off your files" in doctor(capsys, "--cpu")

@@ -156,6 +156,32 @@ def test_the_doctor_examines_both_hosts(folder):
         folder, submit("raytuner doctor job.json --cpu --gpus-per-node 1 --set env.GLOO_SOCKET_IFNAME=eth0")
     )
     assert "h1: " in output and "h2: " in output and "among 2 ranks on 2 nodes reached" in output, output
+    assert output.count("isolation by") == 2
+
+
+@pytest.mark.parametrize("is_shared", [True, False], ids=["shared", "not shared"])
+def test_trials_are_isolated_on_both_hosts(folder, is_shared):
+    """As Megatron-LM does with its index, the first rank makes a file, which the others find if they share its disk."""
+    place = f"{folder}/work" if is_shared else "/tmp/work"
+    waits = "until [ -e index ]; do sleep 0.1; done" if is_shared else ""
+    script = (
+        f"[ $RANK != 0 ] || touch index\n{waits}\nrm -f ckpt; echo new > {place}/ckpt || echo tokens/s: $1 | tee log"
+    )
+    for host in ("h1", "h2"):
+        write = 'mkdir -p $0; cd $0; echo weights > ckpt; echo "$1" > train.sh'
+        slurm("on-host", host, "sh", "-c", write, place, script)
+    line = f"cd {place}; raytuner run {folder}/job.json --cpu --out {place}-out --set isolation=required"
+    output = output_when_ended(folder, submit(f"{line} -- bash train.sh {{micro_batch_size}}"))
+    assert "Best layout: dp4 mbs2" in output and "Trials tried to make, change or remove ckpt, index, log" in output, (
+        output
+    )
+    for host in ("h1", "h2"):
+        assert slurm("on-host", host, "sh", "-c", f"cd {place}; cat ckpt; ls").split() == [
+            "weights",
+            "ckpt",
+            "train.sh",
+        ]
+        assert not slurm("on-host", host, "find", "/tmp", str(folder), "-name", ".raytuner-mirror-*")
 
 
 def test_the_final_trainings_files_stay_on_both_hosts(folder):

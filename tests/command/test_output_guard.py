@@ -5,6 +5,7 @@ import pytest
 import raytuner
 from raytuner import Candidate
 from raytuner.command.rendered import Purpose
+from tests.launches import launch
 from tests.support import launchable_builder, make_job
 
 
@@ -80,3 +81,47 @@ def test_a_megatron_script_neither_saves_nor_loads_the_users_checkpoint(project)
     trial, final, _ = commands("bash run.sh", framework="megatron")
     assert "--save /t/checkpoints" in trial and "--load /t/no-checkpoint" in trial
     assert "--save" not in final and "--load" not in final
+
+
+@pytest.mark.parametrize(
+    ("arguments", "in_trials"),
+    [
+        ("--output_dir run1", "--output_dir /t/output_dir"),
+        ("--output_dir s3://bucket/run1", "--output_dir /t/output_dir"),
+        ("--output json --save best", "--output json --save best"),
+        ("--push_to_hub --lr 1", "--lr 1"),
+        ("--push-to-hub True hub.push_to_hub=true", "--push-to-hub false hub.push_to_hub=false"),
+        ("--wandb_run_id real --lr 1 logger.wandb.id=real", "--lr 1"),
+    ],
+)
+def test_new_folders_and_uploads_are_left_to_the_real_training(arguments, in_trials):
+    assert commands(f"train {arguments}") == (f"train {in_trials}", f"train {arguments}", "")
+
+
+def test_outputs_in_a_shell_line_and_in_variables_are_redirected():
+    assert (
+        commands("sh -c 'train --output_dir ckpt --push_to_hub'")[0].strip()
+        == "sh -c train --output_dir '/t/output_dir'"
+    )
+    builder = launchable_builder(make_job(command="train", env={"OUTPUT_DIR": "ckpt"}))
+    assert builder.render(Candidate()).resolve(trial_dir="/t").env["OUTPUT_DIR"] == "/t/OUTPUT_DIR"
+
+
+def test_a_flag_after_the_scripts_arguments_is_refused_unless_the_mirror_takes_it(project):
+    (project / "run.sh").write_text('python train.py "$@" --save ckpt\n')
+    with pytest.raises(raytuner.InputError, match="or add `isolation: auto`"):
+        commands("bash run.sh")
+    assert commands("bash run.sh", isolation="auto")[0] == "bash run.sh"
+
+
+def test_no_trial_joins_a_real_run_even_if_its_script_says_so(project):
+    seen = "import os; print([os.environ.get(name) for name in ('WANDB_RUN_ID', 'WANDB_MODE')])"
+    (project / "run.sh").write_text(
+        f'echo "[$MLFLOW_RUN_ID]"; export WANDB_RUN_ID=real WANDB_MODE=online\npython -c "{seen}"'
+    )
+    job = make_job(command="bash run.sh", gpus_per_node=1, env={"MLFLOW_RUN_ID": "real"})
+    assert launch(job, project / "trial").output.split("\n")[:2] == ["[]", "[None, 'disabled']"]
+    assert launch(job, project / "best", purpose=Purpose.TRAINING).output.split("\n")[:2] == [
+        "[real]",
+        "['real', 'online']",
+    ]

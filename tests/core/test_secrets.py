@@ -27,3 +27,17 @@ def test_a_password_in_an_address_is_hidden():
     assert (
         hide_secrets("cannot reach https://me:pa55word@example.org/x") == "cannot reach https://<hidden>@example.org/x"
     )
+
+
+@pytest.mark.parametrize(
+    ("words", "env"),
+    [
+        (["--use_wandb", "0a1b2c3d4e5f0a1b2c3d4e5f"], {}),
+        (["--header", "Authorization: Bearer 0a1b2c3d4e5f0a1b2c3d4e5f"], {}),
+        (["--kwargs", '{"api_key": "0a1b2c3d4e5f0a1b2c3d4e5f", "n": 2}'], {}),
+        (["--anything", "0a1b2c3d4e5f0a1b2c3d4e5f"], {"WANDB_API_KEY": "0a1b2c3d4e5f0a1b2c3d4e5f"}),
+        ([], {"https_proxy": "http://me:0a1b2c3d4e5f0a1b2c3d4e5f@proxy.invalid:3128"}),
+    ],
+)
+def test_a_secret_is_found_by_its_value(words, env):
+    assert secrets_in(["train", *words], env) == ("0a1b2c3d4e5f0a1b2c3d4e5f",)

@@ -79,7 +79,8 @@ def test_it_is_recognised_by_init_planned_with_its_own_traits_and_tuned(stub, mo
     )
     assert overlapped_s < plain_s
 
-    stub.run("--search", "grid", words=["job.yaml", "--cpu", "--out", stub.out])
+    (stub.folder / "launches.jsonl").touch()
+    stub.run("--search", "grid", "--set", "writable=launches.jsonl", words=["job.yaml", "--cpu", "--out", stub.out])
     assert stub.best()["shell_command"].endswith(" --save real --tp 1 --batch 2 --accumulate 1")
     assert not any("save" in launch["flags"] for launch in stub.launches())
 

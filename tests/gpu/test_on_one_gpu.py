@@ -18,7 +18,8 @@ from raytuner.node.node_run import NodeRun, free_ports
 from raytuner.node.orders import NodeOrders
 from raytuner.node.ranks import Rendezvous
 from raytuner.rehearse.injection import furthest_report, injected
-from tests.support import ROOT, is_alive, wait_until
+from tests import launches
+from tests.support import OBSERVED_TRAINER, ROOT, is_alive, wait_until
 
 HOLD = """
 import os, sys, time, torch
@@ -158,7 +159,7 @@ def test_the_estimate_and_a_rehearsal_against_the_measured_peak(tmp_path, on_cpu
     estimate_mib = raytuner.Search(job := example_job(on_cpu)).estimate(layout).memory_mib
 
     def rehearsed_mib(layout):
-        command = injected(JobParts(job).builder.render(layout, Purpose.REHEARSAL), layout, 0, on_cpu, "")
+        command = injected(JobParts(job).builder.render(layout, Purpose.REHEARSAL), layout, 0, on_cpu)
         output = Launch(command, tmp_path, on_cpu).to_its_end().output
         assert furthest_report(output.encode()).steps == 5, output
         return furthest_report(output.encode()).peak_bytes / 2**20
@@ -169,3 +170,17 @@ def test_the_estimate_and_a_rehearsal_against_the_measured_peak(tmp_path, on_cpu
     )
     assert estimate_mib == pytest.approx(real_mib, rel=0.3) and alone_mib == pytest.approx(real_mib, rel=0.05)
     assert rehearsed_mib(replace(layout, sharding_degree=64, sharding_stage=3, global_batch_size=512)) < alone_mib
+
+
+@pytest.mark.parametrize("ways", ["", "ddp", "by_hand", "compiled", "no_waiting"])
+def test_the_observer_behind_the_fence(tmp_path, on_cpu, ways):
+    """Under `no_waiting`, torch raises at any copy or read that waits for the GPU."""
+    command = f"{sys.executable} {OBSERVED_TRAINER} --sleep_s 0.2 --ways {ways}"
+    keys = {"isolation": "required", "cwd": str(EXAMPLE), "gpus_per_node": 1, "warmup_steps": 2}
+    job = raytuner.load_job({"command": command, "model_cfg": {"num_layers": 2, "global_batch_size": 12}} | keys)
+    outcome, output, (records,) = launches.launch(job, tmp_path / "trial", steps=10, on_cpu=on_cpu)
+    print(outcome.observed)
+    assert (outcome.status, outcome.steps, outcome.observed["samples_per_step"]) == ("ok", 10, 12), output
+    assert 0.2 <= outcome.observed["step_time_s"] < 0.3 and bool(records[-1]["peak_bytes"]) != on_cpu
+    losses = [float(each) for each in re.findall(r"loss (\S+)", output)]
+    assert [each["loss"] for each in records[: len(losses)]] == pytest.approx(losses[:10], abs=1e-5)

@@ -1,11 +1,16 @@
 """`init --run-script`, on scripts that are shaped like those that trainers ship."""
 
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from raytuner.cli import main
+from raytuner.init import script_run
+from raytuner.node import isolation
+from tests.launches import launch
+from tests.support import make_job
 
 MODEL = "--num-layers 8 --hidden-size 512 --num-attention-heads 8 --seq-length 256 --micro-batch-size 1"
 
@@ -37,7 +42,7 @@ def test_the_command_its_variables_and_its_folder_are_learned_and_the_script_goe
     assert (job.framework, job.gpus_per_node, job.model_cfg.global_batch_size) == ("megatron", 4, 16)
     assert (job.env, job.cwd) == ({"NCCL_DEBUG": "WARN"}, str(folder / "code"))
     assert "HF_TOKEN is a secret" in init.output.err and "preprocess_data.py` was not run" in init.output.err
-    assert (folder / "prepared").exists() and not (folder / "after").exists()
+    assert not any((folder / name).exists() for name in ("prepared", "code/log", "after"))
 
 
 @pytest.mark.parametrize(
@@ -90,3 +95,32 @@ def test_a_config_that_the_script_removes_again_is_kept_beside_the_job(init, fol
     job = init("--run-script", "--", "bash", "train.sh")
     assert [job.command[-1]] == [str(path) for path in (folder / "job-files").iterdir()]
     assert job.current_layout["sharding_stage"] == 3
+
+
+def test_the_script_changes_nothing_and_its_secrets_stay_out_of_the_job(init, folder, monkeypatch):
+    for name in ("last", "train.log", "data.txt"):
+        (folder / name).write_text("mine")
+    script(
+        folder,
+        "export HF_TOKEN=made-up-1111 https_proxy=http://me:made-up-2222@proxy.invalid\n"
+        f"rm last; : > {folder}/data.txt\ntorchrun --nproc_per_node 1 pretrain_gpt.py {MODEL} "
+        "--login $HF_TOKEN --wandb-api-key made-up-3333 | tee train.log",
+    )
+    job = init("--run-script", "--", "bash", "train.sh")
+    assert {(folder / name).read_text() for name in ("last", "train.log", "data.txt")} == {"mine"}
+    assert f"not allowed to change {folder}/data.txt" in init.output.err and job.isolation == "auto"
+    assert "made-up" not in (folder / "job.yaml").read_text() + init.output.out + init.output.err
+    monkeypatch.setenv("HF_TOKEN", "one")
+    monkeypatch.setenv("WANDB_API_KEY", "two")
+    echo = make_job(command=["echo", *job.command[-4:]])
+    assert launch(echo, folder / "trial").output == "--login one --wandb-api-key two\n"
+
+
+@pytest.mark.parametrize(("answer", "code"), [(None, 2), ("n", 2), ("y", 0)])
+def test_without_a_fence_it_asks_first(folder, monkeypatch, answer, code):
+    script(folder, f"touch {folder}/ran\ntorchrun --nproc_per_node 1 pretrain_gpt.py {MODEL}")
+    for module in (isolation, script_run):
+        monkeypatch.setattr(module, "available_fence", lambda *_: None)
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: answer is not None))
+    monkeypatch.setattr("builtins.input", lambda question: answer)
+    assert main(["init", "--run-script", "--", "train.sh"]) == code and (folder / "ran").exists() == (code == 0)

@@ -231,3 +231,24 @@ def test_stray_bytes_leave_a_log_in_utf_8(tmp_path):
 )
 def test_a_wrong_metric_name_is_answered_with_the_one_in_the_log(read, line, label):
     assert f"in the log, which does have {label!r}; last line" in read(f"{line}\ndone\n", "tokens_per_sec").cause
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        "NET/IB : mlx5_2:1 Got non-fatal async event: port error(10)",
+        "NET/IB : Got async event : port error",
+        "NET/IB : Unable to open device mlx5_3",
+        "Call to ibv_open_device failed",
+        "NET/OFI aws-ofi-nccl initialization failed",
+        "NET/IB : Got completion from peer 10.0.0.2 with error 12, opcode 0, len 0, vendor err 129",
+    ],
+)
+def test_a_warning_of_nccl_does_not_outrank_the_layouts_own_error(read, warning):
+    log = f"n1:7:7 [0] NCCL WARN {warning}\nTraceback (most recent call last):\nValueError: 7 layers on 2 stages\n"
+    assert (read(log, exit_code=1).cause, read(log, exit_code=1).fault) == ("ValueError: 7 layers on 2 stages", False)
+
+
+def test_the_cause_after_nccls_last_error_is_kept(read):
+    _, *lines = (DATA / "logs-reported/error_nccl_dev_shm_full.log").read_text().splitlines(keepends=True)
+    assert "/dev/shm" in read("".join(lines), exit_code=1).cause

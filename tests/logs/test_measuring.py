@@ -194,3 +194,24 @@ def test_a_silent_trainer_has_finished_only_if_something_says_so(last_lines, pla
 def test_a_bar_that_is_drawn_only_at_the_end_covers_all_its_steps():
     result = outcome(["Epoch 0/0  ━━━━━━━━━━━━ 40/40 0:00:02 • 0:00:00 17.85it/s"], "it/s")
     assert (result.metric, result.steps) == (17.85, 40)
+
+
+@pytest.mark.parametrize(
+    ("line", "has_finished"),
+    [
+        ("step {n} | tps: 9\ntrain_loss: 2.5", False),
+        ("epoch 1/3 | step {n}/10 | tps: 9", False),
+        ("epoch 3/3 | step {n}/10 | tps: 9", True),
+    ],
+)
+def test_a_deadlock_does_not_pass_for_the_end(line, has_finished):
+    found = findings([line.format(n=n) for n in range(1, 11)], LogFormat("tps"))
+    assert has_finished_training({0: found}, {}, 0) is has_finished
+
+
+@pytest.mark.parametrize("smoothing", [0.3, 0.1])
+def test_a_pause_that_a_progress_bar_smooths_over_later_steps_counts_once(smoothing):
+    smoothed_s = [0.15]
+    for step in range(2, 31):
+        smoothed_s.append(smoothing * (0.15 + 8 * (step == 14)) + (1 - smoothing) * smoothed_s[-1])
+    assert outcome(rates(smoothed_s)).metric == pytest.approx(1000 / 0.15, rel=0.02)

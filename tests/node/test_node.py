@@ -19,7 +19,8 @@ from raytuner.node import gpus
 from raytuner.node.node_run import NodeRun
 from raytuner.node.orders import NodeOrders
 from raytuner.node.ranks import Rendezvous
-from tests.support import is_alive, wait_until
+from tests import launches
+from tests.support import is_alive, make_job, wait_until
 
 MIB = 1024 * 1024
 
@@ -237,3 +238,9 @@ def test_gpus_are_in_one_rack_if_their_fabric_and_clique_agree(fake_nvml, monkey
     monkeypatch.setattr(pynvml, "nvmlDeviceGetGpuFabricInfoV", describe)
     first, second, other_clique, alone = (gpu.rack() for gpu in gpus.find_gpus([*fabrics]))
     assert first == second != other_clique and first and alone is None
+
+
+def test_a_scripts_pipe_holds_no_line_back(tmp_path):
+    (tmp_path / "train.sh").write_text("{ echo tps: 5; sleep 600; } | grep -v noise")
+    job = make_job(command="bash train.sh", cwd=str(tmp_path), gpus_per_node=1)
+    assert launches.launch(job, tmp_path / "trial", until=lambda text: "\n" in text).outcome.metric == 5

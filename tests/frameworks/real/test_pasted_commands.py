@@ -120,7 +120,12 @@ def test_lightning(tmp_path, environment):
     user = with_example(tmp_path, "lightning", environment)
     model, history, logs, best = user.tune("-- python main.py fit --config config.yaml", "micro_batch_size=[1,8]")
     assert (model["global_batch_size"], model["seq_length"], model["hidden_size"]) == (16, 64, 64)
-    assert all(log.count("optimizer step") == 20 and "DDPStrategy and a global batch of 16" in log for log in logs)
+    assert (best["measured_by"], best["observed"]["steps"], best["observed"]["samples_per_step"]) == (
+        "observer",
+        20,
+        16,
+    )
+    assert all("DDPStrategy and a global batch of 16" in log for log in logs)
     assert len(history) == 2 and best["candidate"]["micro_batch_size"] == 8
     assert "a global batch of 16" in user.type(best["shell_command"])
     assert [*tmp_path.glob("output/checkpoints/*step=100.ckpt")]

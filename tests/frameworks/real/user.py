@@ -40,6 +40,7 @@ class User:
             next(self.folder.glob(f"results/trials/Job{row['job_id']}_*/workerlog.0")).read_text() for row in history
         ]
         best = json.loads((self.folder / "results/best.json").read_text())
+        assert best["observed"]["samples_per_step"] in (None, int(history[0]["global_batch_size"]))
         assert (
             len(re.findall(r"torchrun|accelerate launch|^deepspeed|trl sft|swift sft|cli train", best["shell_command"]))
             == 1
