@@ -1,6 +1,8 @@
 """A tiny PyTorch training on random numbers, in the ways that the observer has to tell apart."""
 
 import argparse
+import itertools
+import multiprocessing
 import os
 import sys
 import time
@@ -49,9 +51,13 @@ def build():
 
 def train():
     model, weights, optimizers = build()
+    torch.manual_seed(0 if "same_data" in ways else int(os.environ.get("RANK", 0)))
     data = torch.randn(20000, 2, 8)
     loader = DataLoader(data, options.micro, collate_fn=collate, num_workers=options.workers)
     batches, started = iter(data.split(options.micro) if "no_loader" in ways else loader), time.perf_counter()
+
+    if "two_loaders" in ways:
+        batches = map(next, itertools.cycle([batches, iter(DataLoader(data, options.micro))]))
 
     def update():
         for optimizer in optimizers:
@@ -69,6 +75,9 @@ def train():
             loss.backward()
             total += loss.detach()
         norm = nn.utils.clip_grad_norm_(weights, 1.0)
+        if "second_network" in ways and step % 4 == 0:
+            torch.ones(1, requires_grad=True).backward()
+            time.sleep(0.2)
         time.sleep(options.sleep_s)
         update()
         with torch.no_grad():
@@ -88,7 +97,11 @@ def train():
 
 
 try:
-    train()
+    if "forked" in ways:
+        (child := multiprocessing.get_context("fork").Process(target=train)).start()
+        child.join()
+    else:
+        train()
 finally:
     if "saves" in ways:
         Path("saved").touch()

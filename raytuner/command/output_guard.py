@@ -126,7 +126,7 @@ class OutputGuard(CommandEditor):
             return True
         # `--output json` names a format, and `--save best` a policy.
         is_bare_word = re.search(r"(?:output|out)$", name, re.IGNORECASE) and value.isalpha()
-        return not (is_bare_word or _NO_PLACE.fullmatch(value) or (self._is_isolated and _is_in_mirror(value)))
+        return not (is_bare_word or _NO_PLACE.fullmatch(value))
 
     def _is_occupied(self, value: str) -> bool:
         if not value or "\0" in value or value.startswith(("/dev/", "$")) or _REMOTE.match(value):

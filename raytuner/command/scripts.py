@@ -3,9 +3,10 @@
 import contextlib
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import Template
 
 from raytuner.command.flags import flag_name
 from raytuner.core.documents import MAX_JSON_BYTES, read_text
@@ -113,3 +114,12 @@ def line_end_problem(words: Sequence[str], cwd: Path) -> str | None:
             fix = f"sed -i 's/\\r$//' {shlex.quote(str(name))}"
             return f"{name} has Windows (CRLF) line ends, which break it; convert it with {fix}"
     return None
+
+
+def variables_after(text: str, env: Mapping[str, str]) -> dict[str, str]:
+    """The environment with a script's plain assignments, as far as they can be known without running it."""
+    known = dict(env)
+    for name, spelled in re.findall(r"""(?<![\w$-])([A-Za-z_]\w*)=("[^"]*"|'[^']*'|[^\s;&|]+)""", text):
+        value = Template(re.sub(r"^~", "$HOME", spelled.strip("\"'"))).safe_substitute(known)
+        known |= {} if {"$", "`"} & {*value} else {name: value}
+    return known

@@ -24,7 +24,9 @@ def begin(settings: dict[str, Any]) -> None:
 
     write({"imports_torch": True})
     watcher = import_module("raytuner_step_watcher").StepWatcher
-    watcher(stepped, settings["last_step"], lambda error: write({"failure": repr(error)})).install()
+    watcher(
+        stepped, settings["last_step"], lambda error: write({"failure": repr(error)}), settings["is_interleaved"]
+    ).install()
 
 
 def _wait_to_be_killed() -> None:

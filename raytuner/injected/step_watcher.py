@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-_MOST_LOSSES = 4096
+_MOST_LOSSES, _DIGESTED_STEPS = 4096, 2
 _SAMPLED_WEIGHTS, _SAMPLED_VALUES, _MOST_GRAPH_NODES = 4, 64, 2000
 
 
@@ -27,6 +27,8 @@ class _Stretch:
     def __init__(self) -> None:
         self.counts: defaultdict[Any, int] = defaultdict(int)
         self.data_wait_s = 0.0
+        self.data_digest: str | None = None
+        """Of a few values of the first batch. It shows whether two ranks read the same data."""
         self.losses: list[Any] = []
         self.norm: Any = None
         self.weights: dict[int, Any] | None = None
@@ -37,15 +39,25 @@ class _Stretch:
 
 class StepWatcher:
     def __init__(
-        self, stepped: Callable[[dict[str, Any]], None], last_step: int | None, failed: Callable[[Exception], None]
+        self,
+        stepped: Callable[[dict[str, Any]], None],
+        last_step: int | None,
+        failed: Callable[[Exception], None],
+        is_interleaved: bool = False,
     ) -> None:
+        """Under an interleaved pipeline, each chunk may read the same samples through a loader of its own."""
         self._stepped, self._last_step, self._failed = stepped, last_step, failed
-        self._pid, self._is_broken = os.getpid(), False
+        self._over_loaders: Callable[[list[int]], int] = max if is_interleaved else sum
+        self._has_torch_optimizer = self._is_broken = False
+        self._begin_counting()
+        os.register_at_fork(after_in_child=self._begin_counting)
+
+    def _begin_counting(self) -> None:
         self._stretch, self._step = _Stretch(), _Stretch()
         self._pending: deque[_Stretch] = deque()
         self._step_before: _Stretch | None = None
         self._marked_steps = self._steps = self._peak_bytes = 0
-        self._has_torch_optimizer = self._has_entered_optimizer = self._is_in_backward = False
+        self._has_entered_optimizer = self._is_in_backward = False
         self._leading_call: tuple[int, int] | None = None
         self._other_calls: set[tuple[int, int]] = set()
         self._weights: list[Any] = []
@@ -60,7 +72,7 @@ class StepWatcher:
         """A fault of ours must not end the training, and torch.compile must not trace what we do."""
 
         def guarded(*args: Any) -> None:
-            if self._is_broken or os.getpid() != self._pid:
+            if self._is_broken:
                 return
             try:
                 function(*args)
@@ -183,6 +195,10 @@ class StepWatcher:
         loader = id(iterator._index_sampler)
         counts["samples", loader] += drawn.popleft() if drawn else 0 if tensor is None else tensor.shape[0]
         counts["values", loader] += 0 if tensor is None else tensor.numel()
+        is_readable = tensor is not None and tensor.device.type == "cpu" and tensor.layout == torch.strided
+        if is_readable and self._steps < _DIGESTED_STEPS and not self._stretch.data_digest:
+            values = tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_VALUES + 1].tolist()
+            self._stretch.data_digest = str(hash(tuple(values)))
 
     def _watch_clipping(self) -> None:
         tools, clipped = torch.nn.utils, self._harmless(self._clipped)
@@ -234,6 +250,7 @@ class StepWatcher:
         for name, count in stretch.counts.items():
             step.counts[name] += count
         step.data_wait_s += stretch.data_wait_s
+        step.data_digest = step.data_digest or stretch.data_digest
         step.losses += [sum(_numbers(each)) for each in stretch.losses]
         step.norm = step.norm if stretch.norm is None else _numbers(stretch.norm)[0]
         if stretch.weights is not None:
@@ -255,15 +272,17 @@ class StepWatcher:
         if step.event is not None:
             # Trainers that log their memory reset the allocator's peak.
             self._peak_bytes = max(self._peak_bytes, torch.cuda.max_memory_allocated())
-        # Each chunk of an interleaved pipeline may read the same samples through a loader of its own.
-        by_loader = [(count, key[1]) for key, count in step.counts.items() if key[0] == "samples"]
-        samples, loader = max(by_loader, default=(0, None))
+        samples, values = (
+            self._over_loaders([0, *(count for key, count in step.counts.items() if key[0] == name)])
+            for name in ("samples", "values")
+        )
         return {
             "step": self._steps,
             "time_s": time_s,
             "micro_batches": step.counts["backward_passes"],
             "samples": samples,
-            "values": step.counts["values", loader],
+            "values": values,
+            "data_digest": step.data_digest,
             "data_wait_s": step.data_wait_s,
             "loss": sum(step.losses) if step.losses else None,
             "grad_norm": step.norm,

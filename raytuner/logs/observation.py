@@ -21,11 +21,13 @@ class _Process:
         self.samples: Counter[int] = Counter()
         """How many steps took each number of samples."""
         self.totals: Counter[str] = Counter()
+        self.data_digest: str | None = None
         self.not_finite = {"loss": 0, "grad_norm": 0}
         """For how many of the latest steps in a row."""
 
     def add(self, record: Record) -> None:
         self.records.append(record)
+        self.data_digest = record.get("data_digest") or self.data_digest
         for name, length in self.not_finite.items():
             self.not_finite[name] = 0 if math.isfinite(record[name] or 0) else length + 1
         # A loader reads ahead in the first step, and validation may come before it.
@@ -36,8 +38,15 @@ class _Process:
     def usual_steps(self) -> list[Record]:
         """A step that the loss scaler skips is merged with the next, and one at the end of an epoch may be short."""
         timed = [each for each in self.records if each["time_s"]]
-        usual = _usual(Counter(each["micro_batches"] for each in timed))
-        whole = [each for each in timed if usual in (None, each["micro_batches"])]
+        counts = Counter(each["micro_batches"] for each in timed)
+        usual, samples = _usual(counts), _usual(self.samples)
+        # Further passes over the same samples that keep coming back, as for a GAN's generator, are part of the work.
+        whole = [
+            each
+            for each in timed
+            if usual in (None, each["micro_batches"])
+            or (counts[each["micro_batches"]] > 1 and each["samples"] == samples)
+        ]
         return [each for each in whole if math.isfinite((each["loss"] or 0) + (each["grad_norm"] or 0))]
 
 
@@ -112,7 +121,11 @@ class Observation:
         # The ranks of one replica read the same samples. Where fewer read than there are replicas, they hand them out.
         samples = statistics.fmean(counts) * min(len(counts), self._replicas)
         values_per_sample = statistics.fmean(each.totals["values"] / each.totals["samples"] for each in readers)
-        return {"samples_per_step": round(samples), "values_per_step": round(samples * values_per_sample) or None}
+        batch = {"samples_per_step": round(samples), "values_per_step": round(samples * values_per_sample) or None}
+        if self._replicas > 1 and len({each.data_digest or id(each) for each in readers}) == 1 < len(readers):
+            # Each replica may have loaded the whole batch, and kept only its share.
+            batch["distinct_samples_per_step"] = round(statistics.fmean(counts))
+        return batch
 
 
 def _mean_of_finite(values: Iterable[float | None]) -> float | None:

@@ -157,6 +157,8 @@ def _refusal(failure: Outcome, line: str) -> Outcome:
     if path and os.path.exists(path) and not os.access(path, os.R_OK):  # noqa: PTH110
         return replace(failure, status="error")
     advice = f"add {path} or its folder" if path else "add the folder"
+    if path and Path(path).suffix and not os.path.exists(path):  # noqa: PTH110
+        advice = f"add the folder of {path}"
     cause = (
         f"isolation refused a write outside the trial's own folders ({line}). Point that output at {{trial_dir}} in "
         f"trial_args, or if trials may really change it, {advice} to the job's `writable`"
@@ -190,7 +192,8 @@ def _failure(base: Outcome, findings: Mapping[int, Findings], exit_codes: Mappin
         return None
     refused = findings[culprit].refused_write
     # A program such as tee goes on after a refusal, and reports it only by its exit code.
-    is_reported_late = sign in (None, Sign.ERROR_TEXT) and failed.get(culprit) in (1, 2) and cause in ("", refused)
+    is_only_cause = not cause or trouble.REFUSED_WRITE.search(cause)
+    is_reported_late = sign in (None, Sign.ERROR_TEXT) and failed.get(culprit) in (1, 2) and is_only_cause
     if refused and (is_reported_late or (sign is Sign.EXCEPTION and trouble.REFUSED_WRITE.search(cause))):
         return _refusal(failure, cause or refused)
     if failed and (sign is None or (sign is Sign.ECHO and _failed_first_by_itself(findings, failed))):

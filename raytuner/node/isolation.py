@@ -15,7 +15,7 @@ from pathlib import Path
 
 from raytuner.job.settings import Isolation
 from raytuner.node import fence
-from raytuner.node.mirror import Mirror, can_be_mirrored
+from raytuner.node.mirror import Mirror, can_be_mirrored, link_entries
 from raytuner.node.processes import Fence
 
 NO_FENCE = "the kernel offers neither Landlock nor read-only mounts in a user namespace"
@@ -61,6 +61,9 @@ class Confinement:
         self.mirror: Mirror | None = None
         self.mirror_root: Path | None = None
         (temp := scratch / "t").mkdir()
+        if env.get("TMPDIR", "/tmp") != "/tmp":
+            # Slurm jobs often stage their data there.
+            link_entries(Path(env["TMPDIR"]), temp)
         self.env = dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(temp))
         self.env["TORCHINDUCTOR_CACHE_DIR"] = env.get("TORCHINDUCTOR_CACHE_DIR") or _usual_inductor_cache(env)
         wanted = [*map(Path, isolation.writable), *_cache_folders({**env, **self.env})]
@@ -125,9 +128,9 @@ def _cache_folders(env: Mapping[str, str]) -> Iterator[Path]:
 
 
 def _is_or_gets_made(path: Path) -> bool:
-    """A fence can open only what exists."""
+    """A fence can open only what exists. What may be a file is not made, as a folder would then be in its way."""
     with contextlib.suppress(OSError):
-        if not path.exists():
+        if not (path.exists() or re.fullmatch(r"\.[A-Za-z]\w*", path.suffix)):
             path.mkdir(parents=True, exist_ok=True)
-        return True
+        return path.exists()
     return False

@@ -13,11 +13,16 @@ from pathlib import Path
 MIRROR_PREFIX = ".raytuner-mirror-"
 MOST_TOP_ENTRIES = 3000
 
-_MOST_ENTRIES, _MOST_ENTRIES_OF_A_FOLDER, _MOST_NEIGHBOURS, _MOST_FOLDERS_LISTED = 2000, 500, 200, 400
+_MOST_ENTRIES, _MOST_ENTRIES_OF_A_TREE, _MOST_FAR_NEIGHBOURS = 2000, 1000, 200
+_MOST_ENTRIES_LISTED, _ENTRIES_PER_LISTING = 40_000, 20
+"""Opening a folder takes as long as reading that many of its entries."""
 _LARGEST_COPY_BYTES, _MOST_COPIED_BYTES = 1 << 20, 32 << 20
 _LINKED_WHOLE = {".git", "node_modules"}
 _MARKS_OF_FOLDERS_LINKED_WHOLE = {"pyvenv.cfg", "conda-meta", "journal.jsonl"}
 """Those of environments, and of raytuner's own output."""
+
+_Tree = dict[Path, list[os.DirEntry[str]]]
+"""The entries of each folder, parents first."""
 
 
 def _entries(folder: Path, most: int) -> list[os.DirEntry[str]] | None:
@@ -34,18 +39,23 @@ def can_be_mirrored(folder: Path) -> bool:
     return _entries(folder, MOST_TOP_ENTRIES) is not None
 
 
+def link_entries(folder: Path, twin: Path) -> None:
+    for entry in _entries(folder, MOST_TOP_ENTRIES) or ():
+        (twin / entry.name).symlink_to(entry.path)
+
+
 class Mirror:
     """The original's whole path is repeated below `root`, so that `../data` is found too."""
 
     def __init__(self, original: Path, root: Path, linked: Collection[Path], names: Collection[str]) -> None:
         """`linked` has what must stay the original. Where there is too much to take, the `names` come first."""
         self._original, self._root, self._linked = original, root, linked
-        self._bytes_left, self._listings_left = _MOST_COPIED_BYTES, _MOST_FOLDERS_LISTED
+        self._bytes_left, self._listing_left = _MOST_COPIED_BYTES, _MOST_ENTRIES_LISTED
         self._before: dict[Path, dict[str, int]] = {}
         """For each real folder, the time of each entry."""
         for parent in reversed(original.parents):
             self._twin(parent).mkdir(mode=0o700, parents=True, exist_ok=True)
-            listed = _entries(parent, _MOST_NEIGHBOURS)
+            listed = _entries(parent, MOST_TOP_ENTRIES if parent == original.parent else _MOST_FAR_NEIGHBOURS)
             for name in [entry.name for entry in listed] if listed else {*names, *_first_names(parent)} - {".", ".."}:
                 if not original.is_relative_to(parent / name) and os.path.lexists(parent / name):
                     self._twin(parent / name).symlink_to(parent / name)
@@ -65,25 +75,37 @@ class Mirror:
         return self._root / path.relative_to("/")
 
     def _copy_tree(self, names: Collection[str]) -> None:
-        """Breadth first, as outputs tend to lie near the top."""
-        queue, entries_left = [(self._original, _entries(self._original, MOST_TOP_ENTRIES) or [])], _MOST_ENTRIES
-        for folder, entries in queue:
+        """Each top folder is taken whole or is one link, as a search for data files would pass over a link inside."""
+        top = sorted(_entries(self._original, MOST_TOP_ENTRIES) or [], key=lambda entry: entry.name not in names)
+        trees = [(entry.name not in names, tree) for entry in top if (tree := self._tree_below(entry))]
+        folders, entries_left = {self._original: top}, _MOST_ENTRIES
+        for _, tree in sorted(trees, key=lambda each: (each[0], _size(each[1]))):
+            if _size(tree) <= entries_left:
+                folders |= tree
+                entries_left -= _size(tree)
+        for folder, entries in folders.items():
             (twin := self._twin(folder)).mkdir(exist_ok=True)
-            for entry in sorted(entries, key=lambda each: each.name not in names):
-                if (inside := self._worth_entering(entry, min(entries_left, _MOST_ENTRIES_OF_A_FOLDER))) is None:
+            for entry in entries:
+                if Path(entry.path) not in folders:
                     self._copy_or_link(entry, f"{twin}/{entry.name}")
-                else:
-                    queue.append((Path(entry.path), inside))
-                    entries_left -= len(inside)
-        self._before = {folder: _times(self._twin(folder)) for folder, _ in queue}
+        self._before = {folder: _times(self._twin(folder)) for folder in folders}
 
-    def _worth_entering(self, entry: os.DirEntry[str], most: int) -> list[os.DirEntry[str]] | None:
-        if not entry.is_dir(follow_symlinks=False) or entry.name in _LINKED_WHOLE or Path(entry.path) in self._linked:
-            return None
-        self._listings_left -= 1
-        is_listed = self._listings_left >= 0 and not entry.name.startswith(MIRROR_PREFIX)
-        inside = _entries(Path(entry.path), most) if is_listed else None
-        return None if any(each.name in _MARKS_OF_FOLDERS_LINKED_WHOLE for each in inside or ()) else inside
+    def _tree_below(self, top: os.DirEntry[str]) -> _Tree:
+        """Empty for a file, and for a folder that is to be a link."""
+        tree: _Tree = {}
+        queue, room = [top], _MOST_ENTRIES_OF_A_TREE
+        for entry in queue:
+            is_linked = entry.name in _LINKED_WHOLE or entry.name.startswith(MIRROR_PREFIX)
+            if not entry.is_dir(follow_symlinks=False) or is_linked or Path(entry.path) in self._linked:
+                continue
+            inside = _entries(Path(entry.path), room) if self._listing_left > 0 else None
+            self._listing_left -= _ENTRIES_PER_LISTING + (room if inside is None else len(inside))
+            if inside is None:
+                return {}
+            if not any(each.name in _MARKS_OF_FOLDERS_LINKED_WHOLE for each in inside):
+                tree[Path(entry.path)], room = inside, room - len(inside)
+                queue += inside
+        return tree
 
     def _copy_or_link(self, entry: os.DirEntry[str], twin: str) -> None:
         try:
@@ -102,10 +124,14 @@ class Mirror:
         Path(twin).symlink_to(entry.path)
 
 
+def _size(tree: _Tree) -> int:
+    return sum(map(len, tree.values())) + len(tree)
+
+
 def _first_names(folder: Path) -> list[str]:
     try:
         with os.scandir(folder) as scan:
-            return [entry.name for entry in islice(scan, _MOST_NEIGHBOURS)]
+            return [entry.name for entry in islice(scan, _MOST_FAR_NEIGHBOURS)]
     except OSError:
         return []
 

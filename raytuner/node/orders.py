@@ -58,7 +58,8 @@ class OrderWriter:
             command = replace(command, trial_env=command.trial_env | {"TQDM_SMOOTHING": "1"})
         if self.observer and purpose is Purpose.TRIAL:
             last_step = command.steps if self.observer.ends_trials else None
-            command = replace(command, injected={"module": "observer", "last_step": last_step})
+            settings = {"module": "observer", "last_step": last_step, "is_interleaved": candidate.vpp_degree > 1}
+            command = replace(command, injected=settings)
         return replace(self.orders_for(command, folder), layout=candidate)
 
     def orders_for(self, command: Command, folder: Path) -> NodeOrders:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from raytuner.command.rendered import Command
-from raytuner.command.scripts import launch_script
+from raytuner.command.scripts import launch_script, shell_line, variables_after
 from raytuner.core.errors import RunError
 from raytuner.injected import install
+from raytuner.job.settings import Isolation
 from raytuner.node.isolation import NO_FENCE, Confinement, scratch_folder
 from raytuner.node.mirror import MIRROR_PREFIX
 from raytuner.node.orders import NodeOrders
@@ -64,7 +65,7 @@ class Workspace:
         self.env = {name: value for name, value in env.items() if name not in self.command.unset_env}
         self.cwd = Path(orders.cwd if orders.cwd_is_required or Path(orders.cwd).is_dir() else Path.cwd())
         if orders.isolation and self.cwd.is_dir():
-            self._confine(Confinement(orders.isolation, self.cwd, self.env, self.scratch[0]), meeting, node_rank)
+            self._confine(orders.isolation, meeting, node_rank)
         if self.command.injected:
             self._inject(self.command)
 
@@ -88,9 +89,12 @@ class Workspace:
                 path.write_bytes(content)
         return folder
 
-    def _confine(self, confinement: Confinement, meeting: Rendezvous, node_rank: int) -> None:
-        assert self._orders.isolation
-        if confinement.fence is None and self._orders.isolation.is_required:
+    def _confine(self, isolation: Isolation, meeting: Rendezvous, node_rank: int) -> None:
+        script = launch_script(self.command.argv, self.cwd)
+        script_text = shell_line(self.command.argv) or (script and script.text) or ""
+        # The script may say where the caches are.
+        confinement = Confinement(isolation, self.cwd, variables_after(script_text, self.env), self.scratch[0])
+        if confinement.fence is None and isolation.is_required:
             raise RunError(f"the job has `isolation: required`, but on {socket.gethostname()} {NO_FENCE}")
         confinement.allow(self.trial_dir)
         # Data-set caches are keyed by absolute paths, so all trials on the same GPUs have their mirror in one place.
@@ -102,9 +106,8 @@ class Workspace:
         is_made = node_rank > 0 and mark.is_file() and mark.read_text() == launch
         root = root if is_made or node_rank == 0 else root.with_name(f"{root.name}-{node_rank}")
         self.scratch += [] if is_made else [root]
-        script = launch_script(self.command.argv, self.cwd)
         texts = [*self.command.argv, *self.command.env.values(), *self.command.files.values()]
-        confinement.use_mirror(root, [*texts, (script and script.text) or ""], is_made)
+        confinement.use_mirror(root, [*texts, script_text], is_made)
         if confinement.mirror and node_rank == 0:
             mark.write_text(launch)
         self._confinement, self.cwd, self.env = confinement, confinement.cwd, self.env | confinement.env

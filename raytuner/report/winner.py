@@ -87,7 +87,8 @@ def _of_observed_steps(winner: Standing) -> Iterator[str]:
             f"{share:.0%} of each step waits for data, which no layout can mend. Give the DataLoader more workers, or "
             "prepare the data beforehand. On a GPU this is an upper bound, as queued work goes on meanwhile"
         )
-    if winner.layout.role == "layout" and (samples := seen.get("samples_per_step")) not in (None, batch):
+    samples, distinct = seen.get("samples_per_step"), seen.get("distinct_samples_per_step")
+    if winner.layout.role == "layout" and samples and batch not in (samples, distinct):
         yield (
             f"the winner reads {samples:,} samples in each step, but model_cfg.global_batch_size is {batch:,}. Packing "
             "can cause that; if it is not the reason, correct the job or its command"

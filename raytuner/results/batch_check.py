@@ -20,6 +20,10 @@ def counted_samples(measurement: Measurement) -> int | None:
     return (measurement.as_run.observed or {}).get("samples_per_step") if is_whole_training else None
 
 
+def _possible_counts(observed: Mapping[str, Any]) -> set[int]:
+    return {observed[key] for key in ("samples_per_step", "distinct_samples_per_step") if key in observed}
+
+
 def right_batch(measurements: Sequence[Measurement], current_layout: Mapping[str, Any] | None) -> RightBatch | None:
     """That of the user's current layout, or else the nearest to the job's. None if no samples were counted."""
     if not (counted := [each for each in measurements if counted_samples(each)]):
@@ -34,7 +38,7 @@ def right_batch(measurements: Sequence[Measurement], current_layout: Mapping[str
 def checked(measurement: Measurement, right: RightBatch | None) -> Measurement:
     """The same measurement, or a failure in its place. `measurement` has its outcome as it ran."""
     samples, outcome = counted_samples(measurement), measurement.outcome
-    if not (samples and right) or samples == right.observed["samples_per_step"]:
+    if not (samples and right) or _possible_counts(outcome.observed or {}) & _possible_counts(right.observed):
         return measurement
     values, right_values = (outcome.observed or {}).get("values_per_step"), right.observed.get("values_per_step")
     if values and right_values and abs(values / right_values - 1) < _SAME_AMOUNT_OF_DATA:

@@ -95,7 +95,8 @@ def test_a_megatron_script_neither_saves_nor_loads_the_users_checkpoint(project)
     ],
 )
 def test_new_folders_and_uploads_are_left_to_the_real_training(arguments, in_trials):
-    assert commands(f"train {arguments}") == (f"train {in_trials}", f"train {arguments}", "")
+    for keys in ({}, {"isolation": "auto"}):
+        assert commands(f"train {arguments}", **keys) == (f"train {in_trials}", f"train {arguments}", "")
 
 
 def test_outputs_in_a_shell_line_and_in_variables_are_redirected():

@@ -153,11 +153,21 @@ def test_a_rehearsal_is_isolated(project, each_fence):
 
 
 def test_a_folder_of_very_many_files_is_read_through_a_link(project, each_fence):
-    (project / "shards").mkdir()
-    for number in range(600):
-        (project / f"shards/{number}").touch()
+    (project / "shards/train").mkdir(parents=True)
+    for number in range(1100):
+        (project / f"shards/train/{number}.bin").touch()
         (project / str(number)).mkdir()
-    assert run(project, "test -L shards; test -f shards/599; touch run1/new").outcome.status == "ok"
+    search = "python -c \"import pathlib; print(len([*pathlib.Path('shards').rglob('*.bin')]))\""
+    assert run(project, f"test -L shards; touch run1/new; {search}").output == "1100\ntps: 5\n"
+
+
+def test_caches_that_the_script_names_and_staged_data_are_there(project, each_fence, tmp_path):
+    lines = 'export HF_HOME=~/hf\nTRITON_CACHE_DIR="$HF_HOME/../triton"\ntouch $HF_HOME/hub/a $TRITON_CACHE_DIR/a'
+    env = {"TMPDIR": str(project.parent / "data"), "TOKEN_CACHE_PATH": "tokens.pt"}
+    assert (
+        run(project, f"{lines}\ntest -s $TMPDIR/text", env=env | {"TORCHINDUCTOR_CACHE_DIR": "~/ti"}).outcome.status == "ok"
+    )
+    assert len([*tmp_path.glob("home/**/a")]) == 2 and not (project / "tokens.pt").exists()
 
 
 def test_without_a_fence_auto_warns_and_mirrors_but_required_refuses(project, no_fence, caplog):

@@ -34,7 +34,7 @@ def printed(output, name):
 @pytest.mark.parametrize(
     ("flags", "ranks"),
     [
-        ("--ways ddp", 2),
+        ("--ways ddp same_data", 2),
         ("--ways fsdp2", 2),
         ("--ways two_optimizers recomputed evaluated --workers 1", 1),
         ("--ways by_hand packed", 1),
@@ -44,6 +44,7 @@ def test_steps_samples_and_losses_are_the_trainers_own(folder, flags, ranks):
     outcome, output, records = observe(folder, f"{flags} --sleep_s 0.05", ranks)
     assert (outcome.status, outcome.measured_by, outcome.steps, len(records)) == ("ok", "observer", 6, ranks), output
     assert (outcome.observed["micro_batches"], outcome.observed["samples_per_step"]) == (3, 12 * ranks)
+    assert outcome.observed.get("distinct_samples_per_step") == (12 if "same_data" in flags else None)
     assert [each["loss"] for each in records[0][:5]] == pytest.approx(printed(output, "loss")[:5], abs=1e-5)
     if "fsdp2" not in flags:
         assert [each["grad_norm"] for each in records[0][:5]] == pytest.approx(printed(output, "norm")[:5], abs=1e-5)
@@ -51,6 +52,11 @@ def test_steps_samples_and_losses_are_the_trainers_own(folder, flags, ranks):
     own_s, observed_s = printed(output, "step_time")[1:5], [each["time_s"] for each in records[0][1:5]]
     assert statistics.median(observed_s) == pytest.approx(statistics.median(own_s), rel=0.4)
     assert outcome.metric == pytest.approx(12 * ranks / outcome.observed["step_time_s"], rel=1e-3)
+
+
+def test_a_forked_training_with_two_loaders_and_work_that_recurs(folder):
+    outcome = observe(folder, "--accumulate 2 --ways forked two_loaders second_network", steps=17).outcome
+    assert outcome.observed["samples_per_step"] == 8 and outcome.observed["step_time_s"] >= 0.2 / 4
 
 
 def test_the_trainer_is_ended_before_it_saves_and_its_script_goes_no_further(folder):
@@ -78,7 +84,7 @@ def test_a_loss_that_stays_nan_fails_the_trial_though_nothing_prints_it(folder):
 
 def test_a_fault_of_the_observer_never_fails_the_training_and_the_users_sitecustomize_runs(folder):
     (folder / "sitecustomize.py").write_text(
-        "import sys, torch\ntorch.Tensor.reshape = None\nprint('mine', file=sys.stderr)"
+        "import sys, torch\ntorch.Tensor.tolist = None\nprint('mine', file=sys.stderr)"
     )
     keys = {"metric_cfg": {"name": "step_time"}, "env": {"PYTHONPATH": str(folder)}}
     outcome, output, records = observe(folder, "--ways no_loader --steps 4", **keys)

@@ -38,6 +38,13 @@ def test_the_right_count_decides_also_after_a_resume(tmp_path, samples, keys, wi
     assert [play(tmp_path, samples, **keys).best().layout.micro_batch_size for _ in range(2)] == [winner] * 2
 
 
+def test_replicas_that_each_load_the_whole_batch_are_not_disqualified(tmp_path):
+    queue, _ = stored_queue(make_job(**KEYS), tmp_path)
+    for seen in ({"samples_per_step": 16}, {"samples_per_step": 32, "distinct_samples_per_step": 16}):
+        queue.complete(queue.next_attempt(), Outcome("ok", 1.0, observed=seen))
+    assert len(queue.engine.history.ranking()) == 2
+
+
 def test_a_mismatch_that_all_layouts_share_only_warns(tmp_path):
     history = play(tmp_path, dict.fromkeys((1, 2, 4), 5))
     warnings = caveats(history, history.best(), JobParts(make_job()).limits, False)
