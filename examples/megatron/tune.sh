@@ -5,5 +5,6 @@ example=$(cd "$(dirname "$0")" && pwd)
 read -d '' -ra model <"$example/tiny.args" || true
 
 raytuner init -- torchrun --nproc_per_node 2 "$example/pretrain_gpt.py" "${model[@]}"
-raytuner run job.yaml --cpu --out results "$@"
+# Context parallelism needs Transformer Engine, which needs a GPU.
+raytuner run job.yaml --cpu --out results --set cp_degree=1 "$@"
 bash -c "$(python -c 'import json; print(json.load(open("results/best.json"))["shell_command"])')"
