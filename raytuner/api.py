@@ -19,7 +19,9 @@ from raytuner.logs.formats import LogFormat
 from raytuner.logs.verdict import judge_file
 from raytuner.results.measurement import STATUSES, Outcome
 from raytuner.search.engine import SearchEngine
+from raytuner.search.running_trial import RunningTrial, finish
 from raytuner.search.told_layouts import Layout
+from raytuner.search.trial_queue import TrialQueue
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -78,13 +80,20 @@ class Search:
     """Chooses which layout to try next. It launches nothing, and needs neither Ray nor a command.
 
     search = raytuner.Search(job)
-    while (candidate := search.ask()) is not None:
-        search.tell(candidate, status="ok", metric=measure(candidate.as_dict()))
+    while (trial := search.next_trial()) is not None:
+        for seconds in train(trial.layout, trial.global_batch_size):
+            trial.report(step_time_s=seconds)
+            if trial.should_stop():
+                break
+        search.finish(trial)
+
+    `ask` and `tell` are the simpler pair, which takes each result as exact and never repeats a layout.
     """
 
     def __init__(self, job: Job) -> None:
         self._parts = JobParts(job).with_gpus_detected()
         self._engine = search_engine(self._parts)
+        self._queue: TrialQueue | None = None
 
     @property
     def job(self) -> Job:
@@ -99,7 +108,7 @@ class Search:
 
     @property
     def stop_reason(self) -> str | None:
-        """Why the last `ask` gave None. None if it gave a candidate, or only waits for pending results."""
+        """Why the last `ask` or `next_trial` gave None. None if it gave one, or only waits for pending results."""
         return self._engine.ending.message if self._engine.ending else None
 
     @property
@@ -117,6 +126,33 @@ class Search:
     def study(self) -> "Study":
         """The Optuna study of the results. Under the default strategy, its sampler chooses what `ask` returns."""
         return self._engine.study()
+
+    @property
+    def confidence(self) -> dict[str, Any] | None:
+        """How sure `best` is, as in best.json. Only the default search has this, and only after `finish`."""
+        planner = self._queue and self._queue.planner
+        return planner.confidence() if planner and self._engine.history.contenders() else None
+
+    def next_trial(self) -> RunningTrial | None:
+        """The next run, which may repeat a layout or shorten its steps. None while it waits, and once it has ended."""
+        self._engine.take_results_from_study()
+        orders = (queue := queue_of(self)).next_attempt()
+        self._engine.ending = None if orders or queue.running else queue.ending
+        return RunningTrial(queue, orders, self._parts.log_format.averaging) if orders else None
+
+    def finish(
+        self,
+        trial: RunningTrial,
+        status: str = "ok",
+        peak_memory_mib: float | None = None,
+        duration_s: float | None = None,
+    ) -> None:
+        """`status` is as for `tell`, or `fault` if the machine failed. `duration_s` includes the launch."""
+        if status not in (*STATUSES, "fault"):
+            raise InputError(f"status must be one of {', '.join(STATUSES)} or fault, got {status!r}")
+        given = {"peak_memory_mib": peak_memory_mib, "duration_s": duration_s}
+        peak_mib, seconds = (max(_finite(name, value) or 0, 0) or None for name, value in given.items())
+        finish(queue_of(self), trial, status, peak_mib, seconds)
 
     def ask(self) -> Candidate | None:
         """The next candidate, never an invalid or repeated one. Several may be pending at once."""
@@ -155,6 +191,14 @@ class Search:
 def engine_of(search: Search) -> SearchEngine:
     """For raytuner's Tune classes. This is a function, as an attribute would become part of the public surface."""
     return search._engine  # noqa: SLF001
+
+
+def queue_of(search: Search) -> TrialQueue:
+    """The search's one trial loop, which its first use begins."""
+    parts = parts_of(search)
+    queue = search._queue or TrialQueue(engine_of(search), parts.limits, may_shorten=parts.batch_reaches_trainer)  # noqa: SLF001
+    search._queue = queue  # noqa: SLF001
+    return queue
 
 
 def parts_of(search: Search) -> JobParts:

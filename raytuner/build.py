@@ -145,7 +145,7 @@ class JobParts:
             job.oom_patterns,
             job.builtin_oom_patterns,
             job.search_algo.conversion.step_time,
-            given_averaging=Averaging(keys.maximize, job.warmup_steps, is_running_average),
+            given_averaging=Averaging(keys.maximize, job.warmup_steps, is_running_average, waits_until_settled=True),
             is_observed=self.is_timed_by_observer,
         ).in_style(self.framework.log_style if self.framework else None)
 
@@ -157,6 +157,12 @@ class JobParts:
         unit = own_unit or unit_from_name(name, keys.maximize)
         is_in_doubt = keys.per is None and may_count_micro_batches(name) and unit in (None, "steps/s", "s", "ms")
         return Metric(name, keys.maximize, unit, keys.per or "step", is_in_doubt)
+
+    @property
+    def batch_reaches_trainer(self) -> bool:
+        """Whether a trial can be given a smaller global batch. Without a command, its caller is trusted to do that."""
+        names = {"global_batch_size", "gradient_accumulation_steps", "local_batch_size"}
+        return not self.job.command or bool(names & self.builder.passed_names)
 
     @cached_property
     def stated_resources(self) -> dict[str, Fact]:

@@ -36,5 +36,5 @@ recompute_granularity: full
 
 current_layout: {micro_batch_size: 1, use_recompute: true}
 warmup_steps: 2
-confirm_steps: 30
+confirm_steps: 20
 max_time_per_task: 60

@@ -14,7 +14,7 @@ from raytuner.core.values import whole_flag
 from raytuner.job.schema import Job
 from raytuner.preflight import warn_of_contradictions
 from raytuner.report.costs import CostBasis
-from raytuner.report.plan_view import show_basis, show_estimates, show_removed_settings, show_space
+from raytuner.report.plan_view import show_basis, show_estimates, show_removed_settings, show_search_cost, show_space
 from raytuner.report.sizing_view import best_size, show_sizes, show_ways_to_fit
 from raytuner.report.terminal import make_console
 from raytuner.search.engine import SearchEngine
@@ -52,6 +52,8 @@ def main(arguments: argparse.Namespace) -> int:
         if cost_basis.is_given:
             console.print()
             show_sizes(console, [size], cost_basis, knows_memory)
+        if engine.settings.name in ("optuna", "grid", "random"):
+            show_search_cost(console, engine, parts.limits, parts.batch_reaches_trainer)
         if knows_memory and not size.should_fit:
             show_ways_to_fit(console, size.nodes, [*ways_to_fit(parts, size.nodes)])
     show_removed_settings(console, [builder.removed_settings(layout) for layout in samples[: arguments.top]])

@@ -44,4 +44,9 @@ def stored_history(content: JournalContent, run: RunEntry) -> History:
             history.add(measurement)
     history.current_layout = run.current_layout
     history.use_metric(metric_by_evidence(history))
+    if sure := (best := content.ending.get("best") or {}).get("confidence"):
+        history.disturbed = sure["disturbed_trials"]
+        history.winner = next(
+            (each.layout for each in history.measurements if each.trial.number == best["job_id"]), None
+        )
     return history

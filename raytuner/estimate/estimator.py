@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtri
 
 from raytuner.core.candidate import Candidate
 from raytuner.estimate.hardware import hardware_of
@@ -19,8 +19,9 @@ from raytuner.estimate.memory_posterior import (
 )
 from raytuner.estimate.physics import CommandPhysics, Physics, TraitsOf, begins_with
 from raytuner.estimate.speed_calibration import SpeedCalibration
-from raytuner.estimate.speed_posterior import SpeedForecast, SpeedPriors, draw_multipliers
+from raytuner.estimate.speed_posterior import SpeedForecast, SpeedPriors, Timing, draw_multipliers
 from raytuner.estimate.step_time import log_step_time, peak_flop_s, time_parts_s
+from raytuner.estimate.timings import timings_of
 from raytuner.results.history import Objective
 from raytuner.results.measurement import KINDS_FROM_ELSEWHERE, Kind, Measurement, Trial
 from raytuner.space.columns import Columns
@@ -70,7 +71,8 @@ class Estimator:
         self._objective, self._gpus = objective, settings.cluster.gpus
         self._physics_of_commands = CommandPhysics(settings.axes, traits_of)
         self.model, self.hardware = settings.model, hardware_of(settings.cluster)
-        self.physics = self._physics_of_commands.of(self.model, self.hardware, space.candidates, columns)
+        self._space, physics = space, self._physics_of_commands.of(self.model, self.hardware, space.candidates, columns)
+        self.physics = replace(physics, speed=replace(physics.speed, positions=np.arange(len(columns))))
         """Of all the space's candidates."""
         self._unit_is_known = objective.metric.at_one_second(Candidate(), self.model) is not None
         rng = np.random.default_rng(seed)
@@ -82,6 +84,7 @@ class Estimator:
         self._physics_of_trials: dict[tuple[object, ...], Physics] = {}
         self._sized: list[tuple[Physics, MemoryObservation]] = []
         self._memory: MemoryPosterior | None = None
+        self._timed_runs: list[Measurement] = []
         self._linear_scale: float | None = None
         """Set once a metric is not positive, and so has no logarithm."""
 
@@ -114,12 +117,6 @@ class Estimator:
             )
         return self._memory.forecast(physics.memory, self._objective.memory_limit_mib)
 
-    def chance_to_be_faster(self, trial: Trial, log_times: Sequence[float]) -> list[float]:
-        """That the trial's layout beats each of these times, going only by the results of the other layouts."""
-        physics = self.physics_of(trial)
-        mean, deviation = self.speeds.posterior_without(physics).forecast(physics.speed, 127)
-        return [float(ndtr((log_time - mean) / deviation).mean()) for log_time in log_times]
-
     def physical_log_time(self, physics: Physics) -> np.ndarray:
         """The physics alone, with what has been learned of its terms."""
         return np.asarray(log_step_time(self.speeds.typical_multipliers()[None], physics.speed.terms_s)[0])
@@ -130,17 +127,12 @@ class Estimator:
         return self.speeds.posterior.typical_log_time(physics.speed)
 
     def estimate(self, candidate: Candidate) -> Estimate:
-        physics = self._physics_of_commands.of(self.model, self.hardware, [candidate])
+        physics = self._physics_here(candidate)
         memory, speed = self.forecast_memory(physics), self.forecast_speed(physics)
         stages = physics.memory.parts_mib[:, :, 0]
         parts_mib = stages[np.argmax(stages.sum(axis=1))]
         log_time = float(self.typical_log_time(physics)[0])
-        is_logarithmic = self._linear_scale is None
-        metric = None
-        if is_logarithmic and (self._unit_is_known or self.speeds.timed):
-            at_one_second = self._objective.metric.at_one_second(candidate, self.model) or 1
-            metric = at_one_second * math.exp(-log_time if self._objective.metric.maximize else log_time)
-        step_time_s = math.exp(log_time if self._unit_is_known and is_logarithmic else log_time - self._common_offset())
+        step_time_s = math.exp(log_time if self.knows_seconds else log_time - self._common_offset())
         time_parts = time_parts_s(
             self.speeds.typical_multipliers() * physics.speed.terms_s[:, 0], physics.bubble_share[0]
         )
@@ -154,7 +146,7 @@ class Estimator:
             step_time_s=step_time_s,
             step_time_parts_s=_scaled(time_parts, step_time_s),
             step_time_uncertainty=float(np.hypot(spread, deviation)),
-            metric=metric,
+            metric=self.metric_at(log_time, candidate),
             parameters=round(self.model.parameters),
             active_parameters=round(self.model.active_parameters),
             mfu=self.mfu(candidate, step_time_s),
@@ -166,7 +158,7 @@ class Estimator:
         They are not symmetric, as a slow link can cost more than a fast one gains. Before any result, they allow
         for no network that is far below its nominal speed, as that could cost any amount.
         """
-        physics = self._physics_of_commands.of(self.model, self.hardware, [candidate])
+        physics = self._physics_here(candidate)
         speed = self.forecast_speed(physics, draws=255)
         deviation = speed.deviation.mean() if self.speeds.timed else self._deviation_without_trials(physics)
         log_times = speed.mean[:, 0]
@@ -187,8 +179,35 @@ class Estimator:
         key = (trial.layout, trial.model, trial.cluster)
         if key not in self._physics_of_trials:
             model, hardware = trial.model or self.model, hardware_of(trial.cluster)
-            self._physics_of_trials[key] = self._physics_of_commands.of(model, hardware, [trial.layout])
+            self._physics_of_trials[key] = (
+                self._physics_of_commands.of(model, hardware, [trial.layout])
+                if trial.kind in KINDS_FROM_ELSEWHERE
+                else self._physics_here(trial.layout)
+            )
         return self._physics_of_trials[key]
+
+    def disturbed_runs(self) -> list[Measurement]:
+        """Those that the machines more likely slowed than not."""
+        chances = self.speeds.posterior.chances_of_disturbance
+        return [run for run, chance in zip(self._timed_runs, chances) if chance > 0.5]
+
+    def metric_at(self, log_time: float, layout: Candidate) -> float | None:
+        """The reverse of `log_time`. None while the metric's scale is unknown."""
+        if self._linear_scale or not (self._unit_is_known or self.speeds.timed):
+            return None
+        at_one_second = self._objective.metric.at_one_second(layout, self.model) or 1
+        return at_one_second * math.exp(-log_time if self._objective.metric.maximize else log_time)
+
+    @property
+    def knows_seconds(self) -> bool:
+        """Whether the forecasts are of seconds, and not only of ratios."""
+        return self._unit_is_known and self._linear_scale is None
+
+    def _physics_here(self, layout: Candidate) -> Physics:
+        index = self._space.index_of(layout)
+        if index is None or self._space.candidates[index] != layout:
+            return self._physics_of_commands.of(self.model, self.hardware, [layout])
+        return self.physics.take([index])
 
     def _learn_speeds(self, measurements: Sequence[Measurement]) -> None:
         own = [each for each in measurements if each.metric is not None and each.trial.kind not in KINDS_FROM_ELSEWHERE]
@@ -200,14 +219,15 @@ class Estimator:
             # The selection changes only now and then, so that most results extend the posterior without rebuilding it.
             settled = len(usable) - len(usable) % (MOST_RESULTS // 2)
             usable = sorted(usable[:settled], key=self.log_time)[: MOST_RESULTS // 2] + usable[settled:]
-        self.speeds.learn([(self.physics_of(each.trial), self.log_time(each)) for each in usable])
+        self._timed_runs, timings = usable, timings_of(usable, [*map(self.log_time, usable)])
+        self.speeds.learn([(self.physics_of(each.trial), timing) for each, timing in zip(usable, timings)])
 
     def _learn_earlier_speeds(self, measurements: Sequence[Measurement]) -> None:
         # A metric from another cluster or batch size can be compared with ours only as seconds per step.
         usable = [each for each in measurements if each.trial.kind == Kind.EARLIER and each.seconds_per_step]
         usable.sort(key=lambda each: (abs(math.log(each.layout.num_gpus / self._gpus)), each.seconds_per_step))
         usable = [] if self._linear_scale else usable[:MOST_RESULTS]
-        earlier = [(self.physics_of(each.trial), math.log(each.seconds_per_step or 1)) for each in usable]
+        earlier = [(self.physics_of(each.trial), Timing(math.log(each.seconds_per_step or 1))) for each in usable]
         self.speeds.learn_earlier(earlier, abs(math.log2(usable[0].layout.num_gpus / self._gpus)) if usable else 0)
 
     def _deviation_without_trials(self, physics: Physics) -> float:
@@ -224,7 +244,7 @@ class Estimator:
             return 0.0
         terms_s = np.hstack([physics.speed.terms_s for physics, _ in self.speeds.timed])
         physical = log_step_time(self.speeds.typical_multipliers()[None], terms_s)[0]
-        return float(np.median([log_time for _, log_time in self.speeds.timed] - physical))
+        return float(np.median([timing.log_time for _, timing in self.speeds.timed] - physical))
 
 
 def _scaled(parts: dict[str, float], total: float) -> dict[str, float]:

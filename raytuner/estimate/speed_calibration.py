@@ -6,12 +6,11 @@ nothing does. The trials here then weigh those samples against each other.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from raytuner.estimate.physics import Physics, begins_with
-from raytuner.estimate.speed_posterior import Inheritance, SpeedPosterior, SpeedPriors
+from raytuner.estimate.speed_posterior import Inheritance, SpeedPosterior, SpeedPriors, Timing
 from raytuner.estimate.step_time import NOMINAL_MULTIPLIERS, TERMS
 
 _FEWEST_TO_COMPARE = 3
@@ -19,8 +18,7 @@ _FORETOLD_WITHIN, _MISLEADING_FROM = 0.15, 0.25
 _MISLEADING_ODDS = 20
 """How many times likelier the trials have to be without the earlier speeds, for those to be set aside."""
 
-Timed = list[tuple[Physics, float]]
-"""Layouts with their log times."""
+Timed = list[tuple[Physics, Timing]]
 
 _COMPUTE_TERMS = ("matmul", "memory_traffic", "launch", "imbalance", "optimizer")
 _MISLEADING_CHANCE = 0.1
@@ -71,12 +69,6 @@ class SpeedCalibration:
         self.timed = timed
         self.posterior = self._heir if self._heir and not self._is_better_without_earlier() else self._fresh
 
-    def posterior_without(self, layout: Physics) -> SpeedPosterior:
-        others = [result for result in self.timed if result[0] is not layout]
-        if len(others) == len(self.timed):
-            return self.posterior
-        return _taught(self._prior(self.inheritance if self.posterior is self._heir else None), others)
-
     def typical_multipliers(self) -> np.ndarray:
         return self.posterior.typical_multipliers() if self.has_results else NOMINAL_MULTIPLIERS
 
@@ -94,7 +86,7 @@ class SpeedCalibration:
         if self.inheritance is None or len(self.timed) < _FEWEST_TO_COMPARE:
             return None
         foretell = self.inheritance.earlier.typical_log_time
-        return float(np.std([log_time - foretell(physics.speed)[0] for physics, log_time in self.timed], ddof=1))
+        return float(np.std([run.log_time - foretell(physics.speed)[0] for physics, run in self.timed], ddof=1))
 
     def _is_better_without_earlier(self) -> bool:
         if self._heir is None or len(self.timed) < _FEWEST_TO_COMPARE:
@@ -109,9 +101,9 @@ class SpeedCalibration:
         return SpeedPosterior(self._multipliers, self._priors, self._is_unit_known, self._centre, inheritance)
 
 
-def _taught(posterior: SpeedPosterior, results: Sequence[tuple[Physics, float]]) -> SpeedPosterior:
-    for physics, log_time in results:
-        posterior.add(physics.speed, log_time)
+def _taught(posterior: SpeedPosterior, results: Timed) -> SpeedPosterior:
+    for physics, timing in results:
+        posterior.add(physics.speed, timing)
     return posterior
 
 

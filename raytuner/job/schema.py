@@ -59,6 +59,9 @@ def _auto_or_bool(value: Any) -> bool:
         raise ValueError(f"expected auto or false, got {brief(value)}") from None
 
 
+_AutoOrFalse = Annotated[bool, BeforeValidator(_auto_or_bool), WithJsonSchema({"enum": ["auto", True, False]})]
+
+
 class MetricKeys(Section):
     name: f.Word | None = None
     """The label of the metric in the trainer's log, as plain text."""
@@ -162,7 +165,7 @@ class Job(_AxisKeys):
     """auto: trials cannot change your files, where the kernel allows. required: or else refuse. Default: none."""
     writable: f.Words = ()
     """Folders that isolated trials may really change, such as a data cache."""
-    observe: Annotated[bool, BeforeValidator(_auto_or_bool), WithJsonSchema({"enum": ["auto", True, False]})] = True
+    observe: _AutoOrFalse = True
     """auto: watch the optimizer steps inside a PyTorch trainer, so that the job needs no metric_cfg."""
     run_cmd: dict[str, Any] = {}
     """Paddle's way to pass axes: appended flags, and keys of JSON or YAML files."""
@@ -264,11 +267,15 @@ class Job(_AxisKeys):
     early_stop: f.Bool = True
     """End a trial once its place in the ranking is clear."""
     warmup_steps: f.Count | None = None
-    """The first steps of a trial, which never count. Default: 9, and more while the metric is still moving."""
+    """The first steps of a trial, which never count. Default: those until the step time has settled."""
     confirm_steps: f.Count = 60
-    """optuna: the length of the run that confirms the winner. 0 leaves that run out."""
+    """optuna: the length of the run that confirms the winner, fewer by default if steps are long. 0 for none."""
+    short_steps: _AutoOrFalse = True
+    """auto: optuna screens layouts with fewer micro-batches, where that saves time. The winner runs your own batch."""
+    max_gpu_hours: f.Positive | None = None
+    """The most GPU time that the search may take, with the confirmation of its winner."""
     remeasure: f.Count = 2
-    """Most repeats of each leader within noise of the best, and most second looks at others. 0 repeats nothing."""
+    """Most repeats of each layout that may still be the best. 0 turns off repeats, confirmation and short steps."""
     mode: f.Word | None = None
     """Accepted for Paddle's files; no effect."""
 

@@ -1,6 +1,7 @@
 """The small, frozen values that a job is split into. Each part of raytuner takes only those that it needs."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from raytuner.core.errors import InputError
 from raytuner.model.description import Model
 from raytuner.model.keys import ModelKeys, model_of
 from raytuner.model.traits import TrainerTraits
+
+_LONG_RUN_S = 60
 
 
 @dataclass(frozen=True)
@@ -160,7 +163,12 @@ class Limits:
     repeats: int
     confirm_steps: int
     """0 if the winner is not to be confirmed."""
-    long_run_steps: int
+    long_run_steps: range
+    """The lengths that a longer run may have."""
+    is_confirm_length_given: bool
+    trial_steps: int
+    gpu_hours: float | None
+    allows_short_steps: bool
     is_length_set: bool
     """Whether the trainer is told how many steps to run, and so can be told to run longer."""
     first_stall_s: float
@@ -168,3 +176,9 @@ class Limits:
     concurrent_trials: int | None
     cluster_may_grow: bool | None
     stops_trials_early: bool
+
+    def steps_of_long_run(self, step_s: float | None, confirms: bool = True) -> int:
+        fewest, most = self.long_run_steps[0], self.long_run_steps[-1]
+        if not step_s or (confirms and self.is_confirm_length_given):
+            return most
+        return min(max(math.ceil(_LONG_RUN_S / step_s), fewest), most)

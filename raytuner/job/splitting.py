@@ -72,6 +72,7 @@ def limits_of(job: Job) -> Limits:
     if memory_mib and job.buffer is not None:
         # With a buffer the winner must stay strictly below the rest, as in Paddle.
         memory_mib = math.nextafter(memory_mib - job.buffer, 0)
+    most_steps = max(job.confirm_steps or _USUAL_LONG_RUN_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP)
     return Limits(
         trials=job.task_limit,
         winner_memory_mib=memory_mib,
@@ -83,7 +84,11 @@ def limits_of(job: Job) -> Limits:
         retries=job.max_retries,
         repeats=job.remeasure,
         confirm_steps=job.confirm_steps if job.remeasure else 0,
-        long_run_steps=max(job.confirm_steps or _USUAL_LONG_RUN_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP),
+        long_run_steps=range(min((job.warmup_steps or 2) + 2, most_steps), most_steps + 1),
+        is_confirm_length_given="confirm_steps" in job.model_fields_set,
+        trial_steps=trial_steps(job),
+        gpu_hours=job.max_gpu_hours,
+        allows_short_steps=job.short_steps,
         is_length_set=is_length_set(job),
         first_stall_s=max(3 * job.max_stall_time, job.warmup_time or 0),
         concurrent_trials=job.max_concurrent_trials,

@@ -15,6 +15,8 @@ _READINGS_TO_RULE_OUT_RECURRENCE = 25
 _FIRST_READINGS_SKIPPED = 2
 _FEWEST_READINGS = 4
 _SMALLEST_BIAS = 0.005
+_STEPS_NEVER_SETTLED, _SETTLED_WITHIN = 2, 0.05
+"""The second step is the first with the optimizer's state, for which the allocator has to grow once more."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Averaging:
     warmup_steps: int | None = None
     is_running_average: bool | None = None
     """None to tell that from the logged values."""
+    waits_until_settled: bool = False
+    """Without `warmup_steps`, the warm-up ends when the step time has settled, and not after nine steps."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Summary:
     is_moving: bool = False
     has_recent_pause: bool = False
     """One pause was left out, and too few logged values have followed it to tell whether it recurs."""
+    has_recurring_pause: bool = False
 
 
 def summarise(series: Series, averaging: Averaging) -> Summary | None:
@@ -50,14 +55,21 @@ def summarise(series: Series, averaging: Averaging) -> Summary | None:
         times = per_step_times(times, steps)
     elif min(times) > 0:
         times = without_smoothed_tails(times)
-    settled = times[_warmup_readings(series, averaging.warmup_steps) :]
-    if len(settled) < 3 or min(settled) <= 0:
+    is_adaptive = averaging.waits_until_settled and averaging.warmup_steps is None and min(times) > 0
+    slow = _slow_start(series, times) if is_adaptive else range(0)
+    settled = times[slow.stop if is_adaptive else _warmup_readings(series, averaging.warmup_steps) :]
+    if is_adaptive and len(settled) == 2:
+        summary = Summary(statistics.fmean(settled), _relative_spread(settled) / math.sqrt(2), 2)
+    elif len(settled) < 3 or min(settled) <= 0:
         # The warm-up is then all there is to judge the noise by. Its second half is the nearest to settled.
         later, used = times[len(times) // 2 :], settled or times[-1:]
         error = _relative_spread(later) / math.sqrt(len(used)) if len(later) >= 3 else None
         summary = Summary(statistics.fmean(used), error, len(settled))
     else:
         summary = _settled_summary(settled)
+    if len(slow) >= len(settled) > 0:
+        # A speed has settled only once it has held for longer than it took to get there.
+        summary = replace(summary, is_moving=True, trend=round(summary.value / times[slow.start] - 1, 4))
     if not (value := 1 / summary.value if inverts and summary.value else summary.value):
         return None
     rounded = round(value, 5) if abs(value) >= 1e-3 else float(f"{value:.5g}")
@@ -74,8 +86,23 @@ def _warmup_readings(series: Series, warmup_steps: int | None) -> int:
     return max(covering, min(USUAL_WARMUP_STEPS, series.count // 2) - (series.count - len(series.recent)))
 
 
+def _slow_start(series: Series, times: Sequence[float]) -> range:
+    """After the values that never count, the positions of those that are clearly slower than the ones after them."""
+    start = min(_warmup_readings(series, _STEPS_NEVER_SETTLED), max(len(times) - 1, 1))
+    # Where there are steps to spare, more of them go.
+    start = stop = max(start, min(_warmup_readings(series, None), len(times) // 3))
+    while stop < len(times) - 1 and times[stop] > (1 + _SETTLED_WITHIN) * statistics.median(times[stop + 1 :]):
+        stop += 1
+    return range(start, stop)
+
+
 def _settled_summary(times: list[float]) -> Summary:
     lone, recurring = pauses_in(times)
+    gaps = [after - before for before, after in pairwise(sorted(recurring))]
+    if gaps and len(calm := times[max(recurring) + 1 :]) >= max(3 * max(gaps), _READINGS_TO_RULE_OUT_RECURRENCE):
+        # Pauses that have stopped coming were part of the warm-up, as when a trainer compiles for new shapes.
+        summary = _settled_summary(calm)
+        return replace(summary, trend=round(summary.value / statistics.fmean(times[: -len(calm)]) - 1, 4))
     regular = [index for index in range(len(times)) if index not in lone and index not in recurring]
     level = [times[index] for index in regular]
     start = start_of_last_level(level)
@@ -90,6 +117,9 @@ def _settled_summary(times: list[float]) -> Summary:
     # A pause that comes like clockwork is part of the mean, but adds no doubt about it.
     scatter = level[start:] if is_periodic else [times[index] for index in window]
     error = statistics.stdev(scatter) / math.sqrt(len(scatter)) / mean if len(scatter) > 1 else None
+    if error is not None and pauses and len(times) < 2 * _READINGS_TO_RULE_OUT_RECURRENCE:
+        # A few pauses without a clear period may yet turn out to be such a warm-up.
+        error = math.hypot(error, math.log(mean / statistics.median(level)) * (not is_periodic or len(pauses) < 3))
     is_sloped, third = has_slope(level[start:]), max(len(level) // 3, 1)
     before, after = (level[:start], level[start:]) if start else (level[:third], level[-third:])
     return Summary(
@@ -100,6 +130,7 @@ def _settled_summary(times: list[float]) -> Summary:
         # A new level has settled once it has held for as long as it took to get there.
         is_moving=is_sloped or len(level) - start < start,
         has_recent_pause=bool(lone) and len(times) - max(lone) <= _READINGS_TO_RULE_OUT_RECURRENCE,
+        has_recurring_pause=bool(pauses),
     )
 
 

@@ -86,7 +86,9 @@ class Observation:
 
     def summary(self, warmup_steps: int | None) -> dict[str, Any] | None:
         """What best.json has under `observed`. None if no step was timed."""
-        timed = summarise(self.series(), Averaging(False, warmup_steps, is_running_average=False))
+        timed = summarise(
+            self.series(), Averaging(False, warmup_steps, is_running_average=False, waits_until_settled=True)
+        )
         if timed is None:
             return None
         settled, latest = timed.settled_readings or 1, [each.records[-1] for each in self._processes.values()]

@@ -9,6 +9,7 @@ _SMALLEST_CHANGE = 0.01
 """A shift or a slope below this share is not worth noticing, however certain it is."""
 _SMALLEST_NOISE = 0.001
 _SHIFT_SIGMAS, _SLOPE_SIGMAS = 5.0, 4.0
+_SIGMAS_OF_A_SLOW_WARMUP, _LONG_RUN_READINGS = 2.75, 40
 _SHORTEST_LEVEL = 3
 _LONGEST_PAUSE_READINGS = 2
 _NEIGHBOURS = 5
@@ -94,7 +95,9 @@ def has_slope(times: Sequence[float]) -> bool:
     slope, intercept = statistics.linear_regression(range(count), [time / mean for time in times])
     variance = sum((time / mean - intercept - slope * index) ** 2 for index, time in enumerate(times)) / (count - 2)
     slope_error = math.sqrt(max(variance, _SMALLEST_NOISE**2) * 12 / (count**3 - count))
-    return abs(slope) > _widened(_SLOPE_SIGMAS, count) * slope_error and abs(slope) * (count - 1) > _SMALLEST_CHANGE
+    # A slow warm-up would cost a layout its place, so a long run that keeps getting faster needs less proof.
+    sigmas = _SIGMAS_OF_A_SLOW_WARMUP if slope < 0 and count >= _LONG_RUN_READINGS else _SLOPE_SIGMAS
+    return abs(slope) > _widened(sigmas, count) * slope_error and abs(slope) * (count - 1) > _SMALLEST_CHANGE
 
 
 def _widened(sigmas: float, count: int) -> float:

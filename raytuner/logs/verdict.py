@@ -4,13 +4,13 @@ import os
 import re
 import signal
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from raytuner.core.documents import log_codec
 from raytuner.core.errors import InputError
 from raytuner.logs import trouble
-from raytuner.logs.averaging import summarise
+from raytuner.logs.averaging import Summary, summarise
 from raytuner.logs.follower import Clue, Findings, LogFollower
 from raytuner.logs.formats import LogFormat
 from raytuner.logs.observation import Observation
@@ -104,17 +104,13 @@ def judge(
             return replace(base, status="timeout", cause=cause)
         return replace(base, status="no_metric", cause=f"no finite {log_format.metric!r} in the log{ending}")
     step_time = summarise(found.step_time, replace(log_format.averaging, is_rate=False, is_running_average=None))
-    return replace(
-        base,
-        metric=summary.value,
-        noise=summary.error,
-        time_unit=found.metric.time_unit,
-        step_time_s=step_time.value if step_time else None,
-        settled_readings=summary.settled_readings,
-        trend=summary.trend,
-        is_moving=summary.is_moving,
-        has_recent_pause=summary.has_recent_pause,
-    )
+    base = replace(base, time_unit=found.metric.time_unit, step_time_s=step_time.value if step_time else None)
+    return with_summary(base, summary)
+
+
+def with_summary(outcome: Outcome, summary: Summary) -> Outcome:
+    values = asdict(summary)
+    return replace(outcome, metric=values.pop("value"), noise=values.pop("error"), **values)
 
 
 def _unobserved(findings: Mapping[int, Findings]) -> str:

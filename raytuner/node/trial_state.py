@@ -1,7 +1,9 @@
 """What the reports of all its nodes say of a running trial, and the verdict if it ended now."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 
 from raytuner.logs.follower import Findings, printable
 from raytuner.logs.observation import Observation
@@ -11,7 +13,18 @@ from raytuner.node.orders import NodeOrders
 from raytuner.results.measurement import Outcome, StopReason
 
 _TAIL_BYTES = 2000
+_SMALLEST_GROWTH = 0.003
 _TIME_TO_IMPORT_TORCH_S = 30
+
+
+def memory_growth_mib(peak_mib_by_step: Mapping[int, float]) -> float:
+    """For each step, if the peak rose in every third of the steps after the first quarter. Otherwise 0."""
+    points = [(step, mib) for step, mib in peak_mib_by_step.items() if step > max(max(peak_mib_by_step) / 4, 1)]
+    if len(points) < 4:
+        return 0.0
+    steps, peaks = zip(*(points[round(third * (len(points) - 1) / 3)] for third in range(4)))
+    is_growing = all(after > (1 + _SMALLEST_GROWTH) * before > 0 for before, after in pairwise(peaks))
+    return round((peaks[-1] - peaks[0]) / (steps[-1] - steps[0]), 2) if is_growing else 0.0
 
 
 class TrialState:
@@ -22,6 +35,7 @@ class TrialState:
         self._exit_codes: dict[int, int] = {}
         self._findings: dict[int, Findings] = {}
         self._tail = b""
+        self._peak_mib_by_step: dict[int, float] = {}
 
     def absorb(self, reports: list[NodeReport]) -> dict[int, bytes]:
         """Returns each rank's new output."""
@@ -33,6 +47,8 @@ class TrialState:
         if found := {rank: each for report in self._reports for rank, each in report.findings.items()}:
             batch = orders.layout.global_batch_size
             self._findings = with_observation(found, self.observation, orders.log_format, batch)
+            step = max(self.observation.steps, self._findings[self.reporting_rank].metric.steps)
+            self._peak_mib_by_step.setdefault(step, max(report.peak_memory_mib or 0 for report in self._reports))
         output = {rank: data for report in reports for rank, data in report.output.items()}
         self._tail = b"".join([self._tail, *(data[-_TAIL_BYTES:] for data in output.values())])[-_TAIL_BYTES:]
         return output
@@ -120,5 +136,6 @@ class TrialState:
             duration_s=round(self.elapsed_s, 3),
             measured_by="observer" if log_format.is_observed else "log",
             observed=self.observation.summary(log_format.averaging.warmup_steps),
+            memory_growth_mib=memory_growth_mib(self._peak_mib_by_step),
             tried_to_change=tuple(dict.fromkeys(changes)),
         )

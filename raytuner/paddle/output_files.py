@@ -101,6 +101,7 @@ def history_row(standing: Standing, run: RunEntry, more_columns: Mapping[str, An
         "max_mem_usage": "OOM" if outcome.status == "oom" else memory_mib and round(memory_mib),
         **({run.step_time_label: outcome.step_time_s} if run.step_time_label else {}),
         **({"runs": len(metrics), "spread": round(max(metrics) - min(metrics), 5)} if len(metrics) > 1 else {}),
+        **({} if standing.is_measured else {"scaled_from_batch_size": trial.launched_layout.global_batch_size}),
         **more_columns,
         "error_info": str(["Out of memory" if is_gpu_oom else hide_secrets(outcome.cause or "")])
         if outcome.status != "ok"

@@ -94,7 +94,9 @@ def speed_and_memory(history: History, run: RunEntry, ran: list[Standing], winne
     # What a failed trial would have needed is unknown; it is drawn at the most that it was seen to hold.
     points = [(round((t.outcome.peak_memory_mib or most_mib) / unit_mib, 2), _FAILED, t) for t in failed]
     out_of_memory, other = ([p for p in points if (p[2].status == "oom") == is_oom] for is_oom in (True, False))
-    traces = [_points("ran", at(ran), _BLUE), _points("winner", at([winner] if winner else []), _GREEN, "star", 16)]
+    measured, scaled = (at([each for each in ran if each.is_measured == is_full]) for is_full in (True, False))
+    traces = [_points("ran", measured, _BLUE), _points("winner", at([winner] if winner else []), _GREEN, "star", 16)]
+    traces += [_points("scaled from short steps", scaled, _BLUE, "circle-open")] if scaled else []
     if limit_mib and ran:
         span = [(standing.metric or 0) * factor for standing in ran for factor in (0.98, 1.02)]
         traces.append(_line("limit", [limit_mib / unit_mib] * 2, [min(span), max(span)], _RED, dash="dash"))
@@ -104,7 +106,7 @@ def speed_and_memory(history: History, run: RunEntry, ran: list[Standing], winne
 
 
 def predicted_and_measured(run: RunEntry, ran: list[Standing]) -> list[Figure]:
-    firsts = [standing.deciding for standing in ran]
+    firsts = [standing.deciding for standing in ran if standing.is_measured]
     speed = [(m.trial.prediction.metric, m.metric, m) for m in firsts if m.trial.prediction.metric]
     memory = [(m.trial.prediction.memory_mib, m.gpu_peak_mib, m) for m in firsts if m.gpu_peak_mib]
     memory = [point for point in memory if point[0]]

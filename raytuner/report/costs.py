@@ -1,5 +1,6 @@
 """Days and money: the length and the price of the real training, what a search cost, and what its winner saves."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from raytuner.store.entries import RunEntry
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _WORDS = {"thousand": 1e3, "million": 1e6, "billion": 1e9, "trillion": 1e12}
+_SMALLEST_SAVING = 0.01
 _MOST_TOKENS, _HIGHEST_PRICE = 1e21, 1e9
 
 
@@ -54,16 +56,13 @@ def parse_price(text: str) -> float:
 
 def cost_sentences(history: History, run: RunEntry) -> Iterator[str]:
     cost_basis = CostBasis(run.training_tokens, run.gpu_hour_price)
-    if not cost_basis.is_given:
-        return
 
     def spent(gpu_hours: float) -> str:
         return f"{rough(gpu_hours)} GPU-hours" + (
             f", which cost {rough(gpu_hours * cost_basis.price)}" if cost_basis.price else ""
         )
 
-    trials = [*history.set_aside, *history.measurements]
-    yield f"The search's trials took {spent(sum(t.outcome.duration_s * t.layout.num_gpus for t in trials) / 3600)}."
+    yield f"The search's trials took {spent(history.gpu_hours)}.{_payback_of(history)}"
     if not (cost_basis.tokens and history.contenders()) or run.conversion:
         return
     winner = history.contenders()[0]
@@ -86,6 +85,23 @@ def cost_sentences(history: History, run: RunEntry) -> Iterator[str]:
         yield "Your current layout did not run, so there is no saving to state."
     else:
         yield "With a current_layout in the job, this would also say what the winner saves."
+
+
+def payback(gpu_hours: float, gpus: int, time_share: float) -> str:
+    """`time_share` is the winner's step time over that of the user's current layout."""
+    if time_share > 1 - _SMALLEST_SAVING:
+        return ""
+    hours = gpu_hours / gpus / (1 - time_share)
+    span = f"{rough(hours)} hours" if hours >= 1 else f"{rough(hours * 60)} minutes"
+    return f" Against your current layout, that is paid back after {span} of training."
+
+
+def _payback_of(history: History) -> str:
+    current = next((each for each in history.ranking() if each.layout.as_dict() == history.current_layout), None)
+    if not (current and (winners := history.contenders())):
+        return ""
+    slowdown = history.objective.metric.slowdown(winners[0].metric or 0, current.metric or 0)
+    return payback(history.gpu_hours, current.layout.num_gpus, math.exp(slowdown))
 
 
 def _training_hours(history: History, standing: Standing, cost_basis: CostBasis) -> float | None:

@@ -46,8 +46,28 @@ def memory(mib: float | None) -> str:
 
 
 def repetition(trial: Trial) -> str | None:
-    verb = "a longer run of" if trial.kind in LONG_KINDS else "repeats"
+    verb = "a longer run of" if trial.kind in LONG_KINDS and not trial.short_step else "repeats"
     return f"{verb} #{trial.repeat_of}" if trial.repeat_of else None
+
+
+def shortening(trial: Trial) -> str | None:
+    short, full = trial.launched_layout.gradient_accumulation_steps, trial.layout.gradient_accumulation_steps
+    return f"scaled up from steps of {short} of its {full} micro-batches" if trial.short_step else None
+
+
+def confidence_notes(best: dict[str, Any]) -> list[str]:
+    """`best` is the content of best.json."""
+    if not (sure := best.get("confidence")):
+        return []
+    chance = f"Its chance to be within 2% of the best layout is {min(sure['chance_within_2_percent'], 0.99):.0%}"
+    notes = [f"{chance}."]
+    if ends := sure["metric_interval"]:
+        notes = [f"{chance}, and its true metric should be {metric(ends[0])} to {metric(ends[1])} (90% interval)."]
+    if gain := sure.get("gain_interval"):
+        notes.append(f"Its true gain over your current layout should be {gain[0]:+.1%} to {gain[1]:+.1%}.")
+    if tied := ", ".join(f"#{number}" for number in sure["tied_with"]):
+        notes.append(f"It cannot be told apart from {tied}. Your current layout comes first, then spare memory.")
+    return notes
 
 
 def removal_note(best: dict[str, Any]) -> str:

@@ -72,7 +72,9 @@ def _winner(run: RunEntry, winner: Standing | None, leads: list[Margin], best: d
     command = (
         f'<pre id="command">{escape(hide_secrets(best["shell_command"]))}</pre>' if "shell_command" in best else ""
     )
-    notes = filter(None, [formatting.removal_note(best), formatting.observation_note(best)])
+    notes = filter(
+        None, [*formatting.confidence_notes(best), formatting.removal_note(best), formatting.observation_note(best)]
+    )
     command += "".join(f'<p class="note">{escape(note)}</p>' for note in notes)
     warning = '<p class="oom">No layout kept within the memory limit.</p>' * ("over_memory_limit" in best)
     warning += "".join(f'<p class="oom">Warning: {escape(text)}.</p>' for text in best.get("warnings", ()))
@@ -93,6 +95,7 @@ def _row(measurement: Measurement) -> str:
         hide_secrets(outcome.cause or ""),
         f"log: {trial.name}/{outcome.log}" if outcome.cause and outcome.log else None,
         formatting.ENDINGS.get(outcome.stopped) if outcome.status == "ok" else None,
+        formatting.shortening(trial),
         formatting.repetition(trial),
         "batch-size probe" if trial.kind == Kind.PROBE else None,
     ]

@@ -1,14 +1,19 @@
 """What `raytuner plan` shows: the space, and the estimates for its best layouts."""
 
+import math
+
 from rich.console import Console
 
 from raytuner.core.candidate import Candidate, layout_label
 from raytuner.core.errors import counted
 from raytuner.estimate.estimator import Estimate
+from raytuner.job.settings import Limits
 from raytuner.model.description import model_size
 from raytuner.report import formatting
+from raytuner.report.costs import payback
 from raytuner.report.terminal import print_table
 from raytuner.search.engine import SearchEngine
+from raytuner.search.run_costs import USUAL_LAUNCH_S, likely_search_s
 
 _MEMORY_HEADERS = {
     "weights": "wts",
@@ -33,6 +38,20 @@ def show_space(console: Console, engine: SearchEngine) -> None:
         console.print()
         rows = [[name, f"{removed:,}", tally.reasons[name]] for name, removed in tally.removed.items()]
         print_table(console, ["rule", "removed", "why"], rows, {1})
+
+
+def show_search_cost(console: Console, engine: SearchEngine, limits: Limits, may_shorten: bool) -> None:
+    runs, seconds = likely_search_s(engine, limits, may_shorten)
+    gpus, current = engine.space.settings.cluster.gpus, engine.phase.current_layout
+    gpu_hours = min(seconds * gpus / 3600, limits.gpu_hours or math.inf, (limits.search_s or math.inf) * gpus / 3600)
+    text = (
+        f"A search should take about {formatting.rough(gpu_hours)} GPU-hours: up to {counted(runs, 'run')} in "
+        f"{formatting.rough(gpu_hours / gpus * 60)} minutes, if a launch takes {USUAL_LAUNCH_S:g} s."
+    )
+    if current:
+        best_s, current_s = (engine.estimate(each).step_time_s for each in (engine.ranked_by_estimate()[0], current))
+        text += payback(gpu_hours, gpus, best_s / current_s) or " By the estimates, it may find nothing faster."
+    console.print(f"\n{text}")
 
 
 def show_basis(console: Console, engine: SearchEngine) -> None:

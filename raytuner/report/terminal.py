@@ -106,7 +106,7 @@ class Terminal:
             notes += [formatting.ENDINGS[outcome.stopped]] if outcome.stopped in formatting.ENDINGS else []
         elif outcome.exhausted:
             notes = [_EXHAUSTED[outcome.exhausted], f"stopped after {notes[0]}"]
-        notes += filter(None, [formatting.repetition(trial)])
+        notes += filter(None, [formatting.shortening(trial), formatting.repetition(trial)])
         status = (outcome.status, _STYLES.get(outcome.status, "red"))
         self.say(Text.assemble(f"#{trial.number} ", status, f": {layout_label(trial.layout)} | {', '.join(notes)}"))
         if outcome.status != "ok":
@@ -128,7 +128,9 @@ class Terminal:
                 Text(standing.status, _STYLES.get(standing.status, "red")),
                 formatting.metric(projection.of(standing.deciding))
                 if projection
-                else formatting.with_spread(standing.metric, standing.metrics),
+                else formatting.with_spread(standing.metric, standing.metrics)
+                if standing.is_measured
+                else f"about {formatting.metric(standing.metric)} (short steps)",
                 formatting.memory(standing.peak_memory_mib if standing.status == "ok" else None),
             ]
             for standing in standings[:_MOST_ROWS]
@@ -158,7 +160,7 @@ class Terminal:
             spare = best.get("memory_to_spare_mib")
             room = "" if spare is None else f", with {formatting.memory(spare)} of memory to spare"
             self.say(f"  Its longest run was {counted(best['longest_run_steps'], 'step')}{room}")
-        if note := formatting.observation_note(best):
+        for note in filter(None, [*formatting.confidence_notes(best), formatting.observation_note(best)]):
             self.say(f"  {note}")
         for warning in best.get("warnings", ()):
             self.say(f"  warning: {warning}", "yellow")

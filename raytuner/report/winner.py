@@ -8,7 +8,7 @@ from raytuner.core.candidate import layout_label
 from raytuner.job.settings import Limits
 from raytuner.report import formatting
 from raytuner.results.history import History, Objective, Standing, counted_unit
-from raytuner.results.measurement import LONG_KINDS, Kind, Outcome, StopReason
+from raytuner.results.measurement import LONG_KINDS, Kind, Measurement, Outcome, StopReason
 from raytuner.store.entries import RunEntry
 
 _FEWEST_READINGS = 3
@@ -26,7 +26,8 @@ def margins(history: History, run: RunEntry) -> list[Margin]:
     """Over the runner-up, and over the user's current layout."""
     if not (ranked := history.contenders()):
         return []
-    rivals = {"the runner-up": ranked[1]} if len(ranked) > 1 else {}
+    others = [each for each in history.ranking() if each != ranked[0] and history.is_within_limit(each)]
+    rivals = {"the runner-up": others[0]} if others else {}
     for standing in history.standings():
         if standing.layout.as_dict() == run.current_layout:
             rivals["your current layout"] = standing
@@ -46,16 +47,15 @@ def _lead(objective: Objective, winner: Standing, rival: Standing) -> str:
         ours, theirs = (objective.projection.of(each.deciding) or 0 for each in (winner, rival))
     if min(ours, theirs) <= 0:
         return f"{formatting.metric(ours)} against {formatting.metric(theirs)}"
-    return f"{(ours / theirs if objective.metric.maximize else theirs / ours) - 1:+.1%}"
+    lead = f"{(ours / theirs if objective.metric.maximize else theirs / ours) - 1:+.1%}"
+    return lead if rival.is_measured else f"about {lead}, going by its short steps"
 
 
 def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirmed: bool) -> list[str]:
     # A result from elsewhere does not say how well it was measured.
     ran = [each for each in history.ranking() if _last(each).settled_readings is not None]
     found = []
-    if brief := [
-        each for each in ran if max(m.outcome.settled_readings or 0 for m in each.measurements) < _FEWEST_READINGS
-    ]:
+    if brief := [each for each in ran if all(map(_is_too_brief, each.measurements))]:
         found.append(
             f"{_named(brief, winner)} gave too few logged values after the warm-up for the ranking to be trusted. "
             "Have the trainer log every step and run longer, raise max_time_per_task, or lower warmup_steps"
@@ -67,8 +67,22 @@ def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirm
             "trusted yet. Set warmup_steps to where the speed settles, or raise confirm_steps"
         )
     found += [_set_aside(each, winner, history) for each in history.contenders()[:2] if _has_doubtful_repeat(each)]
-    if is_to_be_confirmed and winner in ran and winner.longest_run_steps < limits.confirm_steps:
-        found.append(_unconfirmed(winner, limits))
+    steps = limits.confirm_steps and min(
+        limits.steps_of_long_run(winner.deciding.seconds_per_step), limits.confirm_steps
+    )
+    # The length of a long run follows from an estimate of its steps, which may have been a little off.
+    if is_to_be_confirmed and winner in ran and winner.longest_run_steps < steps * (1 - _has_run_long(winner) / 3):
+        found.append(_unconfirmed(winner, limits, steps))
+    if disturbed := ", ".join(f"#{number}" for number in sorted(history.disturbed or ())):
+        found.append(
+            f"a straggler or other work on the machines seems to have slowed {disturbed}, which the ranking allows "
+            "for. If other work does share them, search again without it"
+        )
+    if growth_mib := _last(winner).memory_growth_mib:
+        found.append(
+            f"the winner's memory was still growing by {growth_mib:,.1f} MiB a step when its run ended, so it may run "
+            "out later. Raise confirm_steps to see whether it levels off"
+        )
     found += _of_observed_steps(winner)
     metric = history.objective.metric
     accumulations = {each.layout.gradient_accumulation_steps for each in history.ranking()}
@@ -95,6 +109,12 @@ def _of_observed_steps(winner: Standing) -> Iterator[str]:
         )
 
 
+def _is_too_brief(run: Measurement) -> bool:
+    """A run that the search chose to end has shown enough, however long its steps are."""
+    was_enough = run.outcome.stopped in (StopReason.SLOW, StopReason.STEADY, StopReason.ENOUGH)
+    return (run.outcome.settled_readings or 0) < (1 if was_enough else _FEWEST_READINGS)
+
+
 def _last(standing: Standing) -> Outcome:
     return standing.measurements[-1].outcome
 
@@ -114,16 +134,20 @@ def _set_aside(standing: Standing, winner: Standing, history: History) -> str:
     )
 
 
-def _unconfirmed(winner: Standing, limits: Limits) -> str:
+def _has_run_long(standing: Standing) -> bool:
+    return any(each.trial.kind in LONG_KINDS for each in standing.runs)
+
+
+def _unconfirmed(winner: Standing, limits: Limits, steps: int) -> str:
     problem = f"the winner has run for only {winner.longest_run_steps} steps, so it may still fade or run out of memory"
-    ending, has_run_long = _last(winner).stopped, any(each.trial.kind in LONG_KINDS for each in winner.runs)
+    ending, has_run_long = _last(winner).stopped, _has_run_long(winner)
     if ending == StopReason.TIME_LIMIT:
-        return f"{problem}. Raise max_time_per_task for it to reach confirm_steps = {limits.confirm_steps}"
+        return f"{problem}. Raise max_time_per_task for it to reach confirm_steps = {steps}"
     if has_run_long or (ending in (None, StopReason.HUNG_AT_EXIT) and not limits.is_length_set):
-        return (
-            f"{problem}. Let the trainer run for {limits.confirm_steps} steps; trial_args can pass it {{trial_steps}}"
-        )
-    return f"{problem}. To confirm it, raise task_limit or max_search_time and run the same command again"
+        return f"{problem}. Let the trainer run for {steps} steps; trial_args can pass it {{trial_steps}}"
+    return (
+        f"{problem}. To confirm it, raise task_limit, max_search_time or max_gpu_hours, and run the same command again"
+    )
 
 
 def _named(standings: list[Standing], winner: Standing) -> str:

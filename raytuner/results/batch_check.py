@@ -17,7 +17,14 @@ class RightBatch(NamedTuple):
 
 def counted_samples(measurement: Measurement) -> int | None:
     is_whole_training = measurement.layout.role == "layout" and measurement.as_run.status == "ok"
-    return (measurement.as_run.observed or {}).get("samples_per_step") if is_whole_training else None
+    return _in_a_full_step(measurement).get("samples_per_step") if is_whole_training else None
+
+
+def _in_a_full_step(measurement: Measurement) -> dict[str, Any]:
+    """What the observer counted, scaled up if the steps were short."""
+    factor = measurement.layout.global_batch_size / measurement.trial.launched_layout.global_batch_size
+    counts = (measurement.as_run.observed or {}).items()
+    return {key: round(count * factor) for key, count in counts if key.endswith("_per_step") and count}
 
 
 def _possible_counts(observed: Mapping[str, Any]) -> set[int]:
@@ -32,15 +39,15 @@ def right_batch(measurements: Sequence[Measurement], current_layout: Mapping[str
     chosen = own or min(counted, key=lambda each: abs((counted_samples(each) or 0) - each.layout.global_batch_size))
     is_the_jobs = counted_samples(chosen) == chosen.layout.global_batch_size
     origin = "your current layout takes" if own else "the job has" if is_the_jobs else f"#{chosen.trial.number} takes"
-    return RightBatch(chosen.as_run.observed or {}, origin)
+    return RightBatch(_in_a_full_step(chosen), origin)
 
 
 def checked(measurement: Measurement, right: RightBatch | None) -> Measurement:
     """The same measurement, or a failure in its place. `measurement` has its outcome as it ran."""
-    samples, outcome = counted_samples(measurement), measurement.outcome
-    if not (samples and right) or _possible_counts(outcome.observed or {}) & _possible_counts(right.observed):
+    samples, outcome, counts = counted_samples(measurement), measurement.outcome, _in_a_full_step(measurement)
+    if not (samples and right) or _possible_counts(counts) & _possible_counts(right.observed):
         return measurement
-    values, right_values = (outcome.observed or {}).get("values_per_step"), right.observed.get("values_per_step")
+    values, right_values = counts.get("values_per_step"), right.observed.get("values_per_step")
     if values and right_values and abs(values / right_values - 1) < _SAME_AMOUNT_OF_DATA:
         return measurement
     cause = (

@@ -3,7 +3,7 @@
 import math
 import statistics
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -41,7 +41,7 @@ class Standing:
     """A layout with its measurements."""
 
     measurements: list[Measurement]
-    """Those that count. A longer run takes the place of the earlier ones that it contradicts."""
+    """Those that give its metric. They have short steps only if it has no others."""
     overruled: tuple[Measurement, ...] = ()
 
     @property
@@ -51,6 +51,11 @@ class Standing:
     @property
     def first(self) -> Measurement:
         return self.runs[0]
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it has run with the user's own batch. Otherwise its metric is scaled up from short steps."""
+        return any(each.trial.short_step is None for each in self.measurements)
 
     @property
     def longest_run_steps(self) -> int:
@@ -99,6 +104,12 @@ class History:
         self.objective = objective
         self.current_layout: dict[str, Any] | None = None
         """The user's. It shows which global batch is the right one."""
+        self.disturbed: Collection[int] | None = None
+        """The numbers of the runs that the machines slowed. None unless the posterior has judged them."""
+        self.winner: Candidate | None = None
+        """The posterior's choice. Without one, the best metric wins."""
+        self.void_gpu_hours = 0.0
+        """Of this run's attempts that met a fault and were made again."""
         self.task_limit = task_limit
         self.trials_left = task_limit
         """The budget. Batch-size probes and results from other clusters use none of it."""
@@ -116,6 +127,7 @@ class History:
             self.from_elsewhere.append(measurement)
         else:
             self.measurements.append(measurement)
+            self.winner = None
             self.trials_left -= measurement.trial.kind != Kind.PROBE
 
     def use_metric(self, metric: Metric) -> None:
@@ -142,12 +154,20 @@ class History:
 
     def standings(self) -> list[Standing]:
         """Every layout of the search, as tables list them: by metric, and then the failures as they happened."""
-        by_layout: dict[tuple[Any, ...], list[Measurement]] = {}
-        for each in self.of_kind(*_LISTED):
-            by_layout.setdefault(each.layout_identity, []).append(each)
-        standings = [_standing(runs, self.objective.metric) for runs in by_layout.values()]
-        sign = -1 if self.objective.metric.maximize else 1
-        return sorted(standings, key=lambda standing: (standing.metric is None, sign * (standing.metric or 0)))
+        standings = [self._standing(runs) for runs in self._runs_by_layout()]
+        sign, winner = -1 if self.objective.metric.maximize else 1, self.winner and identity(self.winner)
+        return sorted(
+            standings, key=lambda s: (s.metric is None, s.first.layout_identity != winner, sign * (s.metric or 0))
+        )
+
+    def superseded(self) -> set[int]:
+        """The identities, by `id`, of the runs of which a later run has shown more."""
+        return {id(run) for runs in self._runs_by_layout() for run in _superseded(runs)}
+
+    @property
+    def gpu_hours(self) -> float:
+        runs = (*self.set_aside, *self.measurements)
+        return self.void_gpu_hours + sum(each.outcome.duration_s * each.layout.num_gpus for each in runs) / 3600
 
     def ranking(self) -> list[Standing]:
         """The layouts that ran, best first."""
@@ -167,28 +187,50 @@ class History:
 
     def contenders(self) -> list[Standing]:
         """The layouts that may win, best first. If all are over the memory limit, the one that is least so."""
-        ran = self.ranking()
+        ran = [each for each in self.ranking() if each.is_measured]
         return [*filter(self.is_within_limit, ran)] or sorted(ran, key=lambda each: each.peak_memory_mib or 0)[:1]
 
+    def _runs_by_layout(self) -> Iterable[list[Measurement]]:
+        by_layout: dict[tuple[Any, ...], list[Measurement]] = {}
+        for each in self.of_kind(*_LISTED):
+            by_layout.setdefault(each.layout_identity, []).append(each)
+        # A fault of the machine is shown only while there is nothing else to show for the layout.
+        return ([each for each in runs if not each.outcome.fault] or runs for runs in by_layout.values())
 
-def _standing(runs: list[Measurement], metric: Metric) -> Standing:
-    # A fault of the machine is shown only while there is nothing else to show for the layout.
-    runs = [each for each in runs if not each.outcome.fault] or runs
-    counting = runs[:1]
-    for run in runs[1:]:
-        earlier = [each for each in counting if each.metric is not None]
-        slowdown = 0.0
-        if run.metric is not None and earlier:
+    def _standing(self, runs: list[Measurement]) -> Standing:
+        counting = _without(runs, _superseded(runs))
+        if self.disturbed is None:
+            counting = _without(counting, _contradicted(counting, self.objective.metric))
+        counting = [each for each in counting if each.status != "ok" or not each.trial.short_step] or counting
+        counting = [each for each in counting if each.trial.number not in (self.disturbed or ())] or counting
+        return Standing(counting, tuple(_without(runs, counting)))
+
+
+def _without(runs: list[Measurement], others: list[Measurement]) -> list[Measurement]:
+    return [run for run in runs if not any(run is other for other in others)]
+
+
+def _superseded(runs: list[Measurement]) -> list[Measurement]:
+    """A run that went well makes up for a crash, but never for running out of memory. And if its speed changed as it
+    went on, the runs that ended sooner did not see the settled speed.
+    """
+    found = []
+    for place, later in enumerate(runs):
+        if later.trial.kind in LONG_KINDS and later.status == "ok":
+            steps = later.outcome.steps * bool(later.outcome.trend or later.outcome.has_recurring_pause)
+            found += [r for r in runs[:place] if (r.outcome.steps < steps if r.status == "ok" else r.status != "oom")]
+    return found
+
+
+def _contradicted(runs: list[Measurement], metric: Metric) -> list[Measurement]:
+    """Without the posterior's word: the runs that a longer one disagrees with, and the repeats that straggled."""
+    found: list[Measurement] = []
+    for place, run in enumerate(runs):
+        if run.metric is not None and (earlier := [r for r in _without(runs[:place], found) if r.metric is not None]):
             slowdown = metric.slowdown(run.metric, statistics.fmean(each.metric or 0 for each in earlier))
-        if run.trial.kind in LONG_KINDS and run.status == "ok":
-            # A long run that went well also makes up for a crash, but never for running out of memory.
-            is_contradiction = bool(run.outcome.trend) or abs(slowdown) > DISAGREEMENT
-            counting = [each for each in counting if each.status == "oom"] + ([] if is_contradiction else earlier)
-        elif run.trial.kind == Kind.REPEAT and slowdown > 2 * DISAGREEMENT:
-            # A repeat that straggled would cost a leader its place.
-            continue
-        counting.append(run)
-    return Standing(counting, tuple(run for run in runs if not any(run is each for each in counting)))
+            found += earlier if run.trial.kind in LONG_KINDS and abs(slowdown) > DISAGREEMENT else []
+            found += [run] if run.trial.kind == Kind.REPEAT and slowdown > 2 * DISAGREEMENT else []
+    return found
 
 
 def counted_unit(history: History) -> str | None:

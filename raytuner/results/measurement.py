@@ -1,6 +1,6 @@
 """A trial with the context in which it runs, and what was measured in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Kind(StrEnum):
     REPEAT = "repeat"
     """A leading layout, measured again to settle the ranking."""
     RECHECK = "recheck"
-    """A longer second run of a layout that crashed, or that came out suspiciously slow."""
+    """Another run of a layout that crashed, or that may be better than it seemed."""
     CONFIRM = "confirm"
     """A longer run of the winner, which shows whether it fades or runs out of memory."""
     PROBE = "probe"
@@ -69,6 +69,7 @@ class EndReason(StrEnum):
     EXHAUSTED = "exhausted"
     TRIAL_LIMIT = "trial_limit"
     TIME_LIMIT = "time_limit"
+    GPU_HOURS = "gpu_hours"
     FAILURES = "failures"
     ESTIMATE_ONLY = "estimate_only"
 
@@ -92,6 +93,17 @@ class Prediction(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ShortStep:
+    """A step with fewer micro-batches than the real training's. The journal stores these fields."""
+
+    global_batch_size: int
+    time_factor: float
+    """How many times as long a full step should take."""
+    doubt: float
+    """How much of that factor's logarithm rests on the estimate of the once-per-step work."""
+
+
+@dataclass(frozen=True)
 class Trial:
     layout: Candidate
     model: Model | None
@@ -107,6 +119,13 @@ class Trial:
     prediction: Prediction = Prediction()
     reason: str = ""
     """Why this layout was chosen. It is shown while the trial runs, and is not stored."""
+    short_step: ShortStep | None = None
+
+    @property
+    def launched_layout(self) -> Candidate:
+        """With the batch that the trainer is given."""
+        short = self.short_step
+        return replace(self.layout, global_batch_size=short.global_batch_size) if short else self.layout
 
 
 @dataclass(frozen=True)
@@ -152,6 +171,9 @@ class Outcome:
     """What the observer saw of the steps."""
     tried_to_change: tuple[str, ...] = ()
     """The user's paths that the trial would have changed without isolation."""
+    has_recurring_pause: bool = False
+    memory_growth_mib: float = 0.0
+    """For each step, if the peak was still growing when the trial ended."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +183,8 @@ class Measurement:
     trial: Trial
     outcome: Outcome
     metric: float | None
-    """The outcome's metric. One that counts micro-batches has been converted to count optimizer steps."""
+    """The outcome's metric. One that counts micro-batches has been converted to count optimizer steps, and one of
+    short steps to what full steps should give."""
     seconds_per_step: float | None
     """The metric, converted with the trial's own batch, model and GPUs. None if its unit is unknown."""
     overruled_outcome: Outcome | None = None
@@ -184,6 +207,16 @@ class Measurement:
         return self.outcome.status
 
     @property
+    def is_timed(self) -> bool:
+        """False for a result that was told, and for a metric that never varied, which must have been computed."""
+        return self.outcome.settled_readings is not None and self.outcome.noise != 0
+
+    @property
+    def launched_step_s(self) -> float | None:
+        short = self.trial.short_step
+        return self.seconds_per_step and self.seconds_per_step / (short.time_factor if short else 1)
+
+    @property
     def gpu_peak_mib(self) -> float | None:
         """None where only a process's resident memory was measured, which says nothing about a GPU's."""
         return self.outcome.peak_memory_mib if self.outcome.memory_source != "rss" else None
@@ -201,5 +234,8 @@ class Measurement:
 
 
 def measure(trial: Trial, outcome: Outcome, metric: Metric) -> Measurement:
-    value, metric = metric.per_optimizer_step(outcome.metric, trial.layout), metric.in_time_unit(outcome.time_unit)
+    value = metric.per_optimizer_step(outcome.metric, trial.launched_layout)
+    metric = metric.in_time_unit(outcome.time_unit)
+    if value is not None and (short := trial.short_step):
+        value = metric.scaled(value, trial.layout.global_batch_size / short.global_batch_size, short.time_factor)
     return Measurement(trial, outcome, value, metric.seconds_per_step(value, trial.layout, trial.model))

@@ -30,6 +30,11 @@ class Metric:
         passes = max(layout.gradient_accumulation_steps, 1)
         return float(f"{value / passes if self.maximize else value * passes:.10g}")
 
+    def scaled(self, value: float, batch_factor: float, time_factor: float) -> float:
+        """The value for a step that has so many times the samples, and takes so many times as long."""
+        amount = batch_factor if (self.unit or "").startswith(("tokens", "samples")) else 1
+        return float(f"{value * amount / time_factor if self.maximize else value * time_factor:.6g}")
+
     def in_time_unit(self, logged_unit: str | None) -> "Metric":
         """A unit that the log writes beside the values beats the one that the name suggests."""
         is_time_of_a_step = not self.maximize and not _words(self.name) & _NOT_OF_A_STEP

@@ -1,12 +1,13 @@
-"""What each untried layout promises, given the estimates: its rank, expected improvement and chance of a gain."""
+"""What each layout promises, given the estimates: its rank, expected improvement and chance of a gain."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
 
 from raytuner.estimate.estimator import Estimator
-from raytuner.estimate.physics import Physics
+from raytuner.estimate.speed_posterior import SpeedForecast
 from raytuner.space.columns import Columns
 
 WORTHWHILE_GAIN = 0.02
@@ -29,16 +30,22 @@ class Situation(NamedTuple):
     """For each layout, the chance that it does not crash for a reason other than memory."""
     pending: list[int]
     best: int | None
-    best_log_time: float | None
     seed: list[int]
+    tried: Sequence[int] = ()
+    """Eligible layouts that have run already, and so are known to fit."""
 
 
 class Acquisition(NamedTuple):
+    """The best so far, if there is one, comes last."""
+
     indices: np.ndarray
     promise: np.ndarray
     """Expected improvement, times the chance of running."""
     chance_of_gain: np.ndarray
     """Of running, and of beating the best by more than WORTHWHILE_GAIN."""
+    forecast: SpeedForecast
+    chance_of_no_gain: float
+    """That none of them does. This takes them as independent, and so errs on the low side."""
 
 
 def expected_improvement(z: np.ndarray) -> np.ndarray:
@@ -76,14 +83,17 @@ def estimated_cost(estimator: Estimator) -> np.ndarray:
 
 
 def weigh(estimator: Estimator, situation: Situation) -> Acquisition:
-    indices = _pool(estimator, situation)
-    physics = estimator.physics.take(indices)
-    chance = estimator.forecast_memory(physics).chance_to_fit * situation.chance_to_run[indices] + 1e-12
-    if len(indices) > _SHORTLIST:
-        rough_promise = _weigh(estimator, situation, physics, chance, draws=3)[0]
-        kept = np.sort(np.argpartition(-rough_promise, _SHORTLIST)[:_SHORTLIST])
-        indices, physics, chance = indices[kept], physics.take(kept), chance[kept]
-    return Acquisition(indices, *_weigh(estimator, situation, physics, chance, draws=127))
+    best = [] if situation.best is None else [situation.best]
+    tried, untried = [*(index for index in situation.tried if index not in best), *best], _pool(estimator, situation)
+    indices = np.concatenate([untried[~np.isin(untried, tried)], tried]).astype(int)
+    chance = estimator.forecast_memory(estimator.physics.take(indices)).chance_to_fit
+    chance[(count := len(indices) - len(tried)) :] = 1
+    chance = chance * situation.chance_to_run[indices] + 1e-12
+    if count > _SHORTLIST:
+        rough_promise = _weigh(estimator, situation, indices, chance, draws=3).promise[:count]
+        kept = [*np.sort(np.argpartition(-rough_promise, _SHORTLIST)[:_SHORTLIST]), *range(count, len(indices))]
+        indices, chance = indices[kept], chance[kept]
+    return _weigh(estimator, situation, indices, chance, draws=255)
 
 
 def _pool(estimator: Estimator, situation: Situation) -> np.ndarray:
@@ -105,22 +115,23 @@ def _pool(estimator: Estimator, situation: Situation) -> np.ndarray:
 
 
 def _weigh(
-    estimator: Estimator, situation: Situation, physics: Physics, chance: np.ndarray, draws: int
-) -> tuple[np.ndarray, np.ndarray]:
-    mean, deviation = estimator.forecast_speed(physics, draws)
-    if situation.best_log_time is not None:
-        to_beat = np.full((draws, 1), situation.best_log_time)
+    estimator: Estimator, situation: Situation, indices: np.ndarray, chance: np.ndarray, draws: int
+) -> Acquisition:
+    physics = estimator.physics.take(indices)
+    forecast = estimator.forecast_speed(physics, draws)
+    if situation.best is None:
+        to_beat = (forecast.mean - np.log(chance)).min(axis=1, keepdims=True) + _FIRST_TRIAL_SLACK
+        behind, deviation = forecast.mean - to_beat, forecast.deviation
     else:
-        to_beat = (mean - np.log(chance)).min(axis=1, keepdims=True) + _FIRST_TRIAL_SLACK
-    chance_of_gain = chance * ndtr((to_beat - WORTHWHILE_GAIN - mean) / deviation).mean(axis=0)
-    z = (to_beat - mean) / deviation
+        (behind, deviation), chance = forecast.against_last(), chance * (indices != situation.best)
+    gains, z = chance * ndtr((-WORTHWHILE_GAIN - behind) / deviation), -behind / deviation
     # The floor keeps an order among layouts that are all but certainly slower.
     promise = chance * (deviation * np.maximum(expected_improvement(z), 1e-9 / (1 + z * z))).mean(axis=0)
     if situation.pending:
         # A pending trial will tell about its neighbours too, so look elsewhere meanwhile.
         pending = estimator.physics.speed.features.take(situation.pending[-32:])
         promise = promise * (1 - 0.8 * pending.nearness(physics.speed.features).max(axis=0))
-    return promise, chance_of_gain
+    return Acquisition(indices, promise, gains.mean(axis=0), forecast, float((1 - gains).prod(axis=1).mean()))
 
 
 def different_leaders(estimator: Estimator, c: Columns, ranked: list[int], count: int) -> list[int]:

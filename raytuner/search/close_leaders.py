@@ -1,4 +1,4 @@
-"""Whether the leading layouts can be told apart, and which to measure again if not."""
+"""The repeats of the strategies that have no posterior. They promise a list of trials, and so add few."""
 
 import math
 import statistics
@@ -12,10 +12,10 @@ _RUN_TO_RUN = 0.005
 _GAIN_WORTH_A_TRIAL = 0.01
 
 
-def _standard_error(standing: Standing, unknown_noise: float) -> float:
+def _standard_error(standing: Standing) -> float:
     noises = [each.outcome.noise for each in standing.measurements]
     # If the values never varied at all, the metric is computed and not timed, so a repeat would only give it again.
-    within = max(unknown_noise if noise is None else noise and max(noise, _RUN_TO_RUN) for noise in noises)
+    within = max(max(noise, _RUN_TO_RUN) if noise else 0 for noise in noises)
     values = standing.metrics
     between = statistics.stdev(values) if len(values) > 1 else 0
     return max(within * abs(standing.metric or 0), between) / math.sqrt(len(values))
@@ -26,15 +26,14 @@ def _may_repeat(standing: Standing, most_repeats: int) -> bool:
     return len(standing.runs) <= most_repeats and not any(each.trial.kind in LONG_KINDS for each in standing.runs)
 
 
-def next_to_remeasure(contenders: list[Standing], most_repeats: int, unknown_noise: float) -> Standing | None:
-    """`unknown_noise` stands in where a trial printed too few logged values to show its own."""
+def next_to_remeasure(contenders: list[Standing], most_repeats: int) -> Standing | None:
     if len(contenders) < 2:
         return None
     first = contenders[0]
 
     def is_close(other: Standing) -> bool:
         """Whether the other may in truth be ahead by enough to matter."""
-        error = math.hypot(_standard_error(first, unknown_noise), _standard_error(other, unknown_noise))
+        error = math.hypot(_standard_error(first), _standard_error(other))
         gap = abs((first.metric or 0) - (other.metric or 0))
         return 2 * error - gap > _GAIN_WORTH_A_TRIAL * abs(first.metric or 0)
 

@@ -9,7 +9,17 @@ from raytuner.core.errors import InputError, logger
 from raytuner.job.settings import StrategySettings
 from raytuner.model.traits import TrainerTraits
 from raytuner.results.history import History
-from raytuner.results.measurement import LONG_KINDS, Ending, EndReason, Kind, Measurement, Outcome, Trial, measure
+from raytuner.results.measurement import (
+    DISAGREEMENT,
+    LONG_KINDS,
+    Ending,
+    EndReason,
+    Kind,
+    Measurement,
+    Outcome,
+    Trial,
+    measure,
+)
 from raytuner.results.metric import Metric
 from raytuner.search.availability import Availability
 from raytuner.search.failures import most_unlike
@@ -66,6 +76,11 @@ class SearchEngine:
         """What the strategies learn from, with each layout's position in the space."""
 
     @property
+    def evidence(self) -> list[tuple[int, Measurement]]:
+        superseded = self.history.superseded()
+        return [(index, run) for index, run in self._evidence if id(run) not in superseded]
+
+    @property
     def is_probing(self) -> bool:
         return self.space.settings.global_batch_size is None
 
@@ -114,7 +129,7 @@ class SearchEngine:
         elif not availability.available.any():
             reason = EXHAUSTED
         else:
-            strategy = self._the_strategy()
+            strategy = self.strategy()
             index, reason = strategy.choose(), strategy.ending
         self.ending = reason if index is None and not availability.pending else None
         return None if index is None else self._hand_out(index)
@@ -138,8 +153,8 @@ class SearchEngine:
                 self._evidence.append((index, measurement))
             if self._link and not is_in_study:
                 self._link.publish(index, measurement)
-        elif measurement.trial.kind in LONG_KINDS and measurement.is_evidence:
-            self._take_correction(measurement)
+        elif measurement.trial.repeat_of and measurement.is_evidence:
+            self._take_repeat(measurement)
         if self.phase.next_phase:
             try:
                 if following := self.phase.next_phase(self.history):
@@ -181,7 +196,7 @@ class SearchEngine:
 
     def study(self) -> "Study":
         # The default strategy gives the study its sampler.
-        self._the_strategy()
+        self.strategy()
         return self._the_link().study
 
     def estimator(self) -> "Estimator":
@@ -189,7 +204,7 @@ class SearchEngine:
         self.take_results_from_study()
         estimator = self._the_estimator()
         outside = self.history.of_kind(Kind.EARLIER, Kind.REHEARSAL, Kind.UNLISTED)
-        estimator.learn([*outside, *(each for _, each in self._evidence)])
+        estimator.learn([*outside, *(each for _, each in self.evidence)])
         return estimator
 
     def estimate(self, layout: Layout) -> "Estimate":
@@ -220,14 +235,14 @@ class SearchEngine:
         """None for a layout outside the space. Also None for a repeat, which must not restart a search that ended."""
         return self.space.index_of(trial.layout) if trial.kind in _IN_THE_SPACE else None
 
-    def _take_correction(self, long_run: Measurement) -> None:
-        """A long run that overturns a layout's result takes its place, so that the search can go on from the truth."""
-        standing = next(each for each in self.history.standings() if each.layout == long_run.layout)
-        index = self.space.index_of(long_run.layout)
-        if index is not None and (standing.measurements == [long_run] or long_run.status != "ok"):
-            self._evidence = [*(entry for entry in self._evidence if entry[0] != index), (index, long_run)]
-            if self._link:
-                self._link.publish(index, long_run)
+    def _take_repeat(self, run: Measurement) -> None:
+        """The study has one result for each layout, so it hears only of a longer run that changes that."""
+        if (index := self.space.index_of(run.layout)) is not None:
+            self._evidence.append((index, run))
+            first = next(each for position, each in self._evidence if position == index)
+            gap = self.history.objective.metric.slowdown(run.metric or 0, first.metric or 0)
+            if self._link and run.trial.kind in LONG_KINDS and (first.trial.short_step or abs(gap) > DISAGREEMENT):
+                self._link.publish(index, run)
 
     def _the_estimator(self) -> "Estimator":
         from raytuner.estimate.estimator import Estimator
@@ -251,10 +266,11 @@ class SearchEngine:
         if self._link is None:
             self._link = StudyLink(self.space, self.history.objective)
             for index, measurement in self._evidence:
-                self._link.publish(index, measurement)
+                if measurement.trial.kind != Kind.REPEAT:
+                    self._link.publish(index, measurement)
         return self._link
 
-    def _the_strategy(self) -> Strategy:
+    def strategy(self) -> Strategy:
         if self._strategy is None:
             self._strategy = self._new_strategy()
         return self._strategy

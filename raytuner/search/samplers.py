@@ -79,12 +79,16 @@ class PhysicsSampler(LayoutSampler):
     """Calibrates the estimates on the study's trials, and draws the layout with the most expected improvement."""
 
     def __init__(self, choice: LayoutChoice, estimator: Estimator, history: History, seed: int) -> None:
-        """`history` supplies only the results from outside the space, for which the study can have no trial."""
+        """`history` supplies what a study cannot hold: the errors of timed runs, and results outside the space."""
         super().__init__(choice)
         self._estimator, self._history, self._seed = estimator, history, seed
         self._last: tuple[Any, Acquisition] | None = None
+        self.planned: int | None = None
+        """The layout that the trial loop has chosen, which also weighs what each costs."""
 
     def choose(self, study: Study, trial: FrozenTrial, eligible: np.ndarray) -> int:
+        if self.planned is not None and eligible[self.planned]:
+            return self.planned
         acquisition = self.acquisition(study, eligible)
         return int(acquisition.indices[acquisition.promise.argmax()])
 
@@ -95,7 +99,7 @@ class PhysicsSampler(LayoutSampler):
         key = (eligible.tobytes(), [(i, each.outcome) for i, each in results], len(outside), [*availability.pending])
         if self._last is None or self._last[0] != key:
             self._estimator.learn([*outside, *(each for _, each in results)])
-            self._last = key, weigh(self._estimator, self._situation(results, eligible))
+            self._last = key, weigh(self._estimator, self.situation(results, eligible))
         return self._last[1]
 
     def _results_in(self, study: Study) -> list[tuple[int, Measurement]]:
@@ -112,9 +116,11 @@ class PhysicsSampler(LayoutSampler):
                     results = [result for result in results if result[0] != index]
                 tried = Trial(space.candidates[index], space.settings.model, space.settings.cluster, Kind.SEARCH)
                 results.append((index, measure(tried, outcome, metric)))
-        return results
+        runs = [(space.index_of(run.layout), run) for run in self._history.measurements if run.is_timed]
+        timed = [(index, run) for index, run in runs if index is not None and run.status == "ok"]
+        return [*(each for each in results if each[0] not in dict(timed)), *timed]
 
-    def _situation(self, results: list[tuple[int, Measurement]], eligible: np.ndarray) -> Situation:
+    def situation(self, results: list[tuple[int, Measurement]], eligible: np.ndarray) -> Situation:
         availability, objective = self.choice.availability, self._history.objective
         crashed = [index for index, each in results if each.status not in ("ok", "oom")]
         ran = [index for index, each in results if each.status == "ok"]
@@ -124,7 +130,6 @@ class PhysicsSampler(LayoutSampler):
             chance_to_run=chance_to_run(availability.columns, crashed, ran),
             pending=availability.pending,
             best=availability.space.index_of(best.layout) if best else None,
-            best_log_time=float(np.mean([*map(self._estimator.log_time, best.measurements)])) if best else None,
             seed=[self._seed, len(results)],
         )
 

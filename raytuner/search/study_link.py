@@ -132,6 +132,8 @@ class StudyLink:
         state, peak_mib = _STATES.get(measurement.status, TrialState.FAIL), measurement.gpu_peak_mib
         attributes: dict[str, Any] = {"status": measurement.status, "peak_memory_mib": peak_mib}
         attributes |= {name: getattr(measurement.layout, name) for name in _CONTEXT}
+        if measurement.trial.short_step:
+            attributes["is_scaled_from_short_steps"] = True
         if measurement.trial.kind in LONG_KINDS:
             attributes[OVERRULES] = True
         # This keeps `study.best_trial` within the job's memory limit.

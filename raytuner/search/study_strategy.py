@@ -3,6 +3,7 @@
 import math
 from importlib.util import find_spec
 
+import numpy as np
 from optuna.samplers import BaseSampler
 
 from raytuner.core.errors import InputError
@@ -36,8 +37,26 @@ class StudyStrategy(Strategy):
     ) -> None:
         self._link, self._history, self._settings, self._estimator = link, history, settings, estimator
         self._choice = LayoutChoice(link.parameters, availability, estimator)
-        self._physics = PhysicsSampler(self._choice, estimator, history, settings.seed)
-        link.study.sampler = self._physics if settings.sampler == "physics" else self._kept_valid(settings.sampler)
+        self.physics = PhysicsSampler(self._choice, estimator, history, settings.seed)
+        link.study.sampler = self.physics if settings.sampler == "physics" else self._kept_valid(settings.sampler)
+
+    @property
+    def eligible(self) -> np.ndarray:
+        return self._choice.eligible(self._link.study)
+
+    @property
+    def may_stop(self) -> bool:
+        results = sum(each.is_evidence for each in self._history.of_kind(Kind.SEARCH, Kind.UNLISTED))
+        has_evidence = results >= _FEWEST_RESULTS and self._history.best() is not None
+        return self._settings.stops_when_converged and has_evidence and not self._link.has_enqueued_trials()
+
+    def note_chance_of_gain(self, chance: float) -> Ending:
+        """Returns the ending for a search that stops here."""
+        self.chance_of_gain = chance
+        if self._settings.stops_when_converged:
+            self.trials_to_go = math.ceil(math.log(max(chance / _UNLIKELY, 1), _FALL_PER_TRIAL))
+        message = f"no untried layout is likely to be more than {WORTHWHILE_GAIN:.0%} better"
+        return Ending(EndReason.CONVERGED, f"{message} (the most promising has a {chance:.0%} chance)")
 
     def choose(self) -> int | None:
         study = self._link.study
@@ -56,24 +75,13 @@ class StudyStrategy(Strategy):
             _USUAL_TRIALS - len(self._history.measurements) if self._settings.stops_when_converged else None
         )
         # A study cannot decline a trial once it is asked for one, so the decision to stop comes first.
-        if self._settings.stops_when_converged and self._has_evidence():
-            chance = float(self._physics.acquisition(study, eligible).chance_of_gain.max())
-            self.chance_of_gain = chance
-            self.trials_to_go = math.ceil(math.log(max(chance / _UNLIKELY, 1), _FALL_PER_TRIAL))
+        if self.may_stop and self.physics.planned is None:
+            chance = float(self.physics.acquisition(study, eligible).chance_of_gain.max())
+            self.ending = self.note_chance_of_gain(chance)
             if chance < (_UNLIKELY_WHEN_FORETOLD if self._estimator.speeds.earlier_results_hold else _UNLIKELY):
-                self.ending = Ending(
-                    EndReason.CONVERGED,
-                    f"no untried layout is likely to be more than {WORTHWHILE_GAIN:.0%} better "
-                    f"(the most promising has a {chance:.0%} chance)",
-                )
                 return None
         self.ending = Ending(EndReason.FAILURES, "the sampler drew no valid layout")
         return self._link.ask(eligible)
-
-    def _has_evidence(self) -> bool:
-        results = sum(each.is_evidence for each in self._history.of_kind(Kind.SEARCH, Kind.UNLISTED))
-        first_runs = History(self._history.objective, self._history.of_kind(Kind.SEARCH))
-        return results >= _FEWEST_RESULTS and first_runs.best() is not None
 
     def _kept_valid(self, sampler: str | BaseSampler) -> NearestValidSampler:
         if sampler == "gp" and find_spec("torch") is None:

@@ -1,8 +1,9 @@
-"""The trials of a live search: it numbers them, retries those that the machine failed, and adds the closing checks."""
+"""The one trial loop. It numbers the runs that it is to start, says when each may stop, and retries after a fault."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from raytuner.core.candidate import Candidate, trial_name
 from raytuner.core.errors import InputError
@@ -21,12 +22,23 @@ from raytuner.results.measurement import (
     measure,
 )
 from raytuner.results.metric import SECONDS_PER_UNIT
-from raytuner.search.closing_checks import Check, early_check, next_check
+from raytuner.search.budget import Budget
+from raytuner.search.close_leaders import next_to_remeasure
+from raytuner.search.early_stop import has_run_long_enough, reason_to_stop
 from raytuner.search.engine import SearchEngine
 from raytuner.search.failures import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
-from raytuner.search.orders import TrialOrders, TrialProgress
+from raytuner.search.orders import Plan, TrialOrders, TrialProgress
+from raytuner.search.run_costs import Pace
+
+if TYPE_CHECKING:
+    from raytuner.search.run_planner import RunPlanner
 
 _ERRORS_OF_THE_JOB = (StopReason.REFUSED_WRITE, StopReason.UNOBSERVED)
+
+
+def _always_room(running: list[Candidate], candidate: Candidate) -> bool:
+    """A Search can be pickled, and a lambda cannot."""
+    return True
 
 
 class Listener:
@@ -46,23 +58,32 @@ class TrialQueue:
         self,
         engine: SearchEngine,
         limits: Limits,
-        save: Callable[[Measurement], None] = lambda measurement: None,
+        save: Callable[[Measurement], None] | None = None,
         listener: Listener | None = None,
+        may_shorten: bool = False,
     ) -> None:
-        """`save` is given each result before anything else is done with it."""
+        """`save` is given each result before anything else is done with it. `may_shorten` if whoever runs the trials
+        will give the trainer the batch of `launched_layout`.
+        """
         self.engine = engine
         self.listener = listener or Listener()
         self.running: dict[int, TrialOrders] = {}
         self.ending: Ending | None = None
         self.failure: Exception | None = None
         """An error of the job, or that of a result that could not be recorded. The search must end on it."""
-        self.has_room: Callable[[list[Candidate], Candidate], bool] = lambda running, candidate: True
-        self._history, self._limits, self._save = engine.history, limits, save
+        self.has_room: Callable[[list[Candidate], Candidate], bool] = _always_room
+        self.early_stops: dict[str, StopReason] = {}
+        """By Tune's id of a trial, why a scheduler ended it."""
+        self._history, self.limits, self._save = engine.history, limits, save
+        self.may_shorten = may_shorten and limits.allows_short_steps
         self.runs_first_trial_alone = False
         self.is_interrupted = False
-        self._chosen: Check | None = None
+        self._chosen: Plan | None = None
         """What to start next."""
         self._faults = 0
+        self._waits_for_a_result = False
+        self._reported_clock_s, self._reported_starts_s = 0.0, dict[int, float]()
+        """The time by the trials' own durations, which a simulation has in place of a clock."""
         self._retries: list[TrialOrders] = []
         self._last_number = max((each.trial.number for each in self._ever_measured()), default=0)
         self._results_before = len(self._history.measurements)
@@ -72,18 +93,34 @@ class TrialQueue:
         if self._history.has_misjudged_batches():
             engine.use_metric(self._history.objective.metric)
         self._settle_metric()
+        self._judge()
+
+    @property
+    def planner(self) -> "RunPlanner | None":
+        """Only the default search has one, and only if it may repeat a layout."""
+        engine = self.engine
+        if engine.settings.name != "optuna" or engine.phase.strategy or not self.limits.repeats:
+            return None
+        from raytuner.search.run_planner import RunPlanner
+
+        return RunPlanner(engine, self.limits, self.may_shorten)
 
     def has_work(self) -> bool:
         """Whether a further trial is to be started. If so, its layout has been chosen."""
-        if not self._chosen and self._may_check_early():
-            self._chosen = early_check(self.engine, self._limits)
-        if not self._chosen and (candidate := self._next_candidate()):
-            self._chosen = Check(candidate, Kind.of_role(candidate.role))
-        if not self._chosen and self._may_check() and (check := next_check(self.engine, self._limits)):
-            self._chosen = check
-            if check.kind == Kind.SEARCH:
-                self.engine.hand_out(check.layout)
+        if not (self._chosen or self._waits_for_a_result):
+            self._chosen = self._choose()
+            self._waits_for_a_result = not self._chosen and bool(self.running)
         return self._chosen is not None
+
+    def reason_to_stop(self, orders: TrialOrders, so_far: Outcome) -> StopReason | None:
+        """For a trial that is going well. `so_far` is its outcome if it ended now."""
+        if orders.long_run_steps:
+            return StopReason.ENOUGH if has_run_long_enough(so_far, orders.long_run_steps) else None
+        objective = self._history.objective
+        # Probes and replicas differ in size, so their metrics cannot be compared as they are.
+        best = self._history.best() if orders.trial.layout.role == "layout" else None
+        measured = measure(orders.trial, so_far, objective.metric)
+        return reason_to_stop(measured, best, objective, Pace.of(self._history).patience_s)
 
     def next_attempt(self) -> TrialOrders | None:
         """None if there is nothing to start now. `ending` is then set if there never will be."""
@@ -105,13 +142,15 @@ class TrialQueue:
             return None
         orders = replace(orders, time_unit=self._history.time_unit, faults_so_far=self._faults)
         self.running[orders.trial.number] = orders
+        self._reported_starts_s[orders.trial.number] = self._reported_clock_s
         self.listener.started(orders.trial)
         return orders
 
     def complete(self, orders: TrialOrders, outcome: Outcome) -> None:
-        trial, attempts = orders.trial, 1 + self._limits.retries
+        trial, attempts = orders.trial, 1 + self.limits.retries
         del self.running[trial.number]
-        self._faults += outcome.fault
+        self._faults, self._waits_for_a_result = self._faults + outcome.fault, False
+        self._reported_clock_s = max(self._reported_clock_s, self._reported_starts_s[trial.number] + outcome.duration_s)
         if self.is_interrupted and outcome.status != "ok":
             # Slurm signals the trainers together with the search, so this failure may be no fault of the layout.
             return
@@ -123,7 +162,14 @@ class TrialQueue:
         if outcome.fault and orders.attempt < attempts:
             self.listener.note(f"#{trial.number} attempt {orders.attempt} of {attempts} is void: {outcome.cause}")
             self._retries.append(replace(orders, attempt=orders.attempt + 1))
+            self._history.void_gpu_hours += outcome.duration_s * trial.layout.num_gpus / 3600
             return
+        if trial.short_step and _ignored_its_batch(trial, outcome):
+            self.listener.note(f"#{trial.number} made full steps, though it was given a smaller batch, so all will")
+            trial, self.may_shorten = replace(trial, short_step=None), False
+            if outcome.measured_by == "observer" and outcome.metric and self._history.objective.metric.maximize:
+                factor = trial.layout.global_batch_size / orders.trial.launched_layout.global_batch_size
+                outcome = replace(outcome, metric=outcome.metric * factor)
         if outcome.metric and outcome.time_unit and (unit := self._history.time_unit) and unit != outcome.time_unit:
             metric = outcome.metric * SECONDS_PER_UNIT[outcome.time_unit] / SECONDS_PER_UNIT[unit]
             outcome = replace(outcome, metric=float(f"{metric:.10g}"), time_unit=unit)
@@ -136,13 +182,14 @@ class TrialQueue:
         has_other_losers = self._check_batches()
         self.listener.finished(self._history.measurements[-1])
         self._settle_metric()
+        self._judge()
         if trial.kind in LONG_KINDS or has_other_losers or self._history.objective.metric.is_per_in_doubt:
             # The result may have changed what is worth trying, so the strategy is asked once more.
             self.ending = None
 
     def take_over(self, candidate: Candidate, outcome: Outcome) -> None:
         """Records a result that was measured outside this run. It is to be called before the first trial."""
-        self._record(replace(self._new_trial(Check(candidate, Kind.of_role(candidate.role))), name=""), outcome)
+        self._record(replace(self._new_trial(Plan(candidate, Kind.of_role(candidate.role))), name=""), outcome)
         self._results_before += 1
 
     def _ever_measured(self) -> list[Measurement]:
@@ -153,7 +200,8 @@ class TrialQueue:
 
     def _record(self, trial: Trial, outcome: Outcome) -> Measurement:
         measurement = measure(trial, outcome, self._history.objective.metric)
-        self._save(measurement)
+        if self._save:
+            self._save(measurement)
         self.engine.record(measurement)
         return measurement
 
@@ -179,46 +227,66 @@ class TrialQueue:
                 "All metrics are now given per optimizer step. If that is wrong, set metric_cfg.per"
             )
 
-    def _new_trial(self, check: Check) -> Trial:
-        layout = check.layout
+    def _new_trial(self, plan: Plan) -> Trial:
+        layout = plan.layout
         self._last_number += 1
         space, number = self.engine.space, self._last_number
         model, cluster = space.settings.model, space.settings.cluster.sized_for(layout)
         prediction = Prediction(tool_memory_mib=space.tool_memory_mib.get(layout))
-        return Trial(
-            layout, model, cluster, check.kind, number, trial_name(number, layout), check.repeat_of, prediction
-        )
+        trial = Trial(layout, model, cluster, plan.kind, number, trial_name(number, layout), plan.repeat_of)
+        return replace(trial, prediction=prediction, short_step=plan.short_step)
 
-    def _first_orders(self, check: Check) -> TrialOrders:
-        trial, layout, limits = self._new_trial(check), check.layout, self._limits
-        if check.reason:
+    def _first_orders(self, plan: Plan) -> TrialOrders:
+        trial, layout, limits = self._new_trial(plan), plan.layout, self.limits
+        if plan.reason:
             self.listener.note(
-                f"#{trial.number} {f'repeats #{check.repeat_of}' if check.repeat_of else 'is added'}: {check.reason}"
+                f"#{trial.number} {f'repeats #{plan.repeat_of}' if plan.repeat_of else 'is added'}: {plan.reason}"
             )
-        reason = check.reason or f"the {self.engine.settings.name} strategy's next choice"
+        reason = plan.reason or f"the {self.engine.settings.name} strategy's next choice"
         if layout.role == "layout" and not self.engine.space.settings.model.missing:
             estimate = self.engine.estimate(layout)
             expected = trial.prediction._replace(metric=estimate.metric, memory_mib=round(estimate.memory_mib, 1))
             trial, best = replace(trial, prediction=expected), self._history.best()
-            if self.engine.settings.name == "optuna" and not check.reason:
+            if self.engine.settings.name == "optuna" and not plan.reason:
                 share = best and self.engine.estimate(best.layout).step_time_s / estimate.step_time_s
                 reason = "the most promising by estimate"
                 if share:
                     reason = f"expected at {share:.0%} of the best, give or take {estimate.step_time_uncertainty:.0%}"
-        is_current = layout == self.engine.phase.current_layout and not check.reason
+        is_current = layout == self.engine.phase.current_layout and not plan.reason
         trial = replace(trial, reason="your current layout" if is_current else reason)
-        steps = limits.long_run_steps if check.kind in LONG_KINDS else None
+        steps = plan.long_run_steps
         if self._results_of_this_run():
             return TrialOrders(trial, limits.trial_s, limits.stall_s, steps)
         return TrialOrders(trial, limits.first_trial_s, limits.first_stall_s, steps)
 
-    def _next_candidate(self) -> Candidate | None:
-        if self.ending:
+    def _judge(self) -> None:
+        if self._history.ranking() and (planner := self.planner):
+            planner.judge()
+
+    def _choose(self) -> Plan | None:
+        engine, results, planner = self.engine, self._results_of_this_run(), self.planner
+        alike = [] if any(each.status == "ok" for each in self._ever_measured()) else alike_failures(results)
+        self.ending = reason_to_give_up(results, alike) or self.ending
+        if self.ending and self.ending.reason == EndReason.FAILURES:
             return None
-        engine, results = self.engine, self._results_of_this_run()
-        has_ever_run = any(each.status == "ok" for each in self._ever_measured())
-        alike = [] if has_ever_run else alike_failures(results)
-        self.ending = reason_to_give_up(results, alike) or self._limit_reached()
+        budget, is_idle = self._budget(), not (self.running or self._retries)
+        if is_idle and not budget.limit_on(0) and (plan := self._first_trial_again()):
+            return plan
+        if planner and self._history.ranking():
+            plan = planner.next_run(budget, is_idle, is_over=self.ending is not None)
+            self.ending = self.ending or (planner.ending if is_idle and not plan else None)
+            return plan
+        if candidate := self._next_candidate(alike, budget):
+            return planner.first_run(candidate) if planner else Plan(candidate, Kind.of_role(candidate.role))
+        if not (self.ending and is_idle) or budget.limit_on(0) or engine.settings.name == "dp_estimation":
+            return None
+        # A result that the user told has no trial to repeat.
+        leader = next_to_remeasure([s for s in self._history.contenders() if s.first.trial.number], self.limits.repeats)
+        return Plan.again(leader, Kind.REPEAT) if leader else None
+
+    def _next_candidate(self, alike: list[Measurement], budget: Budget) -> Candidate | None:
+        engine, limit = self.engine, budget.limit_on(0)
+        self.ending = self.ending or engine.limit_reached or (None if engine.is_probing else limit)
         if self.ending:
             return None
         may_leave_order = engine.settings.name not in ("customize", "dp_estimation")
@@ -227,21 +295,25 @@ class TrialQueue:
         candidate, self.ending = engine.ask(), engine.ending
         return candidate
 
-    def _limit_reached(self) -> Ending | None:
-        limit_s, elapsed_s = self._limits.search_s, time.monotonic() - self._started_at
-        if limit_s and elapsed_s > limit_s and self._results_of_this_run() and not self.engine.limit_reached:
-            return Ending(EndReason.TIME_LIMIT, f"the max_search_time of {limit_s:g} s is over")
-        return self.engine.limit_reached
+    def _first_trial_again(self) -> Plan | None:
+        first = next((each for each in self._history.standings() if each.first.trial.number == 1), None)
+        if not (first and self.limits.repeats and self._history.ranking()) or len(first.runs) > 1:
+            return None
+        if first.status != "timeout" or first.first.outcome.settled_readings is None or first.first.outcome.readings:
+            return None
+        return Plan.again(first, Kind.RECHECK, "as the first trial, it may have paid for building or downloading")
 
-    def _may_check_early(self) -> bool:
-        is_checking = any(orders.trial.kind != Kind.SEARCH for orders in [*self.running.values(), *self._retries])
-        is_healthy = not any(each.outcome.fault for each in self._results_of_this_run()[-1:])
-        # A resumed run that had finished must stay so, and finds that out only by asking its strategy.
-        is_under_way = self.ending is None and bool(self._results_of_this_run())
-        return is_under_way and is_healthy and not is_checking and not self._limit_reached()
+    def _budget(self) -> Budget:
+        history, results, gpus = self._history, self._results_of_this_run(), self.engine.space.settings.cluster.gpus
+        elapsed_s = max(time.monotonic() - self._started_at, self._reported_clock_s) if results else 0
+        # The running trials, and one more of a strategy that does not plan, should each cost what the others did.
+        unseen = len(self.running) + (self.planner is None)
+        gpu_hours = history.gpu_hours * (1 + unseen / max(len(history.measurements), 1))
+        return Budget.left(
+            self.limits, history.trials_left - len(self.running) - len(self._retries), elapsed_s, gpu_hours, gpus
+        )
 
-    def _may_check(self) -> bool:
-        """The closing checks run last and alone, where no neighbour can disturb them."""
-        is_idle = self.ending is not None and not (self.running or self._retries)
-        is_healthy = not any(each.outcome.fault for each in self._results_of_this_run()[-1:])
-        return is_idle and is_healthy and not self._limit_reached()
+
+def _ignored_its_batch(trial: Trial, outcome: Outcome) -> bool:
+    passes = (outcome.observed or {}).get("micro_batches")
+    return passes == trial.layout.gradient_accumulation_steps * trial.layout.vpp_degree

@@ -38,7 +38,7 @@ from raytuner.session.best_command import export_command
 from raytuner.session.fingerprint import job_fingerprint, space_fingerprint
 from raytuner.session.options import Options, output_files
 from raytuner.session.progress import Progress
-from raytuner.session.resume import cluster_entry, reason_it_converged, resume, take_over
+from raytuner.session.resume import cluster_entry, reason_it_ended, resume, take_over
 from raytuner.store.best import (
     MEASURED_KEYS,
     load_plan,
@@ -125,7 +125,8 @@ class _Session:
             raise InputError("tuner_run_mode is run_only, but there is no plan to run; use tuner_and_run to search")
         winner = winner or (self._estimate_best() if self._engine.settings.name == "rule_based" else self._find_best())
         if winner is None:
-            self.terminal.say(f"No layout ran. The logs are in {short_path(self._folder.trials)}", "red")
+            what = "ran with your own batch" if self._engine.history.ranking() else "ran"
+            self.terminal.say(f"No layout {what}. The logs are in {short_path(self._folder.trials)}", "red")
             return None
         replace_file(self._folder.best, json.dumps(winner.entry, indent=2) + "\n")
         self.terminal.show_best(winner.layout, winner.entry, winner.margins)
@@ -201,7 +202,9 @@ class _Session:
         winner = None
         if leaders := history.contenders():
             warnings = caveats(history, leaders[0], self._parts.limits, self._engine.settings.name == "optuna")
-            winner = self._winner(leaders[0].layout, measured_entries(history, leaders[0]) | {"warnings": warnings})
+            sure = {"confidence": planner.confidence()} if (planner := queue.planner) else {}
+            entries = measured_entries(history, leaders[0]) | sure | {"gpu_hours": round(history.gpu_hours, 4)}
+            winner = self._winner(leaders[0].layout, entries | {"warnings": warnings})
             winner = winner._replace(margins=margins(history, run), costs=[*cost_sentences(history, run)])
         stored = without_secrets(winner.entry, self._secrets) if winner else None
         ending = journal.end_run(queue.ending, stored, explanation(self._engine))
@@ -220,8 +223,8 @@ class _Session:
             hint = f"; --retry-failed would run the {crashed} that failed again" if crashed else ""
             self.terminal.say(f"Resuming after {counted(len(history.measurements), 'finished trial')}{hint}")
         progress = Progress(self.terminal, self._files, self._builder, engine, run)
-        queue = TrialQueue(engine, self._parts.limits, journal.add, progress)
-        queue.ending = reason_it_converged(journal.found, run, job)
+        queue = TrialQueue(engine, self._parts.limits, journal.add, progress, self._parts.batch_reaches_trainer)
+        queue.ending = reason_it_ended(journal.found, run, job, bool(engine.availability.available.any()))
         queue.runs_first_trial_alone = bool(framework and framework.prepares_data_once)
         if csv and (count := take_over(queue, csv.results(engine.space.settings, run.metric, step_time))):
             progress.note(

@@ -1,6 +1,6 @@
 """What is shown and written as each trial starts, runs and ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raytuner.command.builder import CommandBuilder
 from raytuner.core.candidate import layout_label
@@ -9,7 +9,7 @@ from raytuner.paddle.output_files import PaddleFiles
 from raytuner.report import formatting
 from raytuner.report.terminal import Terminal
 from raytuner.results.history import History
-from raytuner.results.measurement import Measurement, Trial
+from raytuner.results.measurement import Measurement, Trial, measure
 from raytuner.search.engine import SearchEngine
 from raytuner.search.orders import TrialProgress
 from raytuner.search.trial_queue import Listener
@@ -51,7 +51,7 @@ def trial_line(trial: Trial, progress: TrialProgress, history: History) -> str:
     so_far, metric, best = progress.so_far, history.objective.metric, history.best()
     phase = "measuring" if so_far.settled_readings else "warming up" if so_far.readings else "starting"
     parts = [phase, *([f"step {so_far.steps or so_far.readings}"] if so_far.readings else [])]
-    if (value := metric.per_optimizer_step(so_far.metric or progress.latest_reading, trial.layout)) is not None:
+    if value := measure(trial, replace(so_far, metric=so_far.metric or progress.latest_reading), metric).metric:
         parts.append(f"{metric.name} {formatting.metric(value)}")
         if best and best.metric and min(value, best.metric) > 0:
             parts[-1] += f" ({value / best.metric if metric.maximize else best.metric / value:.0%} of the best)"

@@ -68,15 +68,16 @@ def resume(
     return run
 
 
-def reason_it_converged(stored: JournalContent, run: RunEntry, job: Job) -> Ending | None:
+def reason_it_ended(stored: JournalContent, run: RunEntry, job: Job, has_untried: bool) -> Ending | None:
     """A search that ended by itself stays ended while its job is the same, even if a release estimates anew."""
-    before, has_converged = stored.run, stored.ending.get("end_reason") == EndReason.CONVERGED
-    if before is None or not has_converged or not job.search_algo.stop_when_converged or run.forgotten:
+    before, reason = stored.run, stored.ending.get("end_reason")
+    has_converged = reason == EndReason.CONVERGED and job.search_algo.stop_when_converged
+    if before is None or not (has_converged or (reason == EndReason.EXHAUSTED and not has_untried)) or run.forgotten:
         return None
     names = ["strategy", "candidates", "memory_limit_mib", "current_layout", "outside_space"]
     names += ["metric_per", "earlier_results"]
     is_same = before.space in (None, run.space) and all(getattr(before, name) == getattr(run, name) for name in names)
-    return Ending(EndReason.CONVERGED, stored.ending["reason"]) if is_same else None
+    return Ending(EndReason(str(reason)), stored.ending["reason"]) if is_same else None
 
 
 def take_over(queue: TrialQueue, results: Iterable[tuple[Candidate, Outcome]]) -> int:

@@ -20,7 +20,7 @@ from raytuner.store.files import replace_file
 
 MEASURED_KEYS = (
     *("metric", "measurements", "estimate", "longest_run_steps", "warnings", "measured_by", "observed"),
-    *("peak_memory_mib", "over_memory_limit", "memory_to_spare_mib"),
+    *("peak_memory_mib", "over_memory_limit", "memory_to_spare_mib", "confidence"),
 )
 """The keys that a reused plan hands on to best.json. All others are made afresh."""
 

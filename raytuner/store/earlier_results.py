@@ -123,7 +123,8 @@ def _measurement(entry: TrialEntry, run: RunEntry, settings: SpaceSettings, metr
     # The earliest journals have no units.
     unit = run.metric_unit or (metric.unit if run.metric == metric.name else None)
     own_metric = Metric(run.metric, run.maximize, unit, run.metric_per)
-    measurement = measure(Trial(layout, model, cluster.sized_for(layout), Kind.EARLIER), outcome, own_metric)
+    trial = Trial(layout, model, cluster.sized_for(layout), Kind.EARLIER, short_step=entry.short_step)
+    measurement = measure(trial, outcome, own_metric)
     if not measurement.is_evidence:
         raise PassedOverError("they ran out of host memory")
     if outcome.status == "ok" and not (measurement.seconds_per_step or measurement.gpu_peak_mib):

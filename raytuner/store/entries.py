@@ -11,7 +11,7 @@ from raytuner.core.candidate import COLUMNS_OF_ROLE, Candidate
 from raytuner.core.cluster import Cluster
 from raytuner.core.values import parse_custom_value
 from raytuner.model.description import Model
-from raytuner.results.measurement import LONG_KINDS, Kind, Measurement, Outcome, Prediction, Trial
+from raytuner.results.measurement import LONG_KINDS, Kind, Measurement, Outcome, Prediction, ShortStep, Trial
 
 Fingerprint = dict[str, str]
 """A digest for each part, under the name by which a message speaks of that part."""
@@ -103,6 +103,8 @@ class TrialEntry:
     predicted_memory_mib: float | None = None
     long_run: Literal["recheck", "confirm"] | None = None
     """Which kind of longer run this is, if it repeats an earlier trial as one."""
+    short_step: ShortStep | None = None
+    """The outcome's metric is then that of the short steps."""
 
     @classmethod
     def of(cls, measurement: Measurement) -> "TrialEntry":
@@ -121,6 +123,7 @@ class TrialEntry:
             predicted_metric=trial.prediction.metric,
             predicted_memory_mib=trial.prediction.memory_mib,
             long_run=cast(Any, trial.kind.value) if trial.kind in LONG_KINDS else None,
+            short_step=trial.short_step,
         )
 
     def layout(self) -> Candidate:
@@ -148,4 +151,5 @@ class TrialEntry:
         layout = layout or replace(self.layout(), nodes=self.candidate.get("nodes", cluster.nodes))
         kind = Kind(self.long_run or Kind.REPEAT) if self.repeat_of else Kind.of_role(self.role)
         prediction = Prediction(self.predicted_metric, self.predicted_memory_mib, self.tool_memory_mib)
-        return Trial(layout, model, cluster.sized_for(layout), kind, self.job_id, self.name, self.repeat_of, prediction)
+        trial = Trial(layout, model, cluster.sized_for(layout), kind, self.job_id, self.name, self.repeat_of)
+        return replace(trial, prediction=prediction, short_step=self.short_step)

@@ -45,10 +45,11 @@ class JournalContent:
             self.trials.append(trial)
         elif kind == "end":
             # The first journals say why they ended only in words.
-            has_converged = str(entry.get("reason")).startswith("no untried layout is likely to be")
-            self.ending = {"end_reason": EndReason.CONVERGED if has_converged else None} | entry
+            reasons = (each for words, each in _ENDINGS_IN_WORDS.items() if str(entry.get("reason")).startswith(words))
+            self.ending = {"end_reason": next(reasons, None)} | entry
 
 
+_ENDINGS_IN_WORDS = {"no untried layout is": EndReason.CONVERGED, "every layout has been": EndReason.EXHAUSTED}
 _RUN = TypeAdapter(RunEntry)
 _TRIAL = TypeAdapter(TrialEntry)
 

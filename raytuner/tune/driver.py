@@ -15,7 +15,6 @@ from ray import tune
 
 from raytuner.core.errors import RunError
 from raytuner.node.orders import OrderWriter
-from raytuner.results.measurement import StopReason
 from raytuner.search.orders import TrialProgress
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.store.folder import OutputFolder
@@ -55,10 +54,9 @@ def _quiet_ray() -> Iterator[None]:
 def run_trials(
     queue: TrialQueue, site: Site, writer: OrderWriter, folder: OutputFolder, callbacks: Sequence[Any]
 ) -> None:
-    early_stops: dict[str, StopReason] = {}
-    searcher, scheduler = QueueSearcher(queue, early_stops), OutOfMemoryScheduler()
+    searcher, scheduler = QueueSearcher(queue), OutOfMemoryScheduler()
     if site.limits.stops_trials_early:
-        scheduler = EarlyStopScheduler(queue.engine, site.limits, early_stops)
+        scheduler = EarlyStopScheduler(queue)
     setup = TrialSetup(writer, queue.engine.space.settings, site.limits, folder.trials)
     watchdog = Watchdog(queue, site)
     queue.has_room = site.has_room

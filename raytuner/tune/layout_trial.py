@@ -23,7 +23,7 @@ from raytuner.node.orders import OrderWriter
 from raytuner.node.trial_state import TrialState
 from raytuner.preflight import check_launchable
 from raytuner.results.measurement import Outcome, StopReason
-from raytuner.search.early_stop import has_run_long_enough
+from raytuner.search.early_stop import USUAL_STEPS, has_run_long_enough
 from raytuner.search.orders import TrialOrders
 from raytuner.space.rules import broken_rules
 from raytuner.store.folder import TrialFiles
@@ -31,6 +31,7 @@ from raytuner.tune.gang import Gang, outcome_of_error
 from raytuner.tune.private_ray import user_environment
 from raytuner.tune.site import Placement
 
+_OF_SHORT_STEPS = "metric_of_short_steps"
 _REPORT_INTERVAL_S = 0.25
 _WRITE_LIMIT_S = 120
 _EXIT_LIMIT_S = 60
@@ -40,6 +41,7 @@ _EXIT_LIMIT_S = 60
 def outcome_of(result: Mapping[str, Any]) -> Outcome:
     """The verdict in one of the Trainable's results."""
     values = {field.name: result[field.name] for field in fields(Outcome) if field.name in result}
+    values["metric"] = result.get(_OF_SHORT_STEPS, values.get("metric"))
     values["observed"] = json.loads(values.get("observed") or "null")
     return Outcome(**values) if values["status"] == "ok" else replace(Outcome(**values), metric=None)
 
@@ -88,6 +90,9 @@ class LayoutTrial(tune.Trainable):
         live: dict[str, Any] = {"silent_s": state.silent_s, "last_line": state.last_line} if state else {}
         # Tune flattens a nested dict before it hands the result to the searcher.
         live |= {"observed": json.dumps(outcome.observed), "recent_readings": recent}
+        if self._orders.trial.short_step:
+            # No callback, and no `get_best_result`, may take it for the speed of the real training.
+            live[_OF_SHORT_STEPS], metric = metric, float("nan")
         return asdict(outcome) | live | {"metric": metric, "done": is_over}
 
     def halt(self) -> None:
@@ -145,7 +150,8 @@ class LayoutTrial(tune.Trainable):
         return StopReason.ENOUGH if long_run_steps and has_run_long_enough(so_far, long_run_steps) else None
 
     def _start(self) -> None:
-        orders = self._setup.writer.orders(self._orders.trial.layout, self._folder, steps=self._orders.long_run_steps)
+        layout = self._orders.trial.launched_layout
+        orders = self._setup.writer.orders(layout, self._folder, steps=self._orders.long_run_steps)
         orders = replace(orders, log_format=replace(orders.log_format, time_unit=self._orders.time_unit))
         files, folder = self._files, str(self._folder)
         self._gang = self._gang or Gang(ray.util.get_current_placement_group())
@@ -161,7 +167,7 @@ class LayoutTrial(tune.Trainable):
 
 def _can_be_judged(so_far: Outcome) -> bool:
     """The observer holds the trainer if the metric is its own. A log may need more steps to give enough values."""
-    return so_far.measured_by == "observer" or (has_run_long_enough(so_far, 0) and not so_far.is_moving)
+    return so_far.measured_by == "observer" or (has_run_long_enough(so_far, USUAL_STEPS) and not so_far.is_moving)
 
 
 def trainable(job: Job, trials_dir: str | os.PathLike[str], cpu: bool = False) -> Any:

@@ -5,12 +5,10 @@ from typing import Any
 
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 
-from raytuner.api import Search, engine_of, parts_of
-from raytuner.job.settings import Limits
-from raytuner.results.measurement import StopReason, measure
-from raytuner.search.early_stop import reason_to_stop
-from raytuner.search.engine import SearchEngine
+from raytuner.api import Search, queue_of
+from raytuner.results.measurement import StopReason
 from raytuner.search.orders import TrialOrders
+from raytuner.search.trial_queue import TrialQueue
 from raytuner.tune.layout_trial import outcome_of
 
 _SHORTEST_MEASUREMENT_S = 2.0
@@ -43,32 +41,25 @@ class OutOfMemoryScheduler(FIFOScheduler):
 
 
 class EarlyStopScheduler(Unpickled, OutOfMemoryScheduler):
-    def __init__(self, engine: SearchEngine, limits: Limits, early_stops: dict[str, StopReason]) -> None:
-        """For each trial that it ends early, it writes the reason to `early_stops` under Tune's id of the trial."""
+    def __init__(self, queue: TrialQueue) -> None:
         super().__init__()
-        self._engine, self._limits, self._early_stops = engine, limits, early_stops
+        self._queue = queue
         self._first_reading_at: dict[str, float] = {}
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if result.get("status") == "ok" and (reason := self._reason_to_stop(trial, result)):
-            self._early_stops[trial.trial_id] = reason
+            self._queue.early_stops[trial.trial_id] = reason
             return self._stop(trial)
         return super().on_trial_result(tune_controller, trial, result)
 
     def _reason_to_stop(self, trial: Any, result: dict[str, Any]) -> StopReason | None:
         measured_s = time.monotonic() - self._first_reading_at.setdefault(trial.trial_id, time.monotonic())
-        history = self._engine.history
-        orders = TrialOrders.from_config(trial.config, self._engine.space.settings, self._limits)
-        if measured_s < _SHORTEST_MEASUREMENT_S or orders.long_run_steps:
-            return None
-        so_far = measure(orders.trial, outcome_of(result), history.objective.metric)
-        # Probes and replicas differ in size, so their metrics cannot be compared as they are.
-        best = history.best() if so_far.layout.role == "layout" else None
-        return reason_to_stop(so_far, best, history.objective)
+        orders = TrialOrders.from_config(trial.config, self._queue.engine.space.settings, self._queue.limits)
+        return self._queue.reason_to_stop(orders, outcome_of(result)) if measured_s >= _SHORTEST_MEASUREMENT_S else None
 
 
 class ShortTrialScheduler(EarlyStopScheduler):
     """Also stops a trial as soon as its place in the search's ranking is clear. Its result is kept."""
 
     def __init__(self, search: Search) -> None:
-        super().__init__(engine_of(search), parts_of(search).limits, {})
+        super().__init__(queue_of(search))

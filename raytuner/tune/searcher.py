@@ -8,12 +8,12 @@ from ray import tune
 from ray.tune.search import Searcher
 from ray.tune.search.sample import Categorical, Domain
 
-from raytuner.api import Search, engine_of, parts_of
+from raytuner.api import Search, queue_of
 from raytuner.build import JobParts, search_engine
 from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER
 from raytuner.core.errors import InputError
 from raytuner.job.schema import Job
-from raytuner.results.measurement import Outcome, StopReason
+from raytuner.results.measurement import Outcome
 from raytuner.search.orders import TrialOrders
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.space.enumeration import axis_values
@@ -24,9 +24,8 @@ from raytuner.tune.layout_trial import outcome_of
 class QueueSearcher(Searcher):
     """Suggests a trial queue's attempts to Tune, and hands the queue their outcomes."""
 
-    def __init__(self, queue: TrialQueue, early_stops: Mapping[str, StopReason]) -> None:
-        """`early_stops` is filled by the scheduler: for a Tune trial's id, why it was ended."""
-        self._queue, self._early_stops = queue, early_stops
+    def __init__(self, queue: TrialQueue) -> None:
+        self._queue = queue
         self._attempts: dict[str, TrialOrders] = {}
         self._searched: list[str] = []
         super().__init__(metric="metric", mode="max" if queue.engine.history.objective.metric.maximize else "min")
@@ -53,7 +52,7 @@ class QueueSearcher(Searcher):
         if error or not result or "status" not in result:
             outcome = Outcome("error", cause="the trial's Ray worker or its node died", fault=True)
         else:
-            outcome = outcome_of({**result, "stopped": self._early_stops.get(trial_id, result["stopped"])})
+            outcome = outcome_of({**result, "stopped": self._queue.early_stops.get(trial_id, result.get("stopped"))})
         try:
             self._queue.complete(attempt, outcome)
         except Exception as failure:
@@ -74,7 +73,9 @@ class LayoutSearcher(QueueSearcher):
 
     def __init__(self, search: Search) -> None:
         self._search = search
-        super().__init__(TrialQueue(engine_of(search), parts_of(search).limits), {})
+        super().__init__(queue := queue_of(search))
+        # A trainable of the user's own may ignore the batch in its config.
+        queue.may_shorten &= "short_steps" in search.job.model_fields_set
 
     def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
         axes = self._search.candidates[0].as_dict()
