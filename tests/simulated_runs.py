@@ -1,37 +1,31 @@
-"""Whole runs without Ray or a clock: the real log reader, early stopping and trial queue, fed with made-up lines."""
+"""Whole runs without Ray or a clock, through the one trial loop: fed with made-up log lines, or with step times."""
 
 import random
 from collections import Counter
 from dataclasses import replace
 
-from raytuner.build import JobParts, search_engine
-from raytuner.job.splitting import limits_of
+import raytuner
+from raytuner.api import engine_of, parts_of, queue_of
 from raytuner.logs.follower import LogFollower
 from raytuner.logs.verdict import has_finished_training, judge
-from raytuner.results.measurement import measure
-from raytuner.search.early_stop import has_run_long_enough, reason_to_stop
-from raytuner.search.trial_queue import TrialQueue
 from tests.misbehaving_trainer import Crash, Hang
 
 
-def simulate(job, lines_of, peak_mib_of=None, fewest_steps=0):
-    """`lines_of(layout, launch)` gives a trial's log, and `peak_mib_of(layout)` stands in for NVML.
+def simulate(job, lines_of, fewest_steps=0):
+    """`lines_of(layout, launch)` gives a trial's log, for the real log reader. Returns the history.
 
-    No trial is stopped early before `fewest_steps`, as in a live run with short steps. Returns the history.
+    No trial is stopped early before `fewest_steps`, as in a live run whose steps are very quick.
     """
-    queue, launches = TrialQueue(search_engine(JobParts(job)), limits_of(job)), Counter()
-    while attempt := queue.next_attempt():
-        launches[layout := attempt.trial.layout] += 1
-        outcome = _outcome(
-            attempt, lines_of(layout, launches[layout]), JobParts(job).log_format, queue.engine.history, fewest_steps
-        )
-        if peak_mib_of and outcome.status == "ok":
-            outcome = replace(outcome, peak_memory_mib=peak_mib_of(layout), memory_source="nvml")
-        queue.complete(attempt, outcome)
-    return queue.engine.history
+    search, launches = raytuner.Search(job), Counter()
+    queue, form = queue_of(search), parts_of(search).log_format
+    while orders := queue.next_attempt():
+        launches[layout := orders.trial.layout] += 1
+        lines = lines_of(orders.trial.launched_layout, launches[layout])
+        queue.complete(orders, replace(_outcome(queue, orders, lines, form, fewest_steps), duration_s=5.0))
+    return engine_of(search).history
 
 
-def _outcome(attempt, lines, form, history, fewest_steps):
+def _outcome(queue, orders, lines, form, fewest_steps):
     follower = LogFollower(form)
 
     def verdict(exit_codes, stopped=None):
@@ -44,13 +38,7 @@ def _outcome(attempt, lines, form, history, fewest_steps):
                 return so_far
             if follower.findings().health.is_hopeless:
                 return verdict({}, "not_finite")
-            if attempt.long_run_steps:
-                reason = "enough" if has_run_long_enough(so_far, attempt.long_run_steps) else None
-            else:
-                reason = reason_to_stop(
-                    measure(attempt.trial, so_far, history.objective.metric), history.best(), history.objective
-                )
-            if reason and so_far.steps >= fewest_steps:
+            if so_far.steps >= fewest_steps and (reason := queue.reason_to_stop(orders, so_far)):
                 return verdict({}, reason)
     except Crash as crash:
         follower.feed(f"{crash}\n".encode())
@@ -60,31 +48,40 @@ def _outcome(attempt, lines, form, history, fewest_steps):
     return verdict({0: 0})
 
 
-def run_on_cluster(cluster, seed, step_noise=0.03, run_noise=0.0, has_trouble=False, **keys):
-    """Returns the winner's share of the best speed, and the history.
+def run_search(job, step_s, noise=0.01, seed=0, launch_s=90, peak_mib=lambda layout: None):
+    """`step_s(layout, launch)` is a trial's settled step time, or its status. Returns the search and its trials."""
+    search, draw, trials = raytuner.Search(job), random.Random(seed), []
+    while trial := search.next_trial():
+        trials.append(trial)
+        seconds, spent_s = step_s(trial.layout, len(trials)), launch_s
+        while not (isinstance(seconds, str) or trial.should_stop()):
+            this_s = seconds * draw.lognormvariate(0, noise) * (2 if spent_s == launch_s else 1)
+            spent_s += this_s
+            trial.report(step_time_s=this_s)
+        status = seconds if isinstance(seconds, str) else "ok"
+        search.finish(trial, status, peak_mib(trial.layout) if status == "ok" else None, spent_s)
+    return search, trials
+
+
+def run_on_cluster(cluster, seed, run_noise=0.0, has_trouble=False, **keys):
+    """Returns the winner's share of the best speed, and the search. Steps vary by 3%, and none is shortened.
 
     With trouble, one of the first three launches that fit runs 20 to 50% slower, and one of the first six meets a
-    passing fault: a hardware error, or a crash that gives no reason.
+    passing fault: one of the hardware, or a crash that gives no reason.
     """
-    job, draw = cluster.job(**{"task_limit": 100} | keys), random.Random(f"trouble {seed}")
+    draw, fitting = random.Random(f"trouble {seed}"), []
     straggler, faulty, slowdown = draw.randint(1, 3), draw.randint(1, 6), draw.uniform(1.2, 1.5)
-    fault = draw.choice(["RuntimeError: CUDA error: uncorrectable ECC error encountered", "Segmentation fault"])
-    counts, power = Counter(), -1 if job.metric_cfg.maximize else 1
 
-    def lines_of(layout, launch):
-        noise = random.Random(f"{seed} {layout} {launch}")
-        counts["launches"] += 1
-        if has_trouble and counts["launches"] == faulty:
-            raise Crash(fault)
+    def step_s(layout, launch):
+        if has_trouble and launch == faulty:
+            return draw.choice(["fault", "error"])
         if failure := cluster.failure(layout):
-            raise Crash(failure)
-        counts["fitting"] += 1
-        seconds = cluster.seconds(layout) * noise.lognormvariate(0, run_noise)
-        seconds *= slowdown if has_trouble and counts["fitting"] == straggler else 1
-        for step in range(1, 1000):
-            factor = noise.lognormvariate(0, step_noise) * (3 if step == 1 else 1)
-            yield f"step {step} | {job.metric_cfg.name}: {(seconds * factor) ** power:.4f}"
+            return "oom" if "out of memory" in failure else "error"
+        fitting.append(layout)
+        is_slowed = has_trouble and len(fitting) == straggler
+        return cluster.seconds(layout) * draw.lognormvariate(0, run_noise) * (slowdown if is_slowed else 1)
 
-    history = simulate(job, lines_of, cluster.memory_mib)
-    fastest_s = min(cluster.seconds(c) for c in search_engine(JobParts(job)).space.candidates if not cluster.failure(c))
-    return fastest_s / cluster.seconds(history.best().layout), history
+    job = cluster.job(**{"task_limit": 100, "short_steps": False} | keys)
+    search, _ = run_search(job, step_s, 0.03, seed, peak_mib=cluster.memory_mib)
+    fastest_s = min(cluster.seconds(each) for each in search.candidates if not cluster.failure(each))
+    return fastest_s / cluster.seconds(search.best), search

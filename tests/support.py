@@ -148,11 +148,11 @@ class StubJob:
         wait_until(lambda: not self.processes(), limit_s=20)
 
 
-def stored_queue(job, folder, retry_failed=False):
+def stored_queue(job, folder, retry_failed=False, may_shorten=False):
     """A trial queue that resumes from the journal in `folder`, and writes to it. Returns both."""
     engine, journal = search_engine(JobParts(job)), Journal(folder / "journal.jsonl")
     resume(job, engine, journal, Options(retry_failed=retry_failed), None, [])
-    return TrialQueue(engine, limits_of(job), journal.add), journal
+    return TrialQueue(engine, limits_of(job), journal.add, may_shorten=may_shorten), journal
 
 
 def launchable_builder(job):

@@ -153,7 +153,10 @@ def test_a_gloo_training_on_two_hosts_is_tuned_and_its_script_submitted(folder):
 
 def test_the_doctor_examines_both_hosts(folder):
     output = output_when_ended(
-        folder, submit("raytuner doctor job.json --cpu --gpus-per-node 1 --set env.GLOO_SOCKET_IFNAME=eth0")
+        folder,
+        submit(
+            "raytuner doctor job.json --cpu --gpus-per-node 1 --set isolation=auto --set env.GLOO_SOCKET_IFNAME=eth0"
+        ),
     )
     assert "h1: " in output and "h2: " in output and "among 2 ranks on 2 nodes reached" in output, output
     assert output.count("isolation by") == 2

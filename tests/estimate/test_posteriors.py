@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -47,7 +48,7 @@ def speed_covariance(priors, residual):
 def speed_forecast(multipliers, priors, log_times, draws):
     posterior = speed.SpeedPosterior(multipliers, priors, unit_is_known=False, centre=CENTRE)
     for index, log_time in enumerate(log_times):
-        posterior.add(SPEED_INPUTS.take([index]), log_time)
+        posterior.add(SPEED_INPUTS.take([index]), speed.Timing(log_time))
     return posterior.forecast(SPEED_INPUTS, draws)
 
 
@@ -82,6 +83,42 @@ def test_speed_over_noise_levels_multipliers_and_outliers_is_the_exact_mixture()
     forecast = speed_forecast(MULTIPLIERS, priors, log_times, draws=50_000)
     assert forecast.mean.mean(axis=0) == pytest.approx(mean, abs=3e-4)
     assert (forecast.deviation**2 + forecast.mean**2).mean(axis=0) == pytest.approx(square, abs=3e-4)
+
+
+def test_repeats_short_steps_and_disturbances_are_the_exact_mixture():
+    (size, width, _), lasts = (0.4, 0.1, 1.0), (0.4, 0.7)
+    priors = speed.SpeedPriors(
+        ((0.2, 0.05),), ((0.02, 1.0),), 0.1, ((size, width, 1.0),), outlier_sizes=(), outlier_rate=0
+    )
+    inputs, layouts = replace(SPEED_INPUTS, positions=np.arange(LAYOUTS)), [0, 1, 0]
+    timings = [speed.Timing(1.0, 0.01, 8, 0.1), speed.Timing(0.9, 0.03, 8, 0.06), speed.Timing(0.7, 0.02)]
+    posterior = speed.SpeedPosterior(MULTIPLIERS[:1], priors, unit_is_known=False, centre=CENTRE)
+    for layout, timing in zip(layouts, timings):
+        posterior.add(inputs.take([layout]), timing)
+    rows = [*layouts, *range(LAYOUTS)]
+    physics = log_step_time(MULTIPLIERS[:1], inputs.terms_s)[0, rows]
+    doubts, parts = np.array([0.05, 0.03, *[0] * (1 + LAYOUTS)]), []
+    noises = 0.02**2 + np.array([0.01, 0.03, 0.02]) ** 2 + [0.02**2 + 0.05**2, 0.02**2 + 0.03**2, 0]
+    # Each run is calm, begins a disturbance, or goes on with that of the run before.
+    for states in itertools.product("cbg", repeat=3):
+        chance, spells = 1.0, np.zeros(len(rows))
+        for run, state in enumerate(states):
+            goes_on = 0 if not run or states[run - 1] == "c" else lasts[states[run - 1] == "g"]
+            rate = (states[:run].count("b") + 1) / (run + 10)
+            chance *= {"g": goes_on, "b": (1 - goes_on) * rate, "c": (1 - goes_on) * (1 - rate)}[state]
+            spells[run] = {"c": 0, "b": run + 1, "g": spells[run - 1]}[state]
+        covariance = (speed_covariance(priors, 0.2) + 0.05**2 * np.eye(LAYOUTS))[np.ix_(rows, rows)]
+        covariance += np.outer(doubts, doubts) + width**2 * np.equal.outer(spells, spells) * (spells > 0)
+        mean, variance, density = conditioned(
+            physics + size * (spells > 0), covariance, np.array([1, 0.9, 0.7]), noises
+        )
+        parts.append((chance * density, mean[3:], (variance + mean**2)[3:], spells[:3] > 0))
+    weights, *values = map(np.array, zip(*parts))
+    mean, square, disturbed = (np.average(each, axis=0, weights=weights) for each in values)
+    forecast = posterior.forecast(inputs, 50_000)
+    assert forecast.mean.mean(axis=0) == pytest.approx(mean, abs=3e-4)
+    assert (forecast.deviation**2 + forecast.mean**2).mean(axis=0) == pytest.approx(square, abs=3e-4)
+    assert posterior.chances_of_disturbance == pytest.approx(disturbed, abs=1e-3)
 
 
 def memory_prior():

@@ -165,7 +165,8 @@ def test_caches_that_the_script_names_and_staged_data_are_there(project, each_fe
     lines = 'export HF_HOME=~/hf\nTRITON_CACHE_DIR="$HF_HOME/../triton"\ntouch $HF_HOME/hub/a $TRITON_CACHE_DIR/a'
     env = {"TMPDIR": str(project.parent / "data"), "TOKEN_CACHE_PATH": "tokens.pt"}
     assert (
-        run(project, f"{lines}\ntest -s $TMPDIR/text", env=env | {"TORCHINDUCTOR_CACHE_DIR": "~/ti"}).outcome.status == "ok"
+        run(project, f"{lines}\ntest -s $TMPDIR/text", env=env | {"TORCHINDUCTOR_CACHE_DIR": "~/ti"}).outcome.status
+        == "ok"
     )
     assert len([*tmp_path.glob("home/**/a")]) == 2 and not (project / "tokens.pt").exists()
 

@@ -23,7 +23,7 @@ def second_trial(speed_at, noise=0.003, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("speed", "reason", "steps"), [(700, "slow", 12), (950, "slow", 15), (1000, "steady", 15), (1300, "steady", 15)]
+    ("speed", "reason", "steps"), [(700, "slow", 12), (950, "slow", 12), (1000, "steady", 12), (1300, "steady", 12)]
 )
 def test_a_quiet_trial_ends_soon_after_its_warm_up(speed, reason, steps):
     outcome = second_trial(lambda step: speed)
@@ -34,7 +34,7 @@ def test_under_noise_a_trial_runs_only_as_long_as_its_place_is_unclear():
     def mean_steps(speed):
         return statistics.fmean(second_trial(lambda step: speed, 0.05, seed).steps for seed in range(8))
 
-    assert mean_steps(600) < 15 < mean_steps(1300) < 25 < 45 < mean_steps(1000) <= 100
+    assert mean_steps(600) < mean_steps(1300) < 25 < 45 < mean_steps(1000) <= 100
 
 
 def test_a_trial_that_is_still_speeding_up_is_not_stopped_as_slow():

@@ -1,6 +1,7 @@
 """The whole product on real Ray, with the stub trainer."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -173,3 +174,53 @@ def test_a_winner_that_fails_its_longer_run_gives_way_to_the_next(stub):
     assert best["longest_run_steps"] >= 60
     stub.run()
     assert len(stub.trials()) == 4
+
+
+OWN_TUNER = """
+import json, raytuner
+from pathlib import Path
+from ray import tune
+from raytuner.tune import LayoutSearcher, ShortTrialScheduler, local_ray, param_space, trainable
+
+search = raytuner.Search(job := raytuner.load_job("job.json"))
+with local_ray(gpus=2):
+    config = tune.TuneConfig(search_alg=LayoutSearcher(search), scheduler=ShortTrialScheduler(search), num_samples=-1)
+    run = tune.RunConfig(storage_path=str(Path("out").absolute()), verbose=0)
+    parts = {"param_space": param_space(job), "tune_config": config, "run_config": run}
+    results = tune.Tuner(trainable(job, "out/trials", cpu=True), **parts).fit()
+kinds = [(r.config["trial"]["kind"], r.config["trial"]["global_batch_size"], r.metrics["metric"]) for r in results]
+Path("seen.json").write_text(json.dumps([search.best.micro_batch_size, kinds]))
+"""
+
+
+def with_long_steps(stub, **keys):
+    """The stub's metric says that a full step takes minutes."""
+    stub.write(
+        command=[*stub.command, "--mbs", "{micro_batch_size}", "--batch", "{global_batch_size}"],
+        model_cfg={"num_layers": 4, "hidden_size": 512, "seq_length": 1024, "global_batch_size": 4096},
+        metric_cfg={"name": "tokens/s", "OptimizationDirection": "Maximize"},
+        **{"mp_degree": None, "micro_batch_size": [1, 2, 4], "search_algo": {"stop_when_converged": False}} | keys,
+        current_layout={"micro_batch_size": 1},
+        trial_args="--steps {trial_steps}",
+    )
+    stub.script(label="tokens/s", speed=20_000, powers={"mbs": 0.5}, steps=5)
+
+
+def test_short_steps_screen_and_the_winner_runs_the_users_batch(stub):
+    with_long_steps(stub)
+    said = stub.run().stdout
+    batches = [int(launch["flags"]["batch"]) for launch in stub.launches()]
+    assert min(batches) < 200 and batches[-1] == 4096 and "(short steps)" in said and "paid back after" in said
+    assert (stub.best()["metric"], stub.best()["command"][-4:]) == (40_000, ["--mbs", "4", "--batch", "4096"])
+    assert [bool(row["scaled_from_batch_size"]) for row in stub.history()] == [False, True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{}, {"short_steps": "auto"}])
+def test_a_tuner_of_ones_own_confirms_its_winner_and_shortens_only_if_asked(stub, keys):
+    with_long_steps(stub, confirm_steps=30, **keys)
+    subprocess.run([sys.executable, "-c", OWN_TUNER], cwd=stub.folder, env=os.environ | stub.env, check=True)
+    winner, trials = json.loads((stub.folder / "seen.json").read_text())
+    assert winner == 4 and ["confirm", 4096, 40_000] in trials
+    assert any(batch < 4096 for _, batch, _ in trials) == bool(keys)
+    assert all(math.isnan(metric) == (batch < 4096) for _, batch, metric in trials)

@@ -139,7 +139,7 @@ def test_a_winner_resumes_or_says_that_it_cannot_and_each_remedy_works(tmp_path,
 def test_from_init_to_a_best_command_that_trains(tmp_path):
     user = User(tmp_path, "megatron")
     user.type(f"raytuner init -- torchrun --nproc_per_node 2 {SCRIPT} --save out --save-interval 100")
-    user.type("raytuner run job.yaml --cpu --out results")
+    user.type("raytuner run job.yaml --cpu --out results --set task_limit=8")
     history, best = read_csv(tmp_path / "results/history.csv"), json.loads((tmp_path / "results/best.json").read_text())
     assert sum(row["status"] == "ok" for row in history) >= 3 and not (tmp_path / "out").exists()
     trained = losses(user.type(best["shell_command"]))

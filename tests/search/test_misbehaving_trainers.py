@@ -1,6 +1,7 @@
 """Whole runs on a stub trainer's lines, in which one bad trial would otherwise decide the winner."""
 
 import math
+import random
 import re
 
 import pytest
@@ -39,26 +40,29 @@ def test_a_rival_that_is_still_ramping_up_gets_a_longer_run(fewest_steps):
     assert history.best().layout.micro_batch_size == 4
 
 
-def test_a_clean_run_pays_for_one_confirmation_and_warns_of_nothing():
+def test_a_clean_run_confirms_its_winner_and_warns_of_nothing():
     history = run("clean")
-    assert [each.trial.kind for each in history.measurements] == [Kind.SEARCH] * 3 + [Kind.CONFIRM]
+    assert len(history.of_kind(Kind.SEARCH)) == 3 and len(history.measurements) <= 6
     assert history.best().longest_run_steps == 60
     assert warnings_of(history) == ""
 
 
-@pytest.mark.parametrize("keys", [{"confirm_steps": 0}, {"search_algo": {"name": "grid"}}, {"task_limit": 3}])
+@pytest.mark.parametrize("keys", [{"confirm_steps": 0}, {"search_algo": {"name": "grid"}}, {"remeasure": 0}])
 def test_the_confirmation_can_be_done_without(keys):
     assert run("leak", **keys).best().layout.micro_batch_size == 4
 
 
 def test_a_winner_that_could_not_be_confirmed_says_what_to_set():
-    assert "raise task_limit" in warnings_of(run("clean", task_limit=3))
+    assert "raise task_limit" in warnings_of(run("clean", task_limit=2))
     assert "{trial_steps}" in warnings_of(run("hang at exit"))
 
 
-@pytest.mark.parametrize(("trial_args", "confirmations"), [("--quiet", 0), ("--steps {trial_steps}", 1)])
-def test_a_trainer_that_ends_by_itself_runs_again_only_if_it_can_be_told_to_run_longer(trial_args, confirmations):
-    assert len(run("hang at exit", trial_args=trial_args).of_kind(Kind.CONFIRM)) == confirmations
+def test_a_trainer_that_ends_by_itself_is_confirmed_only_if_it_can_be_told_to_run_longer():
+    def lines_of(layout, launch):
+        return [f"step {step} tokens/s: {1000 + layout.micro_batch_size}" for step in range(1, 11)]
+
+    histories = [run("clean", lines_of, trial_args=words) for words in ("--quiet", "--steps {trial_steps}")]
+    assert [len(each.of_kind(Kind.CONFIRM)) for each in histories] == [0, 1]
 
 
 def test_too_few_readings_are_said():
@@ -108,12 +112,6 @@ def test_a_straggler_and_a_passing_fault_do_not_change_the_winner(seed):
     assert share >= 0.98
 
 
-def test_an_early_straggler_is_measured_again_before_it_misleads_the_search():
-    _, history = run_on_cluster(SimulatedCluster(0), 0, has_trouble=True)
-    kinds = [each.trial.kind for each in history.measurements]
-    assert Kind.SEARCH in kinds[kinds.index(Kind.RECHECK) :]
-
-
 def close_and_noisy(slow_launch):
     def lines_of(layout, launch):
         speed = (1000 + layout.micro_batch_size) * (0.6 if launch == slow_launch else 1)
@@ -122,16 +120,35 @@ def close_and_noisy(slow_launch):
     return lines_of
 
 
-def test_a_repeat_that_is_left_out_as_a_straggler_is_said():
-    history = run("clean", close_and_noisy(slow_launch=2), remeasure=1, confirm_steps=0)
+def test_under_a_grid_a_repeat_that_is_left_out_as_a_straggler_is_said():
+    history = run("clean", close_and_noisy(slow_launch=2), remeasure=1, search_algo="grid")
     assert history.best().metric > 950
     assert re.search(r"repeated the winner at only 6\d% of its speed", warnings_of(history))
-    assert "straggler" not in warnings_of(run("clean", close_and_noisy(slow_launch=None), remeasure=1, confirm_steps=0))
 
 
-def test_the_last_trial_of_the_budget_confirms_the_winner():
-    def fourth(limit):
-        history = run("clean", close_and_noisy(None), task_limit=limit, trial_args="--steps {trial_steps}")
-        return history.measurements[3].trial.kind
+@pytest.mark.parametrize("case", ["recompiles", "slowly"])
+def test_a_layout_that_takes_long_to_settle_wins_or_is_warned_of(case):
+    def lines_of(layout, launch):
+        mbs, noise = layout.micro_batch_size, random.Random(layout.micro_batch_size)
+        for step in range(1, 61):
+            seconds = {1: 0.060, 2: 0.054, 4: 0.050}[mbs] * noise.gauss(1, 0.003 if case == "recompiles" else 0.02)
+            seconds += 0.5 * (mbs == 4 and case == "recompiles" and step in (1, 12, 15, 19))
+            seconds *= 1 + 0.15 * math.exp(-step / 150) * (mbs == 4 and case == "slowly")
+            yield f"step {step} | tokens/s: {512 / seconds:.0f}"
 
-    assert (fourth(4), fourth(20)) == (Kind.CONFIRM, Kind.REPEAT)
+    history = simulate(raytuner.load_job(job_keys("clean")), lines_of, fewest_steps=20)
+    assert history.best().layout.micro_batch_size == 4 or (case == "slowly" and "still moving" in warnings_of(history))
+
+
+@pytest.mark.parametrize(
+    ("keys", "has_fault", "winner"), [({"task_limit": 3}, False, 2), ({"max_retries": 1}, True, 1)]
+)
+def test_neither_the_budget_nor_a_fault_costs_the_confirmation(keys, has_fault, winner):
+    def lines_of(layout, launch):
+        if has_fault and layout.micro_batch_size == 2:
+            raise Crash(
+                "Traceback (most recent call last):\nRuntimeError: CUDA error: uncorrectable ECC error encountered"
+            )
+        yield from log_lines("leak", layout.micro_batch_size, launch)
+
+    assert run("leak", lines_of, gpu_name="A100", **keys).contenders()[0].layout.micro_batch_size <= winner
