@@ -17,7 +17,7 @@ from raytuner.estimate.speed_posterior import SHORT_STEP_DOUBT_WIDTH, SHORT_STEP
 from raytuner.job.settings import Limits
 from raytuner.logs.verdict import NOT_FINITE
 from raytuner.results.history import Standing, apart_from_micro_batch, counted_unit
-from raytuner.results.measurement import DISAGREEMENT, LONG_KINDS, Ending, Kind, ShortStep, StopReason
+from raytuner.results.measurement import DISAGREEMENT, Ending, Kind, ShortStep, StopReason
 from raytuner.search.acquisition import Acquisition, weigh
 from raytuner.search.budget import Budget
 from raytuner.search.engine import SearchEngine
@@ -209,10 +209,11 @@ class RunPlanner:
             latest.trial.number in (self._history.disturbed or ()) and self._may_repeat(standing)
         ):
             return False
-        kinds = (Kind.CONFIRM,) if limits.is_confirm_length_given else LONG_KINDS
-        has_steps = standing.longest_run_steps >= limits.steps_of_long_run(latest.seconds_per_step)
-        has_run_long = has_steps or any(each.trial.kind in kinds for each in standing.measurements)
-        return has_run_long or not self._needs_confirming_at_all(standing)
+        kinds = {each.trial.kind for each in standing.measurements}
+        # The length of a repeat followed from an estimate of its steps, which may have been a little off.
+        share = 2 / 3 if Kind.RECHECK in kinds and not limits.is_confirm_length_given else 1
+        has_steps = standing.longest_run_steps >= share * limits.steps_of_long_run(latest.seconds_per_step)
+        return has_steps or Kind.CONFIRM in kinds or not self._needs_confirming_at_all(standing)
 
     def _needs_confirming_at_all(self, standing: Standing) -> bool:
         """Not if it was told, or if its trainer cannot be made to run any longer."""

@@ -315,5 +315,6 @@ class TrialQueue:
 
 
 def _ignored_its_batch(trial: Trial, outcome: Outcome) -> bool:
-    passes = (outcome.observed or {}).get("micro_batches")
-    return passes == trial.layout.gradient_accumulation_steps * trial.layout.vpp_degree
+    seen, layout = outcome.observed or {}, trial.layout
+    has_all_passes = seen.get("micro_batches") == layout.gradient_accumulation_steps * layout.vpp_degree
+    return has_all_passes and seen.get("samples_per_step") != trial.launched_layout.global_batch_size
