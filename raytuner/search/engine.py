@@ -110,7 +110,7 @@ class SearchEngine:
 
     @property
     def trials_to_go(self) -> int:
-        """About how many more the strategy will ask for, apart from the closing checks."""
+        """About how many more the strategy will ask for, apart from repeats and the confirmation."""
         left = min(int(self.availability.available.sum()), self.history.trials_left - len(self.availability.pending))
         guess = self._strategy.trials_to_go if self._strategy else None
         return max(left if guess is None else min(guess, left), 0)

@@ -63,7 +63,11 @@ def trial_line(trial: Trial, progress: TrialProgress, history: History) -> str:
 
 
 def search_line(history: History, trials_to_go: int) -> str:
-    left = f"about {counted(trials_to_go, 'more trial')} to go" if trials_to_go else "only the closing checks are left"
+    left = (
+        f"about {counted(trials_to_go, 'more trial')} to go"
+        if trials_to_go
+        else "only repeats and the confirmation are left"
+    )
     if (best := history.best()) is None:
         return left
     speed = f"{history.objective.metric.name} {formatting.metric(best.metric)}"
