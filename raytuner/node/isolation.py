@@ -26,8 +26,9 @@ _CACHE_VARIABLE = re.compile(
     r"\w+_CACHE_(?:DIR|PATH|ROOT)|(?:HF_\w+|HUGGINGFACE_HUB|TRANSFORMERS|MODELSCOPE)_CACHE|TORCH_EXTENSIONS_DIR|PPNLP_HOME"
 )
 _CACHES_OF_ANY_MACHINE = ("torch_extensions", "uv", "pip", "modelscope", "paddle", "vllm", "flashinfer", "miopen")
-_CACHES_IN_HOME = (".triton", ".nv", ".paddlenlp", ".deep_gemm", ".tilelang", ".cupy")
-_MADE_IF_MISSING = ("torch_extensions", "modelscope", ".triton", ".nv")
+_CACHES_IN_HOME = (".triton", ".nv", ".deep_gemm", ".tilelang", ".cupy")
+_MADE_IF_MISSING = ("torch_extensions", "modelscope", "paddle", ".triton", ".nv")
+"""Their packages make them when they are first used, which a fenced trial could not."""
 
 
 def scratch_folder() -> Path:

@@ -95,6 +95,9 @@ class PaddleNLP(Framework):
             "sharding_stage",
         )
 
+    def cache_folders(self, call: Invocation) -> list[str]:
+        return [*super().cache_folders(call), "~/.paddlenlp"]
+
     def configure(self, call: Invocation, layout: Candidate) -> None:
         arguments = TrainerArguments(call)
         arguments.remove("sharding", "sharding_degree", "sep_parallel_degree")
