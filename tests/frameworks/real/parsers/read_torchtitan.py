@@ -1,6 +1,7 @@
 """Gives each command on stdin to torchtitan's config loader and its pipeline split. Prints what they made of it."""
 
 import json
+import os
 import sys
 from dataclasses import asdict
 from types import SimpleNamespace
@@ -18,7 +19,10 @@ from torchtitan.distributed.pipeline_parallel import _generate_llm_fqn_per_model
 
 def read(case):
     sys.modules.pop("raytuner_recipe", None)
-    with patch.object(sys, "path", [*case["env"]["PYTHONPATH"].split(":"), *sys.path]):
+    with (
+        patch.object(sys, "path", [*case["env"]["PYTHONPATH"].split(":"), *sys.path]),
+        patch.dict(os.environ, case["env"]),
+    ):
         config = ConfigLoader().load(case["argv"][3:])
     context = SimpleNamespace(pp=config.parallelism.pipeline_parallel_degree)
     parts = _generate_llm_fqn_per_model_part(*_get_pipeline_metadata(context, config.parallelism, config.model))
