@@ -46,13 +46,13 @@ class Sweep:
             self.rows = {identity(row, self.custom_axes): row for row in csv.DictReader(file)}
         self.best_step_s = min(self.step_s(row) for row in self.rows.values() if row["status"] == "ok")
 
-    def job(self, seed):
+    def job(self, seed, **keys):
         """A copy that has neither the sweep's name nor its results beside it."""
         self._work = tempfile.TemporaryDirectory()
         work = Path(self._work.name)
         for name in ("job.json", "candidates.csv"):
             shutil.copy(self.folder / name, work)
-        return raytuner.load_job(work / "job.json", {"search_algo.seed": seed})
+        return raytuner.load_job(work / "job.json", {"search_algo.seed": seed} | keys)
 
     def row(self, layout):
         return self.rows[identity(layout.as_dict(), self.custom_axes)]

@@ -11,20 +11,22 @@ from typing import Any
 
 from raytuner.command.builder import CommandBuilder, representatives
 from raytuner.command.output_guard import OutputGuard
+from raytuner.command.placeholders import passed_names
 from raytuner.command.sources import Runnable, Sources, runnable
 from raytuner.command.upload_guard import UploadGuard
 from raytuner.core.axis_table import AXES
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, logger
-from raytuner.frameworks.adaptation import FrameworkEditor, LauncherEditor, trainer_rules
+from raytuner.frameworks.adaptation import FrameworkEditor, LauncherEditor, supplied_settings, trainer_rules
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.base import Framework, usual_traits
 from raytuner.frameworks.invocation import Invocation, command_settings
 from raytuner.frameworks.launcher import Ranks, stated_resources
 from raytuner.frameworks.registry import job_framework, known_launchers
 from raytuner.frameworks.training import Training
+from raytuner.job.chosen_settings import chosen_settings, warn_of_settings
 from raytuner.job.schema import Job
-from raytuner.job.settings import Isolation, JobFile, SpaceSettings
+from raytuner.job.settings import ChosenSettings, Isolation, JobFile, SpaceSettings
 from raytuner.job.splitting import (
     cluster_request,
     limits_of,
@@ -188,6 +190,13 @@ class JobParts:
         return training
 
     @cached_property
+    def speed_settings(self) -> ChosenSettings:
+        if not self.job.settings:
+            return ChosenSettings()
+        supplied = supplied_settings(self.framework, self.call) if self.framework else ()
+        return chosen_settings(self.job, supplied, passed_names(self.command.settings))
+
+    @cached_property
     def space(self) -> SpaceSettings:
         traits, training = usual_traits(self.job), Training()
         # A bad file is reported when the command is built.
@@ -197,7 +206,8 @@ class JobParts:
         facts = {key: training.model_cfg.get(key) for key in _KEYS_LEFT_TO_THE_COMMAND}
         implied = {key: fact.value for key, fact in facts.items() if fact and not fact.is_guess}
         implied |= {} if traits.has_flash_attention else {"flash_attention": False}
-        return space_settings(self.job, traits, implied, self._unsearched_values(training.layout))
+        unsearched = self._unsearched_values(training.layout)
+        return space_settings(self.job, traits, implied, unsearched, self.speed_settings.searched)
 
     @cached_property
     def rules(self) -> RuleBook:
@@ -218,7 +228,9 @@ class JobParts:
     def _framework_editor(self) -> FrameworkEditor | None:
         if self.framework is None:
             return None
-        return FrameworkEditor(without_sampler(self.job), self.sources, self.framework, self._example)
+        return FrameworkEditor(
+            without_sampler(self.job), self.sources, self.framework, self._example, self.speed_settings.searched
+        )
 
     @property
     def _example(self) -> Candidate:
@@ -242,7 +254,9 @@ def search_engine(
     job, limits = parts.job, parts.limits
     warn_of_bad_patterns((*job.invalid_strategy, *job.schedule_prior))
     ranked_by = projection(conversion) if (conversion := conversion_of(job)) else None
-    history = History(Objective(parts.metric, limits.winner_memory_mib, ranked_by), task_limit=limits.trials)
+    warn_of_settings(job, parts.speed_settings)
+    objective = Objective(parts.metric, limits.winner_memory_mib, ranked_by, job.allow_numerics)
+    history = History(objective, task_limit=limits.trials)
     phase = _probing_phase(parts) if job.model_cfg.global_batch_size is None else _searching_phase(parts)
     for path in dict.fromkeys(parts.file.find("earlier_results", name).resolve() for name in job.earlier_results):
         if own_folder and path == own_folder.resolve() and OutputFolder.at(path).journal.exists():

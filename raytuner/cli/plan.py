@@ -14,7 +14,14 @@ from raytuner.core.values import whole_flag
 from raytuner.job.schema import Job
 from raytuner.preflight import warn_of_contradictions
 from raytuner.report.costs import CostBasis
-from raytuner.report.plan_view import show_basis, show_estimates, show_removed_settings, show_search_cost, show_space
+from raytuner.report.plan_view import (
+    show_basis,
+    show_estimates,
+    show_removed_settings,
+    show_search_cost,
+    show_settings,
+    show_space,
+)
 from raytuner.report.sizing_view import best_size, show_sizes, show_ways_to_fit
 from raytuner.report.terminal import make_console
 from raytuner.search.engine import SearchEngine
@@ -56,6 +63,8 @@ def main(arguments: argparse.Namespace) -> int:
             show_search_cost(console, engine, parts.limits, parts.batch_reaches_trainer)
         if knows_memory and not size.should_fit:
             show_ways_to_fit(console, size.nodes, [*ways_to_fit(parts, size.nodes)])
+    if not engine.is_probing and (parts.speed_settings.searched or parts.speed_settings.left_out):
+        show_settings(console, engine, parts.speed_settings, samples[0])
     show_removed_settings(console, [builder.removed_settings(layout) for layout in samples[: arguments.top]])
     if lines := [shlex.join(argv) for c in samples[:2] if (argv := builder.render(c).resolve().argv)]:
         console.print("\nSample commands:")

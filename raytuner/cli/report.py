@@ -30,14 +30,15 @@ def main(arguments: argparse.Namespace) -> int:
 
 def stored_history(content: JournalContent, run: RunEntry) -> History:
     metric = Metric(run.metric, run.maximize, run.metric_unit, run.metric_per, run.is_per_in_doubt)
-    history = History(Objective(metric, run.memory_limit_mib, projection(run.conversion) if run.conversion else None))
+    ranked_by = projection(run.conversion) if run.conversion else None
+    history = History(Objective(metric, run.memory_limit_mib, ranked_by, run.allow_numerics))
     model = model_of(ModelKeys.model_validate(run.model_cfg)) if run.model_cfg else None
     described = run.cluster
     cluster = Cluster(
         described["nodes"], described["gpus_per_node"], described["gpu_name"], described["gpu_memory_gib"]
     )
     for entry in content.trials:
-        measurement = measure(entry.trial(model, cluster), entry.outcome, metric)
+        measurement = measure(entry.trial(model, cluster, reference_settings=run.settings), entry.outcome, metric)
         if entry.job_id in content.forgotten or entry.job_id in run.outside_space:
             history.set_aside.append(measurement)
         else:

@@ -114,7 +114,7 @@ def representatives(builder: CommandBuilder, candidates: Sequence[Candidate]) ->
     for index, candidate in enumerate(candidates):
         values = layout_values(candidate)
         variants = tuple(editor.variant(candidate) for editor in builder.editors)
-        seen = (candidate.num_gpus, candidate.role, variants, *(values[name] for name in passed))
+        seen = (candidate.num_gpus, candidate.role, variants, *(values.get(name) for name in passed))
         groups.setdefault(seen, []).append(index)
     chosen = [0] * len(candidates)
     for members in groups.values():

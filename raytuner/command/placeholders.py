@@ -39,7 +39,7 @@ def layout_values(c: Candidate) -> dict[str, Any]:
 
 
 def layout_names(settings: CommandSettings) -> set[str]:
-    return {*layout_values(Candidate()), *settings.custom_axes, *settings.refined_ops}
+    return {*layout_values(Candidate()), *settings.custom_axes, *settings.refined_ops, *settings.setting_defaults}
 
 
 def passed_names(settings: CommandSettings) -> set[str]:
@@ -68,7 +68,9 @@ def filled_trial_args(settings: CommandSettings, candidate: Candidate, steps: in
 
 
 def _variables(settings: CommandSettings, values: dict[str, Any]) -> dict[str, Evaluator]:
-    return layout_variables({**settings.constants, **values}, (*settings.custom_axes, *settings.refined_ops))
+    return layout_variables(
+        {**settings.constants, **settings.setting_defaults, **values}, (*settings.custom_axes, *settings.refined_ops)
+    )
 
 
 def _operands(settings: CommandSettings, text: str) -> set[str]:
@@ -83,7 +85,7 @@ def _operands(settings: CommandSettings, text: str) -> set[str]:
 
 
 def _filler(settings: CommandSettings, candidate: Candidate, extra: dict[str, Any]) -> Callable[[str], str]:
-    values = extra | layout_values(candidate)
+    values = {**extra, **settings.setting_defaults, **layout_values(candidate)}
     texts = {name: _as_text(value) for name, value in values.items()} | {name: late(name) for name in LATE_NAMES}
 
     def fill(match: re.Match[str]) -> str:

@@ -38,6 +38,8 @@ class CommandSettings:
     custom_axes: tuple[str, ...]
     """These and the refined ops are placeholders too."""
     refined_ops: tuple[str, ...]
+    setting_defaults: Mapping[str, Any]
+    """The speed settings for which the job lists values, each with its first. They are placeholders too."""
     constants: Mapping[str, int]
     """The numbers of model_cfg, and gpus_per_node if it is known. Arithmetic in a placeholder may use them."""
     trial_args: tuple[str, ...]

@@ -1,7 +1,7 @@
 """One layout, and the names by which people see it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import attrgetter
 from types import SimpleNamespace
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from raytuner.core.axis import SWITCH, Axis
 from raytuner.core.axis_table import AXES, AXES_IN_COLUMN_ORDER, AXIS_BY_NAME, built_in_axis, effective_value, is_inert
+from raytuner.core.speed_setting import value_text
 
 _Class = TypeVar("_Class", bound=type)
 _axis_values = attrgetter(*AXIS_BY_NAME)
@@ -63,6 +64,15 @@ class Candidate:
     sharding_overlap: bool | None = None
     offload: str | None = None
     recompute_layers: int | None = None
+    changed_settings: tuple[tuple[str, Any], ...] = ()
+    """The speed settings that are not at their reference value, in the job's order."""
+    reference_settings: tuple[tuple[str, Any], ...] = field(default=(), compare=False, repr=False)
+    """Every speed setting that the job searches, with its reference value."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The value of every speed setting that the job searches."""
+        return dict(self.reference_settings + self.changed_settings)
 
     @property
     def num_gpus(self) -> int:
@@ -85,14 +95,15 @@ class Candidate:
             if (value := getattr(self, axis.name)) is not None or not axis.is_optional
         }
         axes.update(self.custom)
-        axes.update(self.refined)
+        axes.update(self.refined + self.reference_settings + self.changed_settings)
         axes.update((name, getattr(self, name)) for name in COLUMNS_OF_ROLE.get(self.role, ()))
         return axes
 
 
 def identity(c: Candidate) -> tuple[Any, ...]:
     """Equal for two spellings of one layout, such as two ZeRO stages where nothing is sharded."""
-    return _effective_values(_axis_values(c)), c.custom, c.refined, c.global_batch_size, c.role, c.sharding_overlap
+    own_axes = c.custom, c.refined, c.changed_settings
+    return _effective_values(_axis_values(c)), *own_axes, c.global_batch_size, c.role, c.sharding_overlap
 
 
 @lru_cache(maxsize=4096)
@@ -102,13 +113,14 @@ def _effective_values(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def layout_label(layout: Candidate) -> str:
-    """Such as `dp2 mp2 sharding2 stage1 mbs4 recompute=full`. Degrees of 1 and features that are off are left out."""
+    """Such as `dp2 mp2 sharding2 stage1 mbs4 recompute=full`. What is 1, off or unchanged is left out."""
     parts = [_axis_label(axis, layout) for axis in _AXES_IN_LABEL_ORDER if not is_inert(axis, layout)]
     parts += [
         f"{name}={value}"
         for name, value in layout.as_dict().items()
-        if built_in_axis(name, layout) is None and name not in _NOT_IN_LABELS and value is not None
+        if built_in_axis(name, layout) is None and name not in (*_NOT_IN_LABELS, *layout.settings) and value is not None
     ]
+    parts += [f"{name}={value_text(value)}" for name, value in layout.changed_settings]
     return " ".join(filter(None, parts))
 
 
@@ -132,7 +144,7 @@ def trial_name(number: int, c: Candidate) -> str:
     optional = {"Overlap_": c.sharding_overlap}
     optional |= {axis.short_name.upper(): getattr(c, axis.name) for axis in AXES if axis.is_optional}
     name += "".join(f"_{label}{value}" for label, value in optional.items() if value is not None)
-    for axis, value in c.refined + c.custom:
+    for axis, value in c.refined + c.custom + c.changed_settings:
         name += f"_{''.join(part.capitalize() for part in axis.split('_'))}{value}"
     return safe_name(name)
 

@@ -70,7 +70,7 @@ def layout_variables(constants: Mapping[str, Any], own_axes: Iterable[str]) -> d
         return lambda _: value
 
     def own_axis(name: str) -> Evaluator:
-        return lambda c: dict(c.custom + c.refined)[name]
+        return lambda c: dict(c.custom + c.refined + c.reference_settings + c.changed_settings)[name]
 
     def table_axis(axis: Axis) -> Evaluator:
         get = operator.attrgetter(axis.name)

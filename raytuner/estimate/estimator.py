@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from raytuner.core.candidate import Candidate
+from raytuner.core.speed_setting import Option, Setting
 from raytuner.estimate.hardware import hardware_of
 from raytuner.estimate.memory import MEMORY_PARTS
 from raytuner.estimate.memory_posterior import (
@@ -71,15 +72,20 @@ class Estimator:
         self._objective, self._gpus = objective, settings.cluster.gpus
         self._physics_of_commands = CommandPhysics(settings.axes, traits_of)
         self.model, self.hardware = settings.model, hardware_of(settings.cluster)
-        self._space, physics = space, self._physics_of_commands.of(self.model, self.hardware, space.candidates, columns)
-        self.physics = replace(physics, speed=replace(physics.speed, positions=np.arange(len(columns))))
-        """Of all the space's candidates."""
+        self._space, count = space, len(space.candidates)
+        physics = self._physics_of_commands.of(
+            self.model, self.hardware, space.candidates, columns.take(np.arange(count))
+        )
+        self.physics = replace(physics, speed=replace(physics.speed, positions=np.arange(count)))
+        """Of all the space's candidates, and then of its variants."""
         self._unit_is_known = objective.metric.at_one_second(Candidate(), self.model) is not None
         rng = np.random.default_rng(seed)
         multipliers = draw_multipliers(rng, self.priors, has_network=columns.nodes.max() > 1)
         is_trusted = self._unit_is_known and self.hardware.is_known and not self.model.missing
         centre = self.physics.speed.features.position.mean(axis=0)
-        self.speeds = SpeedCalibration(multipliers, self.priors, is_trusted, centre, seed)
+        self.speeds = SpeedCalibration(
+            multipliers, self.priors, is_trusted, centre, seed, bool(settings.axes.speed_settings)
+        )
         self._typical_mib = float(np.median(self.physics.peak_mib))
         self._physics_of_trials: dict[tuple[object, ...], Physics] = {}
         self._sized: list[tuple[Physics, MemoryObservation]] = []
@@ -87,6 +93,24 @@ class Estimator:
         self._timed_runs: list[Measurement] = []
         self._linear_scale: float | None = None
         """Set once a metric is not positive, and so has no logarithm."""
+        self.take_new_variants()
+
+    def take_new_variants(self) -> None:
+        space, positions = self._space, self.physics.speed.positions
+        assert positions is not None
+        if new := space.variants[len(positions) - len(space.candidates) :]:
+            physics = Physics.joined([self.physics, self._physics_of_commands.of(self.model, self.hardware, new)])
+            positions = np.concatenate([positions, np.array([*map(space.layout_index_of, new)])])
+            self.physics = replace(physics, speed=replace(physics.speed, positions=positions))
+
+    def effect_of(self, layout: Candidate, setting: Setting, option: Option) -> tuple[float, float]:
+        """Before any trial: how many times as fast the option should make the layout, and the MiB that it frees."""
+        under = self._physics_of_commands.under
+        before, after = (
+            under(self.model, self.hardware, layout, setting, each) for each in (setting.reference, option)
+        )
+        gain = self.physical_log_time(before)[0] - self.physical_log_time(after)[0]
+        return math.exp(gain), float(before.peak_mib[0] - after.peak_mib[0])
 
     def learn(self, measurements: Sequence[Measurement]) -> None:
         """Takes all that is known. Only what differs from the last call costs any work."""
@@ -203,10 +227,14 @@ class Estimator:
         """Whether the forecasts are of seconds, and not only of ratios."""
         return self._unit_is_known and self._linear_scale is None
 
+    def physics_here(self, *layouts: Candidate) -> Physics:
+        """Of layouts on this cluster that the space may lack."""
+        return self._physics_of_commands.of(self.model, self.hardware, layouts)
+
     def _physics_here(self, layout: Candidate) -> Physics:
         index = self._space.index_of(layout)
-        if index is None or self._space.candidates[index] != layout:
-            return self._physics_of_commands.of(self.model, self.hardware, [layout])
+        if index is None or self._space.at(index) != layout:
+            return self.physics_here(layout)
         return self.physics.take([index])
 
     def _learn_speeds(self, measurements: Sequence[Measurement]) -> None:

@@ -21,7 +21,7 @@ _PART_WIDTHS = np.array([0.1, 0.35, 0.2, 0.35, 0.5, 0.4])
 RESIDUAL_WIDTH = 0.1
 NOISE_WIDTH = 0.04
 _TREND_WIDTH = 0.02
-_CUSTOM_ON_ACTIVATIONS, _CUSTOM_ON_STATE = 0.5, 0.15
+_CUSTOM_ON_ACTIVATIONS, _CUSTOM_ON_STATE, _SETTING_ON_ACTIVATIONS = 0.5, 0.15, 0.12
 _USABLE_SHARE, _USABLE_WIDTH, _UNKNOWN_CAPACITY_WIDTH = 0.92, 0.06, 1.5
 MISLEADING_OOM_CHANCE, MISLEADING_PEAK_CHANCE = 0.03, 0.03
 _CHANCE_OF_WASTE_IN_KNOWN_TRAINER = 0.1
@@ -107,6 +107,7 @@ class TrainerPrior(NamedTuple):
             # A custom axis may be a kernel, which changes the activations, or an offload, which changes the state.
             custom * (1 - state) * _CUSTOM_ON_ACTIVATIONS,
             custom * state * _CUSTOM_ON_STATE,
+            (layouts.features.settings > 0) * (1 - state) * _SETTING_ON_ACTIVATIONS,
         )
         return np.log(total), np.hstack(loadings)
 

@@ -33,10 +33,16 @@ _UNEXPLAINED_SHARE = 0.6
 
 class SpeedCalibration:
     def __init__(
-        self, multipliers: np.ndarray, priors: SpeedPriors, is_unit_known: bool, centre: np.ndarray, seed: int
+        self,
+        multipliers: np.ndarray,
+        priors: SpeedPriors,
+        is_unit_known: bool,
+        centre: np.ndarray,
+        seed: int,
+        has_settings: bool = False,
     ) -> None:
         self._multipliers, self._priors, self._seed = multipliers, priors, seed
-        self._is_unit_known, self._centre = is_unit_known, centre
+        self._is_unit_known, self._centre, self._has_settings = is_unit_known, centre, has_settings
         self.timed: Timed = []
         self.inheritance: Inheritance | None = None
         self.doublings = 0.0
@@ -98,7 +104,9 @@ class SpeedCalibration:
         self._heir = self._prior(self.inheritance) if self.inheritance else None
 
     def _prior(self, inheritance: Inheritance | None) -> SpeedPosterior:
-        return SpeedPosterior(self._multipliers, self._priors, self._is_unit_known, self._centre, inheritance)
+        return SpeedPosterior(
+            self._multipliers, self._priors, self._is_unit_known, self._centre, inheritance, self._has_settings
+        )
 
 
 def _taught(posterior: SpeedPosterior, results: Timed) -> SpeedPosterior:

@@ -1,6 +1,7 @@
 """The posterior of every layout's log step time, given the runs so far.
 
     a layout's log time = physics(multipliers) + residual + its own quirk, which now and then is a large slowdown
+                          + what its changed settings gain, which is much the same in every layout
     a run's log time    = its layout's + the error of short steps + noise + a disturbance of the machines
 
 - The multipliers scale the terms of step_time.py. A fixed, seeded sample of them is weighted by the runs.
@@ -32,6 +33,10 @@ _MULTIPLIER_WIDTHS = {"matmul": 0.2, "memory_traffic": 0.5, "launch": 0.5, "imba
 _LINK_MULTIPLIER_WIDTH = 0.8
 SHORT_STEP_WIDTH, SHORT_STEP_DOUBT_WIDTH = 0.02, 0.5
 """A short step misleads by the first, and by the second's share of its once-per-step work: alone, and with all."""
+_SETTING_SCALES = {1.0: 0.85, 3.5: 0.15}
+"""Of the doubt about what settings gain, each with its chance. Now and then one is worth a multiple."""
+_SETTING_BY_LAYOUT, _SETTINGS_TOGETHER = 0.2, 0.04
+"""As shares of that doubt: how much a gain differs between unlike layouts, and how far gains fail to multiply."""
 _CHANCE_THAT_A_DISTURBANCE_LASTS = (0.4, 0.7)
 """After its first run, and after later ones."""
 
@@ -62,7 +67,7 @@ class SpeedInputs:
     """[term, candidate]"""
     features: Features
     positions: np.ndarray | None = None
-    """In the search's space. Runs are of one layout if they have the same."""
+    """In the search's space. Runs are of one layout if they have the same, whatever their settings."""
 
     def take(self, indices: np.ndarray | list[int]) -> "SpeedInputs":
         positions = None if self.positions is None else self.positions[indices]
@@ -108,7 +113,7 @@ class _Hypotheses(NamedTuple):
     """The first index of each array is the hypothesis."""
 
     variances: np.ndarray
-    """Of the scale by which all times may be off together, of the residual, of a quirk and of a run."""
+    """Of the scale by which all times may be off together, of the residual, of a quirk, of a run and of settings."""
     log_weights: np.ndarray
     """Of each sample of multipliers, with the hypothesis's prior and likelihood."""
     outliers: np.ndarray
@@ -151,6 +156,7 @@ class SpeedPosterior:
         unit_is_known: bool,
         centre: np.ndarray,
         inheritance: Inheritance | None = None,
+        has_settings: bool = False,
     ) -> None:
         """`centre` is the position in the features at which the residual's trend is 0."""
         self._inheritance = inheritance
@@ -159,10 +165,11 @@ class SpeedPosterior:
         self._centre = centre
         scales = {_KNOWN_SCALE_WIDTH: 0.8, UNKNOWN_SCALE_WIDTH: 0.2} if unit_is_known else {UNKNOWN_SCALE_WIDTH: 1.0}
         cases = np.array([
-            (scale, *widths, run, chance * run_chance)
+            (scale, *widths, run, setting_scale, chance * run_chance * setting_chance)
             for widths in priors.residual_and_noise_widths
             for run, run_chance in priors.run_widths
             for scale, chance in scales.items()
+            for setting_scale, setting_chance in (_SETTING_SCALES if has_settings else {1.0: 1.0}).items()
         ])  # fmt: skip
         log_weights = np.tile(np.log(cases[:, -1:], dtype=np.float32), len(multipliers))
         no_runs = (np.zeros((len(cases), 0, *more)) for more in ((), (3,), (0,)))
@@ -181,11 +188,16 @@ class SpeedPosterior:
         self._errors = np.vstack([self._errors, timing.log_time - self._expected(slice(None), layout).T])
         self._cumulative_weights, is_same = None, np.equal(self._positions, self._positions[-1])
         parents, outlier, disturbance, chances = map(np.concatenate, zip(*self._explanations(is_same, timing)))
-        h, (shape, custom) = self._hypotheses.take(parents), (each[:, 0] for each in self._kernels(layout.features))
+        h, (shape, custom, settings) = (
+            self._hypotheses.take(parents),
+            (each[:, 0] for each in self._kernels(layout.features)),
+        )
         outliers = np.column_stack([h.outliers, outlier])
         disturbances = np.concatenate([h.disturbances, disturbance[:, None]], axis=1)
-        scale, residual, quirk, run = h.variances.T[:, :, None]
-        covariance = scale + residual * shape + custom + self._covariance_of_short_steps(is_same)
+        scale, residual, quirk, run, of_settings = h.variances.T[:, :, None]
+        covariance = (
+            scale + residual * shape + custom + of_settings * settings + self._covariance_of_short_steps(is_same)
+        )
         covariance += (quirk + (OUTLIER_SPREAD * outlier[:, None]) ** 2) * is_same
         covariance += disturbance[:, 1:2] ** 2 * (disturbances[:, :, 2] == disturbance[:, 2:])
         noise = 0 if timing.error is None else run[:, 0] + timing.error**2
@@ -203,22 +215,24 @@ class SpeedPosterior:
         drawn_hypotheses, samples = self._draw(draws)
         mean, h, features = self._expected(samples, layouts), self._hypotheses, layouts.features
         # [2, candidate]: with itself, and with the last.
-        covariances, (own_shape, own_custom) = np.empty((draws, 2, mean.shape[1])), self._own_kernels(features)
+        covariances = np.empty((draws, 2, mean.shape[1]))
+        own_shape, own_custom, own_settings = self._own_kernels(features)
         positions = np.arange(mean.shape[1]) + 10**9 if layouts.positions is None else layouts.positions
         is_same, own_same = (
             np.equal.outer(self._positions, positions),
             np.vstack([positions >= 0, positions == positions[-1]]),
         )
-        shape, custom = self._kernels(features) if self._seen else (None, None)
+        shape, custom, settings = self._kernels(features) if self._seen else (None, 0, 0)
         runs, tried, slowdowns = *np.nonzero(is_same), h.slowdowns
         for index in np.unique(drawn_hypotheses):
-            rows, (scale, residual, quirk, _) = drawn_hypotheses == index, h.variances[index]
+            rows, (scale, residual, quirk, _, of_settings) = drawn_hypotheses == index, h.variances[index]
             outlier = np.zeros(len(positions))
             outlier[tried] = h.outliers[index, runs]
             quirks = quirk + (OUTLIER_SPREAD * outlier) ** 2
-            own = residual * own_shape + own_custom + quirks * own_same
+            own = residual * own_shape + own_custom + of_settings * own_settings + quirks * own_same
             if shape is not None:
-                projected = h.whitener[index] @ (scale + residual * shape + custom + quirks * is_same)
+                shared = scale + residual * shape + custom + of_settings * settings
+                projected = h.whitener[index] @ (shared + quirks * is_same)
                 errors = self._errors[:, samples[rows]] - slowdowns[index, :, None]
                 mean[rows] += (h.whitener[index] @ errors).T @ projected + outlier
                 own += scale - np.array([np.einsum("ij,ij->j", projected, projected), projected[:, -1] @ projected])
@@ -305,19 +319,31 @@ class SpeedPosterior:
         places = (np.arange(count) + 0.5) / count * self._cumulative_weights[-1]
         return np.divmod(np.searchsorted(self._cumulative_weights, places), len(self._multipliers))
 
-    def _kernels(self, features: Features) -> tuple[np.ndarray, np.ndarray]:
-        """[trial, candidate]: the residual's covariance at a width of 1, and the covariance of the custom axes."""
-        assert self._seen is not None
-        trend = (self._seen.position - self._centre) @ (features.position - self._centre).T
-        custom = self._priors.custom_axis_width**2 * self._seen.custom @ features.custom.T
-        return self._seen.nearness(features) + TREND_WEIGHT * trend, custom
+    def _kernels(self, features: Features) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """[trial, candidate]: the covariances of the residual at a width of 1, of custom axes and of settings."""
+        seen = self._seen
+        assert seen is not None
+        trend, nearness = (seen.position - self._centre) @ (features.position - self._centre).T, seen.nearness(features)
+        custom = self._priors.custom_axis_width**2 * seen.custom @ features.custom.T
+        ours, theirs = ((each.settings**2).sum(axis=1) for each in (seen, features))
+        settings = _settings_kernel(seen.settings @ features.settings.T, ours[:, None] + theirs, nearness)
+        return nearness + TREND_WEIGHT * trend, custom, settings
 
-    def _own_kernels(self, features: Features) -> tuple[np.ndarray, np.ndarray]:
-        """The same two of each candidate with itself, and with the last."""
-        offsets, custom = features.position - self._centre, features.custom
-        nearness = [np.ones(len(offsets)), features.take([-1]).nearness(features)[0]]
-        trend, custom = (np.array([(each**2).sum(axis=1), each @ each[-1]]) for each in (offsets, custom))
-        return nearness + TREND_WEIGHT * trend, self._priors.custom_axis_width**2 * custom
+    def _own_kernels(self, features: Features) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The same three of each candidate with itself, and with the last."""
+        nearness = np.array([np.ones(len(features.position)), features.take([-1]).nearness(features)[0]])
+        parts = (features.position - self._centre, features.custom, features.settings)
+        trend, custom, products = (np.array([(each**2).sum(axis=1), each @ each[-1]]) for each in parts)
+        settings = _settings_kernel(
+            products, products[0] + np.array([products[0], 0 * products[0] + products[0, -1]]), nearness
+        )
+        return nearness + TREND_WEIGHT * trend, self._priors.custom_axis_width**2 * custom, settings
+
+
+def _settings_kernel(products: np.ndarray, squares: np.ndarray, nearness: np.ndarray) -> np.ndarray:
+    """From the dot products of pairs of candidates' settings, and the sums of their squared lengths."""
+    are_equal = squares - 2 * products < 1e-12
+    return np.asarray(products * (1 + _SETTING_BY_LAYOUT**2 * nearness + _SETTINGS_TOGETHER**2 * are_equal))
 
 
 def _thinned(h: _Hypotheses) -> _Hypotheses:

@@ -1,6 +1,7 @@
 """What raytuner knows of each trainer, in one folder for each. Subclass `Framework` to add one."""
 
 from raytuner.command.flags import Flags
+from raytuner.core.speed_setting import Option, Setting
 from raytuner.frameworks.arguments import Arguments, Fact
 from raytuner.frameworks.base import Evidence, Framework
 from raytuner.frameworks.invocation import Invocation
@@ -23,7 +24,9 @@ __all__ = [
     "Invocation",
     "Launcher",
     "LogStyle",
+    "Option",
     "Ranks",
+    "Setting",
     "TrainerTraits",
     "Training",
     "chunk_layers",

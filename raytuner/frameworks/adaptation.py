@@ -1,6 +1,7 @@
 """Applies the job's launcher and its adapter: to the command of each layout, and as rules to the space."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from raytuner.command.builder import CommandEditor
 from raytuner.command.flags import Flags
 from raytuner.command.launchers import cluster_launcher_in, other_subcommand
-from raytuner.command.placeholders import filled_command, passed_names
+from raytuner.command.placeholders import BRACES, filled_command, passed_names
 from raytuner.command.rendered import Command, Purpose
 from raytuner.command.scripts import line_end_problem, shell_line
 from raytuner.command.sources import CommandSettings, Runnable, Sources
@@ -16,6 +17,8 @@ from raytuner.command.wrappers import run_script_advice, split_wrappers
 from raytuner.core.axis import Axis
 from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER, AXIS_BY_NAME, OUTER_AXES, is_inert
 from raytuner.core.candidate import Candidate
+from raytuner.core.errors import InputError
+from raytuner.core.speed_setting import Setting
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation, launcher_of, removed_settings, rendered
 from raytuner.frameworks.launcher import Ranks, Torchrun, ranks_of
@@ -80,14 +83,18 @@ def _ranks_to_start(command: Command, candidate: Candidate) -> Ranks:
 
 
 class FrameworkEditor(CommandEditor):
-    def __init__(self, job: Job, written: Sources, framework: Framework, example: Candidate) -> None:
+    def __init__(
+        self, job: Job, written: Sources, framework: Framework, example: Candidate, settings: Sequence[Setting] = ()
+    ) -> None:
         """Raises InputError for a command that no flag can reach."""
         super().__init__()
         self._job, self._settings, self._framework = job, written.settings, framework
         # The edits have sources of their own, as stored results depend on exactly the files that they read.
         self._written, self._sources = written, Sources(written.settings)
+        self._speed_settings = settings
         self._is_per_node = self._settings.starts_own_ranks
         self.passed_names = {*framework.axes, "global_batch_size", "gradient_accumulation_steps"}
+        self.passed_names |= {each.name for each in settings}
         self.passed_names -= job.custom_search_dim.keys()
         if not job.command:
             return
@@ -126,6 +133,12 @@ class FrameworkEditor(CommandEditor):
         command = command or filled_command(self._settings, candidate, 0)
         call = Invocation(self._job, command.argv, self._sources)
         call.trial_steps = command.steps
+        for setting in self._speed_settings:
+            if (
+                setting.write
+                and (value := candidate.settings.get(setting.name, setting.reference.value)) != setting.own
+            ):
+                setting.write(call, value)
         self._framework.configure(call, self._spelled_out(candidate))
         return call
 
@@ -183,6 +196,25 @@ class FrameworkEditor(CommandEditor):
             recompute_layers=c.recompute_layers or None,
             sequence_parallel=c.mp_degree > 1 and sequence_parallel,
         )
+
+
+def supplied_settings(framework: Framework, new_call: Callable[[], Invocation]) -> list[Setting]:
+    """Without those that the user's command already varies by a placeholder."""
+
+    def placeholders(call: Invocation) -> list[str]:
+        return sorted(word for word in call.words if BRACES.search(word) and '"' not in word)
+
+    def is_free(setting: Setting) -> bool:
+        if own and setting.write:
+            setting.write(call := new_call(), setting.options[-1].value)
+            return placeholders(call) == own
+        return True
+
+    own = placeholders(new_call())
+    # A bad file is reported when the command is built.
+    with suppress(InputError):
+        return [*filter(is_free, framework.settings(new_call()))]
+    return []
 
 
 def trainer_rules(framework: Framework, call: Invocation) -> TrainerRules:

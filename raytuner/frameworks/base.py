@@ -5,6 +5,7 @@ from enum import IntEnum, auto
 from typing import Any, ClassVar
 
 from raytuner.core.candidate import Candidate
+from raytuner.core.speed_setting import Setting
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.launcher import Launcher, Ranks
@@ -78,6 +79,10 @@ class Framework:
 
     def constraints(self, call: Invocation) -> Iterable[Rule]:
         """The trainer's own rules. `call` is the command as the user wrote it."""
+        return ()
+
+    def settings(self, call: Invocation) -> Iterable[Setting]:
+        """The trainer's speed settings, for a job with the key `settings`. `call` is the command as it was written."""
         return ()
 
     def configure(self, call: Invocation, layout: Candidate) -> None:

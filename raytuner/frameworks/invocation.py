@@ -15,10 +15,12 @@ from raytuner.command.rendered import Command, late
 from raytuner.command.scripts import python_source
 from raytuner.command.sources import CommandSettings, Sources, command_environment, programs_folder
 from raytuner.command.wrappers import assigned_variables, without_variables
+from raytuner.core.cluster import LOGICAL_GPU_NAME
 from raytuner.core.documents import is_yaml, parse_json, parse_yaml
 from raytuner.core.errors import InputError
 from raytuner.estimate.hardware import compute_capability
 from raytuner.frameworks.arguments import Arguments
+from raytuner.job.chosen_settings import listed_values
 from raytuner.job.schema import Job
 from raytuner.job.settings import JobFile
 from raytuner.job.splitting import is_length_set, trial_steps
@@ -71,6 +73,21 @@ class Invocation(Flags):
     def compute_capability(self) -> float | None:
         """Of the job's GPUs, such as 7.0 for a V100 and 9.0 for an H100. None if it is not known."""
         return compute_capability(self.job.gpu_name)
+
+    def lacks(self, *packages: str, gpu: float | None = None) -> str | None:
+        """For `Option.lacks`: what is known to be missing of these packages, and of a GPU of this compute capability.
+
+        A package may be given as `name>=1.2`, and as `one|other` if either will do.
+        """
+        has_gpu = self.job.gpu_name != LOGICAL_GPU_NAME and not self.arguments.switched_on("use_cpu")
+        if gpu is not None and not (has_gpu and (self.compute_capability or gpu) >= gpu):
+            return f"use a GPU of compute capability {gpu:g} or more" if gpu else "use a GPU"
+        for package in packages if programs_folder(self._sources.settings) else ():
+            names, _, oldest = package.partition(">=")
+            found = next(filter(None, map(self.version, names.split("|"))), None)
+            if found is None or found < tuple(map(int, filter(None, oldest.split(".")))):
+                return f"install {names.partition('|')[0]}" + f" {oldest} or later" * bool(oldest)
+        return None
 
     def variable(self, name: str, inherited: bool = False) -> str | None:
         """As the job or its command sets it. With `inherited`, the shell that raytuner runs in counts too."""
@@ -226,6 +243,7 @@ def command_settings(job: Job, launchers: Sequence[LauncherSyntax]) -> CommandSe
         framework=job.framework,
         custom_axes=tuple(job.custom_search_dim),
         refined_ops=job.refined_recompute,
+        setting_defaults={name: values[0] for name, values in listed_values(job).items()},
         constants=job.model_cfg.whole_numbers | ({"gpus_per_node": job.gpus_per_node} if job.gpus_per_node else {}),
         trial_args=job.trial_args or (),
         launchers=tuple(launchers),

@@ -71,7 +71,7 @@ def first_job(wishes: Wishes) -> JobDraft:
         draft.advice.append(
             "Trials are timed inside PyTorch. For another trainer, set metric_cfg.name to its log's speed."
         )
-    draft.trainer["isolation"] = "auto"
+    draft.trainer |= {"isolation": "auto", "settings": "auto"}
     _check(draft, wishes)
     settle_space(draft, training)
     return draft

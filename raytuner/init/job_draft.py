@@ -17,6 +17,7 @@ from raytuner.logs.follower import printable
 
 _REMARKS = {
     "isolation": "trials cannot change your files; list the folders that they may under `writable`",
+    "settings": "the trainer's speed settings are searched too; `raytuner plan` lists them",
     "enable_pp_prune": "pipelines of any depth",
     "uneven_pipeline": "also pipelines that do not divide the layers",
     "narrow_auto": "leaves out kinds of layout that seldom win; `raytuner plan` lists them",
@@ -107,7 +108,7 @@ def _entry(key: str, value: Any) -> list[str]:
         return ["env:", *(f"  {_flow(name)}: {_flow(text)}" for name, text in value.items())]
     if key == "command" and len(value) > 100 and value.isprintable():
         return ["command: >-", *(f"  {line}" for line in _wrapped(value))]
-    return [f"{key}: {_flow(value)}" + f"  # {_REMARKS.get(key)}" * (key == "isolation")]
+    return [f"{key}: {_flow(value)}" + f"  # {_REMARKS.get(key)}" * (key in _REMARKS)]
 
 
 def _wrapped(command: str) -> list[str]:

@@ -11,13 +11,14 @@ import os
 import sys
 import threading
 import time
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-_MOST_LOSSES, _DIGESTED_STEPS = 4096, 2
+_MOST_LOSSES, _DIGESTED_STEPS, _STEPS_WITH_RANDOM_STATE = 4096, 2, 10
 _SAMPLED_WEIGHTS, _SAMPLED_VALUES, _MOST_GRAPH_NODES = 4, 64, 2000
 
 
@@ -35,6 +36,10 @@ class _Stretch:
         """Samples that tell whether a step ends here. None if one is known to."""
         self.event: Any = None
         self.ended_at = 0.0
+        self.random_state: str | None = None
+        """A digest, at its end. It shows whether a step draws random numbers, and whether two runs draw alike."""
+        self.compiled_graphs = 0
+        """So far."""
 
 
 class StepWatcher:
@@ -195,6 +200,11 @@ class StepWatcher:
         loader = id(iterator._index_sampler)
         counts["samples", loader] += drawn.popleft() if drawn else 0 if tensor is None else tensor.shape[0]
         counts["values", loader] += 0 if tensor is None else tensor.numel()
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        is_padded = isinstance(mask, torch.Tensor) and mask.dim() == 2 and mask.device.type == "cpu"
+        counts["tokens", loader] += (
+            int(torch.count_nonzero(mask)) if is_padded else 0 if tensor is None else tensor.numel()
+        )
         is_readable = tensor is not None and tensor.device.type == "cpu" and tensor.layout == torch.strided
         if is_readable and self._steps < _DIGESTED_STEPS and not self._stretch.data_digest:
             values = tensor.reshape(-1)[:: tensor.numel() // _SAMPLED_VALUES + 1].tolist()
@@ -232,6 +242,8 @@ class StepWatcher:
     def _mark(self, weights: dict[int, Any] | None) -> None:
         stretch, self._stretch = self._stretch, _Stretch()
         stretch.weights, stretch.ended_at = weights, time.perf_counter()
+        stretch.compiled_graphs = _compiled_graphs()
+        stretch.random_state = _random_state() if self._steps < _STEPS_WITH_RANDOM_STATE else None
         if stretch.losses:
             is_alike = len(stretch.losses) > 1 and len({(loss.dtype, loss.device) for loss in stretch.losses}) == 1
             stretch.losses = [*map(_on_host, [torch.stack(stretch.losses)] if is_alike else stretch.losses)]
@@ -260,6 +272,7 @@ class StepWatcher:
             if not is_updated:
                 return
         step.event, step.ended_at, self._steps = stretch.event, stretch.ended_at, self._steps + 1
+        step.random_state, step.compiled_graphs = stretch.random_state, stretch.compiled_graphs
         record, self._step_before, self._step = self._record(step, self._step_before), step, _Stretch()
         self._stepped(record)
 
@@ -269,12 +282,15 @@ class StepWatcher:
             time_s = before.event.elapsed_time(step.event) / 1000
         elif before:
             time_s = step.ended_at - before.ended_at
+        if before and step.compiled_graphs > before.compiled_graphs:
+            # Compiling is a cost of the trial, and no part of its speed.
+            time_s = None
         if step.event is not None:
             # Trainers that log their memory reset the allocator's peak.
             self._peak_bytes = max(self._peak_bytes, torch.cuda.max_memory_allocated())
-        samples, values = (
+        samples, values, tokens = (
             self._over_loaders([0, *(count for key, count in step.counts.items() if key[0] == name)])
-            for name in ("samples", "values")
+            for name in ("samples", "values", "tokens")
         )
         return {
             "step": self._steps,
@@ -282,6 +298,8 @@ class StepWatcher:
             "micro_batches": step.counts["backward_passes"],
             "samples": samples,
             "values": values,
+            "tokens": tokens,
+            "random_state": step.random_state,
             "data_digest": step.data_digest,
             "data_wait_s": step.data_wait_s,
             "loss": sum(step.losses) if step.losses else None,
@@ -293,6 +311,17 @@ class StepWatcher:
 def _is_capturing() -> bool:
     """Whatever we did meanwhile would become part of a CUDA graph."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _compiled_graphs() -> int:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def _random_state() -> str:
+    """A GPU's generator keeps its state on the host, so this does not wait for the GPU."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else ())]
+    return f"{zlib.crc32(bytes(torch.cat(states).tolist())):x}"
 
 
 def _local(tensor: Any) -> Any:

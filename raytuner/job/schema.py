@@ -4,11 +4,12 @@ import ast
 import inspect
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, create_model, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema, create_model, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from raytuner.core import field_types as f
@@ -16,7 +17,7 @@ from raytuner.core.axis import Selector
 from raytuner.core.axis_table import AXES, AXIS_BY_NAME
 from raytuner.core.errors import brief
 from raytuner.core.field_types import Section
-from raytuner.core.values import parse_bool
+from raytuner.core.values import is_auto, parse_bool, parse_custom_value, parse_list, parse_text
 from raytuner.model.keys import ModelKeys
 from raytuner.results.metric import is_rate_name
 
@@ -59,6 +60,21 @@ def _auto_or_bool(value: Any) -> bool:
         raise ValueError(f"expected auto or false, got {brief(value)}") from None
 
 
+def _speed_settings(value: Any) -> Any:
+    """True stands for auto, and a list of names for a mapping in which each is auto."""
+    if isinstance(value, dict):
+        given = {str(name).strip(): "auto" if each is None or is_auto(each) else each for name, each in value.items()}
+        if empty := [name for name, each in given.items() if each == []]:
+            raise ValueError(f"{empty[0]} lists no value; give your own value first, and then those to try")
+        return {name: each if each == "auto" else parse_list(each, parse_custom_value) for name, each in given.items()}
+    with suppress(ValueError):
+        return is_auto(value) or (str(value).strip().lower() != "none" and parse_bool(value))
+    names = [name for text in parse_list(value, parse_text) for name in text.replace(",", " ").split()]
+    return True if [*map(is_auto, names)] == [True] else dict.fromkeys(names, "auto")
+
+
+_SETTINGS_FORMS = [{"enum": ["auto", True, False]}, {"type": "array", "items": {"type": "string"}}, {"type": "object"}]
+_SpeedSettings = Annotated[Any, PlainValidator(_speed_settings), f.AS_IT_IS, WithJsonSchema({"anyOf": _SETTINGS_FORMS})]
 _AutoOrFalse = Annotated[bool, BeforeValidator(_auto_or_bool), WithJsonSchema({"enum": ["auto", True, False]})]
 
 
@@ -198,6 +214,10 @@ class Job(_AxisKeys):
     """Ops that are exempted from full recompute, layer by layer, in this order."""
     custom_search_dim: dict[f.Word, CustomAxisKeys] = {}
     """Your own axes."""
+    settings: _SpeedSettings = False
+    """Speed settings to search with the layout: auto, a list of the adapter's names, or {name: [reference, others]}."""
+    allow_numerics: f.Words = ()
+    """The settings that may be searched although they change the numerics or the batches, such as fp8 and packing."""
     pin: dict[f.Word, Any] = {}
     """Fixes these axes, and searches the others that the job leaves out."""
     current_layout: dict[f.Word, Any] = {}
@@ -302,6 +322,10 @@ class Job(_AxisKeys):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         names = [*self.custom_search_dim, *self.refined_recompute]
+        setting_names = [*self.settings] if isinstance(self.settings, dict) else []
+        if taken := [name for name in setting_names if name in AXIS_BY_NAME]:
+            raise ValueError(f"settings: {taken[0]} is an axis of the layout; give it as a key of the job")
+        names += setting_names
         for name in names:
             is_taken = name in _RESERVED_NAMES or (name in AXIS_BY_NAME and getattr(self, name))
             if is_taken or names.count(name) > 1 or name == self.metric_cfg.name:

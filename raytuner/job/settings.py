@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raytuner.core.axis import Axis, Selector
 from raytuner.core.axis_table import AXES_IN_COLUMN_ORDER
 from raytuner.core.cluster import Cluster
 from raytuner.core.errors import InputError
+from raytuner.core.speed_setting import Option, Setting
 from raytuner.model.description import Model
 from raytuner.model.keys import ModelKeys, model_of
 from raytuner.model.traits import TrainerTraits
@@ -81,11 +82,16 @@ class AxisSettings:
     has_pins: bool
     layer_count: int
     """Of the model. The axis recompute_layers counts in these."""
+    speed_settings: tuple[Setting, ...] = ()
 
     @property
     def names(self) -> list[str]:
         built_in = [axis.name for axis in AXES_IN_COLUMN_ORDER if self.has(axis)]
-        return [*built_in, *self.custom, *self.refined_ops]
+        return [*built_in, *self.custom, *self.refined_ops, *dict(self.reference_settings)]
+
+    @cached_property
+    def reference_settings(self) -> tuple[tuple[str, Any], ...]:
+        return tuple((setting.name, setting.reference.value) for setting in self.speed_settings)
 
     def has(self, axis: Axis) -> bool:
         """Whether the axis's name stands for the built-in axis in this job."""
@@ -182,3 +188,15 @@ class Limits:
         if not step_s or (confirms and self.is_confirm_length_given):
             return most
         return min(max(math.ceil(_LONG_RUN_S / step_s), fewest), most)
+
+
+class LeftOut(NamedTuple):
+    setting: Setting
+    option: Option
+    remedy: str
+
+
+class ChosenSettings(NamedTuple):
+    searched: tuple[Setting, ...] = ()
+    """Each has its reference first, and then the options to try."""
+    left_out: tuple[LeftOut, ...] = ()

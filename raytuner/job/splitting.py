@@ -1,13 +1,14 @@
 """Splits a Job into the settings of settings.py. The packages that use those never see the Job."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import fields
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError
+from raytuner.core.speed_setting import Setting
 from raytuner.job.schema import Job
 from raytuner.job.settings import AxisSettings, CustomAxis, JobFile, Limits, SpaceSettings, StrategySettings
 from raytuner.model.traits import TrainerTraits
@@ -104,7 +105,11 @@ def max_memory_mib(job: Job) -> float | None:
 
 
 def space_settings(
-    job: Job, trainer: TrainerTraits, implied_keys: Mapping[str, Any], unsearched: Mapping[str, Any]
+    job: Job,
+    trainer: TrainerTraits,
+    implied_keys: Mapping[str, Any],
+    unsearched: Mapping[str, Any],
+    speed_settings: Sequence[Setting] = (),
 ) -> SpaceSettings:
     axes = AxisSettings(
         selectors={name: getattr(job, name) for name in AXIS_BY_NAME},
@@ -114,6 +119,8 @@ def space_settings(
         is_fastest_first=(job.schedule_mode or "").lower() == "performance",
         has_pins=bool(job.pin),
         layer_count=job.model_cfg.num_layers,
+        # A Search can be pickled, and an adapter's functions cannot.
+        speed_settings=tuple(replace(each, write=None) for each in speed_settings),
     )
     left_out = {key: value for key, value in implied_keys.items() if key not in job.model_cfg.model_fields_set}
     return SpaceSettings(

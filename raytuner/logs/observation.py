@@ -9,6 +9,7 @@ from typing import Any
 from raytuner.logs.averaging import Averaging, summarise
 from raytuner.logs.series import Series
 from raytuner.logs.training_health import Health, not_finite_health
+from raytuner.results.measurement import FIRST_STEPS_KEPT
 
 Record = Mapping[str, Any]
 
@@ -18,6 +19,7 @@ _STEPS_KEPT = 500
 class _Process:
     def __init__(self) -> None:
         self.records: deque[Record] = deque(maxlen=_STEPS_KEPT)
+        self.first_records: list[Record] = []
         self.samples: Counter[int] = Counter()
         """How many steps took each number of samples."""
         self.totals: Counter[str] = Counter()
@@ -27,13 +29,14 @@ class _Process:
 
     def add(self, record: Record) -> None:
         self.records.append(record)
+        self.first_records += [record] * (len(self.first_records) < FIRST_STEPS_KEPT)
         self.data_digest = record.get("data_digest") or self.data_digest
         for name, length in self.not_finite.items():
             self.not_finite[name] = 0 if math.isfinite(record[name] or 0) else length + 1
         # A loader reads ahead in the first step, and validation may come before it.
         if record["step"] > 1:
             self.samples[record["samples"]] += 1
-            self.totals.update({name: record[name] for name in ("samples", "values")})
+            self.totals.update({name: record.get(name, 0) for name in ("samples", "values", "tokens")})
 
     def usual_steps(self) -> list[Record]:
         """A step that the loss scaler skips is merged with the next, and one at the end of an epoch may be short."""
@@ -106,6 +109,19 @@ class Observation:
             "peak_allocated_mib": round(max(each["peak_bytes"] for each in latest) / 2**20) or None,
         }
 
+    def first_steps(self) -> tuple[tuple[float | None, float | None, str | None], ...]:
+        """The loss and the gradient norm, each as the mean over the ranks that have it, and the random state."""
+        # A script may have trained something small before, in another process of the same rank.
+        by_rank = {name.partition("-")[0]: process.first_records for name, process in self._processes.items()}
+        return tuple(
+            (
+                _mean_of_finite((each["loss"] for each in records), digits=9),
+                _mean_of_finite(each["grad_norm"] for each in records),
+                records[0].get("random_state"),
+            )
+            for records in zip(*(by_rank[rank] for rank in sorted(by_rank)))
+        )
+
     def _timing(self) -> _Process:
         """That of the lowest rank. A script may have trained something small before, in another process."""
         rank = min((name.partition("-")[0] for name in self._processes), default="")
@@ -115,7 +131,7 @@ class Observation:
     def _readers(self) -> list[_Process]:
         return [each for each in self._processes.values() if each.totals["samples"]]
 
-    def _batch(self) -> dict[str, int | None]:
+    def _batch(self) -> dict[str, float | None]:
         readers = self._readers()
         counts = [count for each in readers if (count := _usual(each.samples))]
         if not readers or len(counts) < len(readers):
@@ -123,13 +139,18 @@ class Observation:
         # The ranks of one replica read the same samples. Where fewer read than there are replicas, they hand them out.
         samples = statistics.fmean(counts) * min(len(counts), self._replicas)
         values_per_sample = statistics.fmean(each.totals["values"] / each.totals["samples"] for each in readers)
-        batch = {"samples_per_step": round(samples), "values_per_step": round(samples * values_per_sample) or None}
+        batch: dict[str, float | None] = {
+            "samples_per_step": round(samples),
+            "values_per_step": round(samples * values_per_sample) or None,
+        }
+        tokens, sample_count = (sum(each.totals[name] for each in readers) for name in ("tokens", "samples"))
+        batch["real_tokens_per_sample"] = round(tokens / sample_count, 2) or None
         if self._replicas > 1 and len({each.data_digest or id(each) for each in readers}) == 1 < len(readers):
             # Each replica may have loaded the whole batch, and kept only its share.
             batch["distinct_samples_per_step"] = round(statistics.fmean(counts))
         return batch
 
 
-def _mean_of_finite(values: Iterable[float | None]) -> float | None:
+def _mean_of_finite(values: Iterable[float | None], digits: int = 6) -> float | None:
     finite = [value for value in values if value is not None and math.isfinite(value)]
-    return float(f"{statistics.fmean(finite):.6g}") if finite else None
+    return float(f"{statistics.fmean(finite):.{digits}g}") if finite else None

@@ -1,7 +1,8 @@
 """The model that is trained, as a list of layers that are each made of blocks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from raytuner.model.blocks import Block, Matrix
 from raytuner.model.traits import TrainerTraits
@@ -92,6 +93,21 @@ class Model:
 
     def _in_layers(self, copies: Callable[[Matrix], float]) -> float:
         return self.sum_over_matrices(lambda matrix: matrix.rows * matrix.columns * copies(matrix))
+
+
+def with_physics(model: Model, physics: Mapping[str, Any]) -> Model:
+    """As an option of a speed setting changes it. Each key is a field of the model or of its trainer's traits."""
+    if not physics:
+        return model
+    traits = {key: value for key, value in physics.items() if hasattr(model.trainer, key)}
+    own = {key: value for key, value in physics.items() if key not in traits}
+    if (is_flash := physics.get("has_flash_attention")) is not None:
+
+        def changed(block: Any) -> Any:
+            return replace(block, keeps_scores=not is_flash) if hasattr(block, "keeps_scores") else block
+
+        own["layers"] = tuple(replace(run, blocks=tuple(map(changed, run.blocks))) for run in model.layers)
+    return replace(model, trainer=replace(model.trainer, **traits), **own)
 
 
 def model_size(model: Model) -> str:

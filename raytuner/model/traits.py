@@ -46,3 +46,5 @@ class TrainerTraits:
     """With interleaving, a stage computes one chunk while it sends the last one's output."""
     overlaps_context_communication: bool = False
     overlaps_expert_communication: bool = False
+    has_fused_dispatcher: bool = False
+    """It sends a token once to each node that has any of its experts, as DeepEP does, and not once for each expert."""

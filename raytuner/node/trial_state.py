@@ -136,6 +136,7 @@ class TrialState:
             duration_s=round(self.elapsed_s, 3),
             measured_by="observer" if log_format.is_observed else "log",
             observed=self.observation.summary(log_format.averaging.warmup_steps),
+            first_steps=self.observation.first_steps(),
             memory_growth_mib=memory_growth_mib(self._peak_mib_by_step),
             tried_to_change=tuple(dict.fromkeys(changes)),
         )

@@ -103,8 +103,8 @@ def history_row(standing: Standing, run: RunEntry, more_columns: Mapping[str, An
         **({"runs": len(metrics), "spread": round(max(metrics) - min(metrics), 5)} if len(metrics) > 1 else {}),
         **({} if standing.is_measured else {"scaled_from_batch_size": trial.launched_layout.global_batch_size}),
         **more_columns,
-        "error_info": str(["Out of memory" if is_gpu_oom else hide_secrets(outcome.cause or "")])
-        if outcome.status != "ok"
+        "error_info": str(["Out of memory" if is_gpu_oom else hide_secrets(standing.refusal or outcome.cause or "")])
+        if standing.status != "ok"
         else None,
-        "status": outcome.status,
+        "status": standing.status,
     }

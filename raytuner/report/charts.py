@@ -71,7 +71,8 @@ def best_so_far(history: History, run: RunEntry) -> Figure:
             failures.append((minutes, _FAILED, each))
         elif each.trial.kind != Kind.PROBE:
             successes.append((minutes, value, each))
-            if not each.trial.repeat_of and history.is_within_limit(Standing([each])):
+            may_win = history.is_within_limit(Standing([each])) and not history.training_check.refusal_of(each.layout)
+            if may_win and not each.trial.repeat_of:
                 best = value if best is None else (max if run.maximize else min)(best, value)
         steps += [] if best is None else [(minutes, best)]
     line = _line("best so far", [x for x, _ in steps], [y for _, y in steps], _GREEN, shape="hv")

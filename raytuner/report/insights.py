@@ -7,6 +7,7 @@ from raytuner.core.candidate import layout_label
 from raytuner.report import formatting
 from raytuner.results.history import History
 from raytuner.search.engine import SearchEngine
+from raytuner.space.variants import VariantRules
 
 _UNTRIED_SHOWN = 5
 
@@ -22,13 +23,14 @@ def explanation(engine: SearchEngine) -> dict[str, Any] | None:
     winner, estimator = leaders[0].layout, engine.estimator()
     own, metric = estimator.estimate(winner), engine.history.objective.metric
     step_s = metric.seconds_per_step(leaders[0].metric, winner, estimator.model)
-    is_untried = engine.availability.available
+    is_untried, rules = engine.availability.available, VariantRules(engine.space.settings)
+    tried = {engine.space.layout_index_of(run.layout) for run in engine.history.measurements}
     untried: list[list[Any]] = []
     for layout in engine.ranked_by_estimate():
         if len(untried) == _UNTRIED_SHOWN:
             break
-        if is_untried[engine.space.index_of(layout)]:
-            other = estimator.estimate(layout)
+        if is_untried[index := engine.space.index_of(layout)] and index not in tried:
+            other = engine.estimate(rules.under(layout, winner.changed_settings) if winner.changed_settings else layout)
             share = own.step_time_s / other.step_time_s
             untried.append([layout_label(layout), share, other.step_time_uncertainty, other.chance_to_fit])
     return {

@@ -10,6 +10,7 @@ from raytuner.core.candidate import layout_label
 from raytuner.core.errors import counted
 from raytuner.core.secrets import hide_secrets
 from raytuner.report import charts, formatting
+from raytuner.report.changes import diff_lines, settings_lines
 from raytuner.report.costs import cost_sentences
 from raytuner.report.insights import insights
 from raytuner.report.winner import Margin, margins
@@ -45,8 +46,7 @@ def write_report(history: History, run: RunEntry, ending: dict[str, Any], path: 
 
 
 def _summary(history: History, run: RunEntry, reason: str | None) -> str:
-    trials, cluster = history.measurements, run.cluster
-    minutes = sum(trial.outcome.duration_s * trial.layout.num_gpus for trial in trials) / 60
+    trials, cluster, minutes = history.measurements, run.cluster, 60 * history.gpu_hours
     where = f"{cluster.get('nodes')} x {cluster.get('gpus_per_node')} {cluster.get('gpu_name') or ''} GPUs"
     return (
         f"{counted(len(trials), 'trial')} among {counted(run.candidates, 'valid layout')} on {where}, "
@@ -76,6 +76,8 @@ def _winner(run: RunEntry, winner: Standing | None, leads: list[Margin], best: d
         None, [*formatting.confidence_notes(best), formatting.removal_note(best), formatting.observation_note(best)]
     )
     command += "".join(f'<p class="note">{escape(note)}</p>' for note in notes)
+    for lines in (settings_lines(best), diff_lines(best["changes"]) if "changes" in best else ()):
+        command += f"<pre>{escape(text)}</pre>" if (text := "\n".join(lines)) else ""
     warning = '<p class="oom">No layout kept within the memory limit.</p>' * ("over_memory_limit" in best)
     warning += "".join(f'<p class="oom">Warning: {escape(text)}.</p>' for text in best.get("warnings", ()))
     return f'<h1 id="winner">{escape(layout_label(winner.layout))}</h1>{warning}<dl>{tiles}</dl>{command}'

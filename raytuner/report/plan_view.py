@@ -6,8 +6,9 @@ from rich.console import Console
 
 from raytuner.core.candidate import Candidate, layout_label
 from raytuner.core.errors import counted
+from raytuner.core.speed_setting import Option, Setting, value_text
 from raytuner.estimate.estimator import Estimate
-from raytuner.job.settings import Limits
+from raytuner.job.settings import ChosenSettings, Limits
 from raytuner.model.description import model_size
 from raytuner.report import formatting
 from raytuner.report.costs import payback
@@ -45,7 +46,7 @@ def show_search_cost(console: Console, engine: SearchEngine, limits: Limits, may
     gpus, current = engine.space.settings.cluster.gpus, engine.phase.current_layout
     gpu_hours = min(seconds * gpus / 3600, limits.gpu_hours or math.inf, (limits.search_s or math.inf) * gpus / 3600)
     text = (
-        f"A search should take about {formatting.rough(gpu_hours)} GPU-hours: up to {counted(runs, 'run')} in "
+        f"A search should take about {formatting.rough(gpu_hours)} GPU-hours: some {counted(runs, 'run')} in "
         f"{formatting.rough(gpu_hours / gpus * 60)} minutes, if a launch takes {USUAL_LAUNCH_S:g} s."
     )
     if current:
@@ -97,6 +98,30 @@ def show_estimates(console: Console, engine: SearchEngine, ranked: list[Candidat
                 "  " + ", ".join(f"{name} {size}" for name, size in zip(_MEMORY_HEADERS.values(), parts)), style="dim"
             )
     console.print(f"\nThe first one's step: {describe_time(estimates[0])}")
+
+
+def show_settings(console: Console, engine: SearchEngine, chosen: ChosenSettings, layout: Candidate) -> None:
+    """Each effect is estimated for `layout`."""
+
+    def row(setting: Setting, option: Option, note: str) -> str:
+        speed, freed_mib = engine.estimator().effect_of(layout, setting, option)
+        effects = [f"about {abs(speed - 1):.0%} {'faster' if speed > 1 else 'slower'}"] * (abs(speed - 1) >= 0.01)
+        if abs(freed_mib) >= 512 and not engine.estimator().model.missing:
+            effects.append(f"{formatting.memory(abs(freed_mib))} {'less' if freed_mib > 0 else 'more'}")
+        effect = "only if the steps wait for data" if setting.hides_data_wait else ", and ".join(effects)
+        return f"  {setting.name}={value_text(option.value)}: " + ": ".join(
+            filter(None, [note, effect or "its effect is not known"])
+        )
+
+    if tried := [(each, option) for each in engine.space.free_settings for option in each.options[1:]]:
+        own = ", ".join(f"{each.name}={value_text(each.reference.value)}" for each in engine.space.free_settings)
+        console.print(f"\nThe search also tries these settings, against your own ({own}):", soft_wrap=True)
+    for setting, option in tried:
+        console.print(row(setting, option, ""), soft_wrap=True)
+    if chosen.left_out:
+        console.print("\nThese settings are left out. Each line says what would unlock it:")
+    for setting, option, remedy in chosen.left_out:
+        console.print(row(setting, option, remedy), soft_wrap=True)
 
 
 def describe_time(estimate: Estimate) -> str:

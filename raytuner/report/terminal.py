@@ -17,6 +17,7 @@ from raytuner.core.candidate import Candidate, layout_label
 from raytuner.core.errors import counted, short_path
 from raytuner.core.secrets import hide_secrets
 from raytuner.report import formatting
+from raytuner.report.changes import diff_lines, settings_lines
 from raytuner.report.winner import Margin
 from raytuner.results.history import History
 from raytuner.results.measurement import Measurement, Trial
@@ -162,6 +163,8 @@ class Terminal:
             self.say(f"  Its longest run was {counted(best['longest_run_steps'], 'step')}{room}")
         for note in filter(None, [*formatting.confidence_notes(best), formatting.observation_note(best)]):
             self.say(f"  {note}")
+        for line in settings_lines(best):
+            self.say(f"  {hide_secrets(line, self._secrets)}")
         for warning in best.get("warnings", ()):
             self.say(f"  warning: {warning}", "yellow")
         if over := best.get("over_memory_limit"):
@@ -175,6 +178,10 @@ class Terminal:
         self.say(f"  {best['shell_command']}", "bold")
         if note := formatting.removal_note(best):
             self.say(note, "yellow")
+        if lines := [*diff_lines(best["changes"])]:
+            self.say("Or change your own command:")
+        for line in lines:
+            self.say(f"  {line}", {"+": "green", "-": "red"}.get(line[0]))
 
     def _status_lines(self) -> list[str]:
         now = time.monotonic()

@@ -12,6 +12,7 @@ from raytuner.core.candidate import Candidate, identity
 from raytuner.results.batch_check import checked, counted_samples, right_batch
 from raytuner.results.measurement import DISAGREEMENT, KINDS_FROM_ELSEWHERE, LONG_KINDS, Kind, Measurement, measure
 from raytuner.results.metric import Metric
+from raytuner.results.training_check import TrainingCheck
 
 _LISTED = (Kind.SEARCH, Kind.REPEAT, *LONG_KINDS, Kind.REPLICA, Kind.TWIN)
 _SLOWER_FOR_A_MICRO_BATCH = 0.25
@@ -34,6 +35,8 @@ class Objective:
     memory_limit_mib: float | None = None
     """The most that the winner may use."""
     projection: Projection | None = None
+    numerics_allowed: Collection[str] = ()
+    """The settings that may change the training."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Standing:
     measurements: list[Measurement]
     """Those that give its metric. They have short steps only if it has no others."""
     overruled: tuple[Measurement, ...] = ()
+    refusal: str | None = None
+    """Why it may not win although it ran: its settings change the training."""
 
     @property
     def runs(self) -> list[Measurement]:
@@ -78,7 +83,7 @@ class Standing:
 
     @property
     def status(self) -> str:
-        return self.deciding.status
+        return "error" if self.refusal else self.deciding.status
 
     @property
     def metrics(self) -> list[float]:
@@ -119,6 +124,7 @@ class History:
         """Earlier results and rehearsals. They inform the estimates, and are in no table of this search."""
         self.set_aside: list[Measurement] = []
         """Stored results that no longer count, such as those of layouts that the job has stopped allowing."""
+        self._training_check: TrainingCheck | None = None
         for measurement in measurements:
             self.add(measurement)
 
@@ -127,7 +133,7 @@ class History:
             self.from_elsewhere.append(measurement)
         else:
             self.measurements.append(measurement)
-            self.winner = None
+            self.winner = self._training_check = None
             self.trials_left -= measurement.trial.kind != Kind.PROBE
 
     def use_metric(self, metric: Metric) -> None:
@@ -135,6 +141,20 @@ class History:
         self.objective = replace(self.objective, metric=metric)
         right = right_batch(self.measurements, self.current_layout)
         self.measurements = [checked(measure(each.trial, each.as_run, metric), right) for each in self.measurements]
+        self._training_check = None
+
+    @property
+    def training_check(self) -> TrainingCheck:
+        self._training_check = self._training_check or TrainingCheck(self.measurements, self.objective.numerics_allowed)
+        return self._training_check
+
+    @property
+    def real_tokens_per_sample(self) -> float | None:
+        """Without padding, in the runs whose settings leave the batches alone. None if that was not observed."""
+        check = self.training_check
+        plain = (run for run in self.measurements if not check.reference_of(run.layout).changed_settings)
+        counts = [count for run in plain if (count := (run.outcome.observed or {}).get("real_tokens_per_sample"))]
+        return statistics.fmean(counts) if counts else None
 
     def has_misjudged_batches(self) -> bool:
         """Whether `use_metric` would now take other layouts to have the wrong global batch."""
@@ -203,7 +223,10 @@ class History:
             counting = _without(counting, _contradicted(counting, self.objective.metric))
         counting = [each for each in counting if each.status != "ok" or not each.trial.short_step] or counting
         counting = [each for each in counting if each.trial.number not in (self.disturbed or ())] or counting
-        return Standing(counting, tuple(_without(runs, counting)))
+        found = self.training_check.refusal_of(runs[0].layout) if all(r.status == "ok" for r in counting) else None
+        return Standing(
+            counting, tuple(_without(runs, counting)), found and f"its settings change the training: {found}"
+        )
 
 
 def _without(runs: list[Measurement], others: list[Measurement]) -> list[Measurement]:

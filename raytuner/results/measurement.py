@@ -11,6 +11,7 @@ from raytuner.model.description import Model
 from raytuner.results.metric import Metric
 
 STATUSES = ("ok", "oom", "error", "timeout", "no_metric")
+FIRST_STEPS_KEPT = 10
 DISAGREEMENT = 0.08
 """Two runs of one layout that differ by more than this share did not measure the same thing."""
 
@@ -174,6 +175,10 @@ class Outcome:
     has_recurring_pause: bool = False
     memory_growth_mib: float = 0.0
     """For each step, if the peak was still growing when the trial ended."""
+    first_steps: tuple[tuple[float | None, float | None, str | None], ...] = ()
+    """The loss, the gradient norm and a digest of the random generators' state, for each of the first steps."""
+    planned_steps: int = 0
+    """How many steps the trainer was told to make."""
 
 
 @dataclass(frozen=True)

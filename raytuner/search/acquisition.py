@@ -131,7 +131,10 @@ def _weigh(
         # A pending trial will tell about its neighbours too, so look elsewhere meanwhile.
         pending = estimator.physics.speed.features.take(situation.pending[-32:])
         promise = promise * (1 - 0.8 * pending.nearness(physics.speed.features).max(axis=0))
-    return Acquisition(indices, promise, gains.mean(axis=0), forecast, float((1 - gains).prod(axis=1).mean()))
+    # The variants of one layout are far from independent, so only the most promising of them counts.
+    by_layout = np.zeros((len(indices), len(gains)))
+    np.maximum.at(by_layout, np.unique(np.asarray(physics.speed.positions), return_inverse=True)[1], gains.T)
+    return Acquisition(indices, promise, gains.mean(axis=0), forecast, float((1 - by_layout).prod(axis=0).mean()))
 
 
 def different_leaders(estimator: Estimator, c: Columns, ranked: list[int], count: int) -> list[int]:

@@ -36,10 +36,29 @@ class Availability:
         self._out_of_memory: list[int] = []
         self._smaller_failures = np.zeros(count, dtype=np.int64)
         """For each candidate, how many of those that ran out of memory need no more than it does."""
+        self._is_offered = np.ones(count, dtype=bool)
 
     @property
     def available(self) -> np.ndarray:
-        return np.asarray(self._untried & (self._smaller_failures == 0) & ~self._guessed_slower)
+        return np.asarray(self._untried & self._is_offered & (self._smaller_failures == 0) & ~self._guessed_slower)
+
+    def take_new_variants(self) -> None:
+        if not (new := self.space.variants[len(self.columns) - len(self.space.candidates) :]):
+            return
+        columns, no = Columns.of(self.space.settings.axes, new), np.zeros(len(new), dtype=bool)
+        failures = (needs_at_least_as_much_memory(columns, self.columns.take([index])) for index in self._out_of_memory)
+        self._smaller_failures = np.append(self._smaller_failures, sum(failures, np.zeros(len(new), dtype=np.int64)))
+        self.representative = np.append(self.representative, len(self.columns) + np.arange(len(new)))
+        self.columns = self.columns.followed_by(columns)
+        self.is_distinct, self._untried = np.append(self.is_distinct, ~no), np.append(self._untried, ~no)
+        self._ran, self._guessed_slower = np.append(self._ran, no), np.append(self._guessed_slower, no)
+        self._is_offered = np.append(self._is_offered, no)
+
+    def offer(self, variants: Sequence[int], is_exclusive: bool = False) -> None:
+        """In place of those that were on offer. `is_exclusive` holds the space's own candidates back meanwhile."""
+        self._is_offered[:] = False
+        self._is_offered[: len(self.space.candidates)] = not is_exclusive
+        self._is_offered[[*variants]] = True
 
     def hand_out(self, index: int) -> None:
         self._untried[index] = False
@@ -108,7 +127,7 @@ def _same_surroundings(a: Columns, b: Columns) -> np.ndarray:
     ours, theirs = (
         reduce(np.multiply, (c.by_axis[axis.name] for axis in _AXES_WITH[Memory.SPLITS_LAYERS])) for c in (a, b)
     )
-    same_trial = (a.overlap == b.overlap) & (a.batch == b.batch)
+    same_trial = (a.overlap == b.overlap) & (a.batch == b.batch) & (a.settings == b.settings).all(axis=1)
     return np.asarray(_compare(a, np.equal, b, Memory.UNKNOWN) & same_trial & (ours == theirs))
 
 

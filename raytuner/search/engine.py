@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, logger
@@ -23,9 +25,11 @@ from raytuner.results.measurement import (
 from raytuner.results.metric import Metric
 from raytuner.search.availability import Availability
 from raytuner.search.failures import most_unlike
+from raytuner.search.setting_offers import Offers
 from raytuner.search.strategies import EXHAUSTED, GridStrategy, RandomStrategy, RuleBasedStrategy, Strategy
 from raytuner.search.told_layouts import Layout, trial_of, warn_of_guessed_context
 from raytuner.space.space import Space
+from raytuner.space.variants import VariantRules
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -63,6 +67,8 @@ class SearchEngine:
         self.history, self.settings = history, settings
         self.ending: Ending | None = None
         """Why the last `ask` gave None. None if it gave a candidate, or only waits for pending results."""
+        self.allowed_values: dict[str, list[Any]] = {}
+        """By axis, for a user's own Tuner that narrows the space. No variant outside them is offered."""
         self._dead_end: Ending | None = None
         self._begin(phase)
 
@@ -74,6 +80,8 @@ class SearchEngine:
         self._link: StudyLink | None = None
         self._evidence: list[tuple[int, Measurement]] = []
         """What the strategies learn from, with each layout's position in the space."""
+        self._offered_after: int | None = None
+        """How many results there were when the variants on offer were chosen."""
 
     @property
     def evidence(self) -> list[tuple[int, Measurement]]:
@@ -92,6 +100,7 @@ class SearchEngine:
             self._availability = Availability(
                 self.space, representatives, prunes, prunes and self.settings.prunes_slower
             )
+            self._availability.take_new_variants()
         return self._availability
 
     @property
@@ -121,6 +130,7 @@ class SearchEngine:
 
     def ask(self) -> Candidate | None:
         self.take_results_from_study()
+        self.offer_variants()
         availability, index = self.availability, None
         if reason := self._dead_end or self.limit_reached:
             pass
@@ -128,11 +138,40 @@ class SearchEngine:
             index = current
         elif not availability.available.any():
             reason = EXHAUSTED
+        elif self.settings.name != "optuna" and not availability.available[: len(self.space.candidates)].any():
+            # Each change builds on the result of the last.
+            index = None if availability.pending else int(np.argmax(availability.available))
         else:
             strategy = self.strategy()
             index, reason = strategy.choose(), strategy.ending
         self.ending = reason if index is None and not availability.pending else None
         return None if index is None else self._hand_out(index)
+
+    def offer_variants(self) -> None:
+        """Brings the variants on offer up to date with the results."""
+        count, is_default = len(self.history.measurements), self.settings.name == "optuna"
+        if not self.space.free_settings or self._offered_after == count:
+            return
+        self._offered_after, offers = count, Offers(self)
+        if not is_default:
+            self.availability.offer(self.admit(offers.one_at_a_time()))
+            return
+        leader, ran = None, [each.layout for each in self.history.ranking() if self.history.is_within_limit(each)]
+        if ran:
+            indices, estimator = self.admit(ran), self.estimator()
+            leader = ran[int(estimator.typical_log_time(estimator.physics.take(indices)).argmin())]
+        urgent = offers.urgent(leader) if leader else []
+        self.availability.offer(self.admit(urgent or offers.for_the_posterior(leader)), is_exclusive=bool(urgent))
+
+    def admit(self, variants: Sequence[Candidate]) -> list[int]:
+        """Their positions. Each must be a candidate, or one with settings that it can have."""
+        known = len(self.space.variants)
+        indices = cast(list[int], [*map(self.space.admit, variants)])
+        if len(self.space.variants) > known:
+            for part in (self._availability, self._estimator, self._link.parameters if self._link else None):
+                if part:
+                    part.take_new_variants()
+        return indices
 
     def ask_for_something_different(self) -> Candidate:
         """The available candidate that is least like those tried so far."""
@@ -141,18 +180,23 @@ class SearchEngine:
 
     def tell(self, layout: Layout, outcome: Outcome) -> None:
         self.take_results_from_study()
-        warn_of_guessed_context(layout, trial := trial_of(self.space, layout))
+        warn_of_guessed_context(layout, trial := self._trial_of(layout))
         self.record(measure(trial, outcome, self.history.objective.metric))
 
     def record(self, measurement: Measurement, is_in_study: bool = False) -> None:
+        refused = {*self.history.training_check.refusals}
+        self.admit([measurement.layout] if measurement.trial.kind in _IN_THE_SPACE and self.space.free_settings else [])
         self.history.add(measurement)
+        if refused != {*self.history.training_check.refusals}:
+            # The study starts afresh, so that its best trial is none that has been refused.
+            self._strategy = self._link = None
         if (index := self._index_of(measurement.trial)) is not None:
             self.availability.close(index)
             if measurement.is_evidence:
                 self.availability.prune(index, measurement.status)
                 self._evidence.append((index, measurement))
             if self._link and not is_in_study:
-                self._link.publish(index, measurement)
+                self._publish(index, measurement)
         elif measurement.trial.repeat_of and measurement.is_evidence:
             self._take_repeat(measurement)
         if self.phase.next_phase:
@@ -167,30 +211,32 @@ class SearchEngine:
         self.history.use_metric(metric)
         read_again = {id(each.trial): each for each in self.history.measurements}
         self._evidence = [(index, read_again[id(each.trial)]) for index, each in self._evidence]
-        self._estimator = self._strategy = self._link = None
+        self._estimator = self._strategy = self._link = self._offered_after = None
 
     def hand_out(self, layout: Candidate) -> None:
         """Marks an available layout as pending, as if `ask` had chosen it."""
-        if (index := self.space.index_of(layout)) is not None:
+        if (index := self.admit([layout])[0]) is not None:
             self.availability.hand_out(index)
 
     def abandon(self, layout: Layout) -> None:
-        if (index := self._index_of(trial_of(self.space, layout))) is not None:
+        if (index := self._index_of(self._trial_of(layout))) is not None:
             self.availability.close(index)
             if self._link:
                 self._link.abandon(index)
 
     def find(self, axes: dict[str, Any], global_batch_size: int) -> Candidate | None:
         """The candidate with these stored values, if the space has it."""
+        # A setting that was not searched then had the command's own value.
+        own = {setting.name: setting.own for setting in self.space.settings.axes.speed_settings}
         try:
-            index = self._index_of(trial_of(self.space, axes | {"global_batch_size": global_batch_size}))
+            index = self._index_of(self._trial_of(own | axes | {"global_batch_size": global_batch_size}))
         except InputError:
             return None
-        return None if index is None else self.space.candidates[index]
+        return None if index is None else self.space.at(index)
 
     def take_results_from_study(self) -> None:
         for parameters, outcome in self._link.results_from_user() if self._link else ():
-            trial = trial_of(self.space, parameters)
+            trial = self._trial_of(parameters)
             # The study's values already count optimizer steps.
             self.record(measure(trial, outcome, replace(self.history.objective.metric, per="step")), is_in_study=True)
 
@@ -208,7 +254,8 @@ class SearchEngine:
         return estimator
 
     def estimate(self, layout: Layout) -> "Estimate":
-        return self.estimator().estimate(trial_of(self.space, layout).layout)
+        candidate = self._trial_of(layout).layout
+        return self.estimator().estimate(candidate)
 
     def ranked_by_estimate(self) -> list[Candidate]:
         return [self.space.candidates[index] for index in self._ranking()]
@@ -225,11 +272,24 @@ class SearchEngine:
 
         # The twins of dp_estimation only serve to measure, and cannot win.
         eligible = self.availability.is_distinct & (self.availability.columns.overlap < 0)
+        # Changed settings are never recommended unmeasured and unchecked.
+        eligible[len(self.space.candidates) :] = False
         return rank_by_estimate(self.estimator(), eligible)
 
     def _hand_out(self, index: int) -> Candidate:
         self.availability.hand_out(index)
-        return self.space.candidates[index]
+        return self.space.at(index)
+
+    def _trial_of(self, layout: Layout) -> Trial:
+        trial = trial_of(self.space, layout)
+        if (
+            trial.kind == Kind.UNLISTED
+            and self.space.free_settings
+            and VariantRules(self.space.settings).allows(trial.layout)
+        ):
+            self.admit([trial.layout])
+            return trial_of(self.space, layout)
+        return trial
 
     def _index_of(self, trial: Trial) -> int | None:
         """None for a layout outside the space. Also None for a repeat, which must not restart a search that ended."""
@@ -243,6 +303,11 @@ class SearchEngine:
             gap = self.history.objective.metric.slowdown(run.metric or 0, first.metric or 0)
             if self._link and run.trial.kind in LONG_KINDS and (first.trial.short_step or abs(gap) > DISAGREEMENT):
                 self._link.publish(index, run)
+
+    def _publish(self, index: int, run: Measurement) -> None:
+        if run.status == "ok" and self.history.training_check.refusal_of(run.layout):
+            run = Measurement(run.trial, replace(run.outcome, status="error", metric=None), None, None)
+        self._the_link().publish(index, run)
 
     def _the_estimator(self) -> "Estimator":
         from raytuner.estimate.estimator import Estimator
@@ -267,7 +332,7 @@ class SearchEngine:
             self._link = StudyLink(self.space, self.history.objective)
             for index, measurement in self._evidence:
                 if measurement.trial.kind != Kind.REPEAT:
-                    self._link.publish(index, measurement)
+                    self._publish(index, measurement)
         return self._link
 
     def strategy(self) -> Strategy:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raytuner.core.candidate import Candidate
 from raytuner.estimate.step_time import NOMINAL_MULTIPLIERS, TERMS, log_step_time
 from raytuner.job.settings import Limits
 from raytuner.results.history import History
@@ -12,6 +13,7 @@ from raytuner.results.measurement import ShortStep
 from raytuner.search.early_stop import FEWEST_STEPS, USUAL_STEPS
 from raytuner.search.engine import SearchEngine
 from raytuner.space.columns import Columns
+from raytuner.space.space import Space
 
 USUAL_LAUNCH_S, _USUAL_RUNS = 90.0, 14
 _LEAST_PATIENCE_S = 20.0
@@ -36,6 +38,9 @@ class Pace(NamedTuple):
         """Steps that take less than this in all are not worth saving."""
         return max(self.launch_s / 3, _LEAST_PATIENCE_S)
 
+    def long_run_s(self, limits: Limits, step_s: float, confirms: bool = True) -> float:
+        return self.launch_s + step_s * limits.steps_of_long_run(step_s, confirms)
+
     def trial_s(self, step_s: np.ndarray) -> np.ndarray:
         return np.asarray(self.launch_s + np.clip(self.patience_s, FEWEST_STEPS * step_s, USUAL_STEPS * step_s))
 
@@ -49,8 +54,21 @@ def likely_search_s(engine: SearchEngine, limits: Limits, may_shorten: bool) -> 
     step_s, confirms = np.exp(estimator.physical_log_time(physics)), is_default and limits.repeats > 0
     may_shorten &= confirms and limits.allows_short_steps
     short = ShortSteps.of(engine.availability.columns.take(indices), physics.speed.terms_s, step_s * may_shorten, pace)
-    confirmation_s = pace.launch_s + step_s[0] * limits.steps_of_long_run(step_s[0])
-    return len(indices) + confirms, float(pace.trial_s(step_s / short.time_factor).sum() + confirms * confirmation_s)
+    trials_s, options = (
+        pace.trial_s(step_s / short.time_factor),
+        [o for s in engine.space.free_settings for o in s.options[1:]],
+    )
+    # Each value takes about one run, and the check of the training another.
+    for_settings = min(len(options) + bool(options), limits.trials - len(indices))
+    settings_s = for_settings * (trials_s[0] + sum(option.startup_s for option in options))
+    total_s = trials_s.sum() + settings_s + confirms * pace.long_run_s(limits, step_s[0])
+    return len(indices) + for_settings + confirms, float(total_s)
+
+
+def startup_s(space: Space, layout: Candidate) -> float:
+    """What the layout's settings add to its launch."""
+    values = layout.settings
+    return sum(each.option(values[each.name]).startup_s for each in space.settings.axes.speed_settings if values)
 
 
 class ShortSteps(NamedTuple):

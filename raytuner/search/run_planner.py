@@ -18,11 +18,14 @@ from raytuner.job.settings import Limits
 from raytuner.logs.verdict import NOT_FINITE
 from raytuner.results.history import Standing, apart_from_micro_batch, counted_unit
 from raytuner.results.measurement import DISAGREEMENT, Ending, Kind, ShortStep, StopReason
+from raytuner.results.training_check import is_same_layout
 from raytuner.search.acquisition import Acquisition, weigh
 from raytuner.search.budget import Budget
 from raytuner.search.engine import SearchEngine
 from raytuner.search.orders import Plan
-from raytuner.search.run_costs import Pace, ShortSteps
+from raytuner.search.run_costs import Pace, ShortSteps, startup_s
+from raytuner.search.setting_offers import Crashes
+from raytuner.search.setting_runs import SettingRuns
 from raytuner.search.strategies import EXHAUSTED
 from raytuner.search.study_strategy import StudyStrategy
 
@@ -75,7 +78,7 @@ class RunPlanner:
             return None
         if not is_over and (plan := self._exploration(leader, budget)):
             return plan if is_idle or plan.kind == Kind.SEARCH else None
-        return self._confirmation(leader, budget) if is_idle else None
+        return (self._for_settings(leader, budget) or self._confirmation(leader, budget)) if is_idle else None
 
     def confidence(self) -> dict[str, Any]:
         """What best.json says of how sure the winner is. The intervals hold nine times in ten."""
@@ -115,15 +118,22 @@ class RunPlanner:
         is_wanted[_FULL] |= comparison
         is_wanted |= is_open & is_untried & (not strategy.may_stop or engine.current_index in indices[is_untried])
         converged = strategy.note_chance_of_gain(float(acquisition.chance_of_gain[is_untried].max(initial=0)))
-        reserve_s = options.cost_s[_FULL, -1] * self._needs_confirming_at_all(leader)
-        limit = budget.limit_on(options.cost_s[is_wanted].min(initial=math.inf), reserve_s, self._runs_kept(leader))
+        reserve_s = self._confirming_s(leader) + options.cost_s[:, -1].min() * self._checks_kept(leader)
+        limit = budget.limit_on(
+            options.cost_s[is_wanted].min(initial=math.inf),
+            reserve_s,
+            self._runs_kept(leader) + self._checks_kept(leader),
+        )
         self.ending = (limit if is_wanted.any() else None) or (converged if is_untried.any() else EXHAUSTED)
         if limit or not is_wanted.any():
             return None
         worth = np.where(is_wanted & budget.has_time_for(options.cost_s, reserve_s), options.value / options.cost_s, -1)
         length, row = np.unravel_index(np.argmax(worth), worth.shape)
         if is_untried[row]:
-            return self._new_layout(int(indices[row]), short.at(int(row)) if length == _SHORT else None)
+            short_step = (
+                self._as_before(engine.space.at(indices[row]), short.at(int(row))) if length == _SHORT else None
+            )
+            return self._new_layout(int(indices[row]), short_step)
         standing, chance = standings[indices[row]], f"{max(acquisition.chance_of_gain[row], 0.01):.0%}"
         reason = (
             f"it has a {chance} chance to be over 2% faster than the leader"
@@ -134,6 +144,34 @@ class RunPlanner:
         if length == _SHORT or (standing == leader and not self._limits.confirm_steps):
             return plan._replace(short_step=short.at(int(row)) if length == _SHORT else None)
         return plan._replace(long_run_steps=self._limits.steps_of_long_run(step_s[row], confirms=False))
+
+    def _for_settings(self, leader: Standing, budget: Budget) -> Plan | None:
+        if not leader.layout.changed_settings:
+            return None
+        runs, step_s = SettingRuns(self._engine, self._limits.trial_steps), leader.deciding.seconds_per_step
+        # The check of the training comes before the confirmation in worth, so nothing is kept back from it.
+        cost_s = float(Pace.of(self._history).trial_s(np.array(leader.first.launched_step_s or 0)))
+        plan = None if budget.limit_on(cost_s, 0, not self._history.contenders()) else runs.to_compare(leader)
+        if not plan and not budget.limit_on(cost_s, self._confirming_s(leader), self._runs_kept(leader)):
+            plan = runs.to_weigh(leader)
+        if plan or self._is_confirmed(leader) or budget.limit_on(2 * self._confirming_s(leader), reserve_trials=1):
+            return plan
+        steps = self._limits.steps_of_long_run(step_s) if self._limits.confirm_steps else None
+        reason = "confirming the leader without the changes that gain nothing"
+        return Plan(plainer, Kind.SEARCH, None, reason, None, steps) if (plainer := runs.plainer(leader)) else None
+
+    def _as_before(self, layout: Candidate, short_step: ShortStep | None) -> ShortStep | None:
+        """Variants of one layout get the same short steps, so that their speeds and their losses can be compared."""
+        earlier = (run.trial.short_step for run in self._history.measurements if is_same_layout(run, layout))
+        return next(filter(None, earlier), short_step)
+
+    def _confirming_s(self, leader: Standing) -> float:
+        long_s = Pace.of(self._history).long_run_s(self._limits, leader.deciding.seconds_per_step or 0)
+        return long_s * self._needs_confirming_at_all(leader)
+
+    def _checks_kept(self, leader: Standing) -> int:
+        """A run of the reference settings, which a leader with changed ones may still need."""
+        return int(bool(leader.layout.changed_settings) and self._limits.trials > 3)
 
     def _new_layout(self, index: int, short_step: ShortStep | None) -> Plan | None:
         """The study is asked, as an enqueued trial or a sampler of the user's may put another layout in its place."""
@@ -162,12 +200,17 @@ class RunPlanner:
         shares = [each * removed / between for each in (acquisition.promise, acquisition.chance_of_gain)]
         for share, of_rivals in zip(shares, (acquisition.promise, acquisition.chance_of_gain)):
             share[:, -1] = removed[:, -1] * (of_rivals / between)[~is_untried].max()
-        long_s = pace.launch_s + step_s * [self._limits.steps_of_long_run(each, confirms=False) for each in step_s]
+        long_s = [pace.long_run_s(self._limits, each, confirms=False) for each in step_s]
         cost_s = [pace.trial_s(step_s / short.time_factor), np.where(is_untried, pace.trial_s(step_s), long_s)]
-        return _Options(np.array(cost_s), *shares)
+        space = self._engine.space
+        compiling_s = [startup_s(space, space.at(index)) for index in acquisition.indices] if space.free_settings else 0
+        return _Options(np.array(cost_s) + compiling_s, *shares)
 
     def _acquisition(self, leader: Standing) -> Acquisition:
+        self._engine.offer_variants()
         estimator, strategy, standings = self._engine.estimator(), self._strategy, self._history.standings()
+        proven = Crashes(self._history).proven
+        standings = [each for each in standings if not each.refusal and {*each.layout.changed_settings} <= proven]
         situation = strategy.physics.situation(self._engine.evidence, strategy.eligible)
         crashed = [
             each for each in standings if each.status in ("error", "timeout") and not each.deciding.outcome.fault
@@ -192,7 +235,7 @@ class RunPlanner:
             return None
         steps = limits.steps_of_long_run(step_s := leader.deciding.seconds_per_step)
         # Without a run of the user's own batch there is no answer at all, so only the limit on trials prevents that.
-        limit = budget.limit_on(Pace.of(self._history).launch_s + steps * (step_s or 0))
+        limit = budget.limit_on(Pace.of(self._history).long_run_s(limits, step_s or 0))
         if limit and (has_winner or not budget.trials):
             self.ending = limit
             return None
@@ -233,7 +276,7 @@ class RunPlanner:
         return not is_told and len(standing.runs) <= self._limits.repeats + bool(standing.first.trial.short_step)
 
     def _tied_leaders(self, standings: list[Standing]) -> list[Standing]:
-        """Those that cannot be told from the best: the user's current layout first, and then by memory to spare."""
+        """Those that cannot be told from the best: the user's own first, then the least changed, then the smallest."""
         log_time = self._engine.estimator().log_time
         # No layout leads on a speed that it has never come near, however sure it seems that its runs were disturbed.
         shown = np.array([min(log_time(run) for run in each.runs if run.status == "ok") for each in standings])
@@ -243,15 +286,20 @@ class RunPlanner:
         is_tied = (expected - expected.min() < _TIE_GAP) & (ndtr(-behind / deviation).mean(axis=0)[:-1] > _TIE_CHANCE)
         tied = [each for each, is_in in zip(standings, is_tied) if is_in]
         current = self._history.current_layout
-        return sorted(tied, key=lambda s: (s.layout.as_dict() != current, s.peak_memory_mib or math.inf, s != leader))
+
+        def preference(s: Standing) -> tuple[float, ...]:
+            changes = len(s.layout.changed_settings)
+            return s.layout.as_dict() != current, changes, s.peak_memory_mib or math.inf, s != leader
+
+        return sorted(tied, key=preference)
 
     def _other_micro_batch(self, indices: np.ndarray) -> np.ndarray:
         """The layouts whose trial would show whether a metric such as `it/s` counts micro-batches, if none has yet."""
-        history, candidates = self._history, self._engine.space.candidates
+        history, space = self._history, self._engine.space
         ran = Counter(apart_from_micro_batch(each.layout) for each in history.ranking() if each.layout.pp_degree == 1)
         if not history.objective.metric.is_per_in_doubt or counted_unit(history) or max(ran.values(), default=2) > 1:
             return np.zeros(len(indices), dtype=bool)
-        return np.array([apart_from_micro_batch(candidates[index]) in ran for index in indices])
+        return np.array([apart_from_micro_batch(space.at(index)) in ran for index in indices])
 
     def _short_steps(self, indices: np.ndarray, step_s: np.ndarray | None = None) -> ShortSteps:
         estimator, metric = self._engine.estimator(), self._history.objective.metric

@@ -10,7 +10,7 @@ from raytuner.logs.averaging import Averaging, summarise
 from raytuner.logs.series import Series
 from raytuner.logs.training_health import not_finite_health
 from raytuner.logs.verdict import NOT_FINITE, with_summary
-from raytuner.results.measurement import Outcome, StopReason
+from raytuner.results.measurement import FIRST_STEPS_KEPT, Outcome, StopReason
 from raytuner.search.orders import TrialOrders
 from raytuner.search.trial_queue import TrialQueue
 
@@ -30,6 +30,7 @@ class RunningTrial:
         """The most optimizer steps that it may need."""
         self._started_at, self._steps_s = time.monotonic(), 0.0
         self._values: dict[int, float] = {}
+        self._first_steps: list[tuple[float | None, float | None, None]] = []
         self._reports = self._bad_losses = self._bad_norms = 0
 
     def report(
@@ -46,6 +47,11 @@ class RunningTrial:
         self._reports, self._steps_s = self._reports + 1, self._steps_s + (step_time_s or 0)
         self._bad_losses = 0 if math.isfinite(loss or 0) else self._bad_losses + 1
         self._bad_norms = 0 if math.isfinite(grad_norm or 0) else self._bad_norms + 1
+        if (loss, grad_norm) != (None, None) and self._reports <= FIRST_STEPS_KEPT:
+            loss, grad_norm = (
+                None if each is None or not math.isfinite(each) else float(each) for each in (loss, grad_norm)
+            )
+            self._first_steps.append((loss, grad_norm, None))
         value = self._as_metric(float(step_time_s)) if step_time_s else float(metric or 0)
         if value and math.isfinite(value) and not (self._bad_losses or self._bad_norms):
             self._values[self._reports] = value
@@ -73,6 +79,7 @@ class RunningTrial:
         outcome = Outcome(
             "ok", readings=len(self._values), steps=self._reports, duration_s=elapsed_s, settled_readings=0
         )
+        outcome = replace(outcome, first_steps=tuple(self._first_steps))
         health = not_finite_health(self._bad_losses, self._bad_norms, f"at step {self._reports}")
         summary = summarise(Series(len(self._values), values, steps, steps[0] - 1 if steps else 0), self._averaging)
         if health.not_finite_line:

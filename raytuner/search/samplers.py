@@ -20,6 +20,7 @@ from raytuner.results.measurement import Kind, Measurement, Trial, measure
 from raytuner.search.acquisition import Acquisition, Situation, can_hold_weights, weigh
 from raytuner.search.availability import Availability
 from raytuner.search.failures import chance_to_run
+from raytuner.search.setting_offers import Crashes
 from raytuner.search.study_link import OVERRULES, LayoutParameters, outcome_of
 from raytuner.space.space import are_numbers
 
@@ -32,11 +33,11 @@ class LayoutChoice:
     def __init__(self, parameters: LayoutParameters, availability: Availability, estimator: Estimator) -> None:
         self.parameters = parameters
         self.availability = availability
-        self._can_hold_weights = can_hold_weights(estimator)
+        self._estimator, self._can_hold_weights = estimator, can_hold_weights(estimator)
 
     def eligible(self, study: Study, trial: FrozenTrial | None = None) -> np.ndarray:
         """For each layout, whether it may be drawn. An enqueued trial allows only those with its own values."""
-        eligible = self.availability.available & self._can_hold_weights
+        eligible = self.availability.available & self._can_hold_weights[self._estimator.physics.speed.positions]
         # The user may run trials through the study itself, of which the search has not heard yet.
         for other in study.get_trials(deepcopy=False):
             if (index := self.parameters.index_of(self.parameters.cells_of(other))) is not None:
@@ -67,7 +68,7 @@ class LayoutSampler(BaseSampler):
         if not (eligible := self.choice.eligible(study, trial)).any():
             raise InputError("no valid, untried layout is left for this trial of the study")
         parameters = self.choice.parameters
-        return parameters.of(parameters.space.candidates[self.choose(study, trial, eligible)])
+        return parameters.of(parameters.space.at(self.choose(study, trial, eligible)))
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -114,7 +115,7 @@ class PhysicsSampler(LayoutSampler):
             if index is not None and outcome is not None:
                 if trial.user_attrs.get(OVERRULES):
                     results = [result for result in results if result[0] != index]
-                tried = Trial(space.candidates[index], space.settings.model, space.settings.cluster, Kind.SEARCH)
+                tried = Trial(space.at(index), space.settings.model, space.settings.cluster, Kind.SEARCH)
                 results.append((index, measure(tried, outcome, metric)))
         runs = [(space.index_of(run.layout), run) for run in self._history.measurements if run.is_timed]
         timed = [(index, run) for index, run in runs if index is not None and run.status == "ok"]
@@ -122,12 +123,18 @@ class PhysicsSampler(LayoutSampler):
 
     def situation(self, results: list[tuple[int, Measurement]], eligible: np.ndarray) -> Situation:
         availability, objective = self.choice.availability, self._history.objective
-        crashed = [index for index, each in results if each.status not in ("ok", "oom")]
+        space, crashes, check = availability.space, Crashes(self._history), self._history.training_check
+        # A crash with a setting that has never run says nothing of the layout.
+        of_layouts = [(index, each) for index, each in results if {*each.layout.changed_settings} <= crashes.proven]
+        crashed = [index for index, each in of_layouts if each.status not in ("ok", "oom")]
         ran = [index for index, each in results if each.status == "ok"]
-        best = History(objective, [each for _, each in results]).best()
+        best = History(objective, [each for _, each in results if not check.refusal_of(each.layout)]).best()
+        chance = chance_to_run(availability.columns, crashed, ran)
+        for index in np.flatnonzero(eligible[len(space.candidates) :]) + len(space.candidates):
+            chance[index] *= crashes.chance_to_run(space.at(index))
         return Situation(
             eligible=eligible,
-            chance_to_run=chance_to_run(availability.columns, crashed, ran),
+            chance_to_run=chance,
             pending=availability.pending,
             best=availability.space.index_of(best.layout) if best else None,
             seed=[self._seed, len(results)],

@@ -40,6 +40,10 @@ class LayoutParameters:
         }
         self._indices: dict[str, int | None] = {}
 
+    def take_new_variants(self) -> None:
+        self._indices = {key: index for key, index in self._indices.items() if index is not None}
+        vars(self).pop("choice_numbers", None)
+
     def of(self, candidate: Candidate) -> dict[str, Any]:
         return {name: _as_parameter(value) for name, value in candidate.as_dict().items()}
 
@@ -66,7 +70,8 @@ class LayoutParameters:
     def choice_numbers(self) -> dict[str, np.ndarray]:
         """For each parameter, the position of every candidate's value among its choices."""
         numbers = {name: {v: i for i, v in enumerate(values)} for name, values in self.space.values_by_axis.items()}
-        rows = [[numbers[name][value] for name, value in c.as_dict().items()] for c in self.space.candidates]
+        layouts = (*self.space.candidates, *self.space.variants)
+        rows = [[numbers[name][value] for name, value in c.as_dict().items()] for c in layouts]
         return dict(zip(numbers, np.array(rows).T))
 
 
@@ -153,7 +158,7 @@ class StudyLink:
             optuna.trial.create_trial(
                 state=state,
                 value=measurement.metric,
-                params=self.parameters.of(self.parameters.space.candidates[index]),
+                params=self.parameters.of(self.parameters.space.at(index)),
                 distributions=self.parameters.distributions,
                 user_attrs=attributes,
                 constraints=constraints,

@@ -29,13 +29,14 @@ def trial_of(space: Space, layout: Layout) -> Trial:
         candidate.num_gpus != cluster.gpus or (states_nodes and candidate.nodes != cluster.nodes)
     )
     if not is_elsewhere and (index := space.index_of(candidate)) is not None:
-        candidate = space.candidates[index]
+        candidate = space.at(index)
         return Trial(candidate, settings.model, cluster.sized_for(candidate), Kind.of_role(candidate.role))
     if not is_elsewhere and candidate.role == "probe":
         return Trial(candidate, settings.model, cluster, Kind.PROBE)
     # A Candidate from another job may have other custom axes than this one.
-    own_axes = _parsed(settings, dict(candidate.custom + candidate.refined))
-    candidate = replace(candidate, custom=own_axes.custom, refined=own_axes.refined)
+    own_axes = _parsed(settings, dict(candidate.custom + candidate.refined + candidate.changed_settings))
+    names = ("custom", "refined", "changed_settings", "reference_settings")
+    candidate = replace(candidate, **{name: getattr(own_axes, name) for name in names})
     if not states_nodes:
         candidate = replace(candidate, nodes=math.ceil(candidate.num_gpus / cluster.gpus_per_node))
     is_here = not is_elsewhere and candidate.global_batch_size == settings.global_batch_size

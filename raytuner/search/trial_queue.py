@@ -28,11 +28,17 @@ from raytuner.search.early_stop import has_run_long_enough, reason_to_stop
 from raytuner.search.engine import SearchEngine
 from raytuner.search.failures import SUSPICIOUS_FAILURES, alike_failures, reason_to_give_up
 from raytuner.search.orders import Plan, TrialOrders, TrialProgress
-from raytuner.search.run_costs import Pace
+from raytuner.search.run_costs import Pace, startup_s
+from raytuner.search.setting_offers import dropped_settings
+from raytuner.search.setting_runs import SettingRuns
 
 if TYPE_CHECKING:
     from raytuner.search.run_planner import RunPlanner
 
+_STEPS_WHILE_COMPILING = 8
+"""A setting that compiles or captures graphs may go on with that for some steps, so none of them ends its trial."""
+_SLOWEST_STARTUP = 5
+"""A trial's limits allow for this many times the usual time of compiling."""
 _ERRORS_OF_THE_JOB = (StopReason.REFUSED_WRITE, StopReason.UNOBSERVED)
 
 
@@ -80,7 +86,7 @@ class TrialQueue:
         self.is_interrupted = False
         self._chosen: Plan | None = None
         """What to start next."""
-        self._faults = 0
+        self._faults, self._dropped = 0, {*dropped_settings(engine.history)}
         self._waits_for_a_result = False
         self._reported_clock_s, self._reported_starts_s = 0.0, dict[int, float]()
         """The time by the trials' own durations, which a simulation has in place of a clock."""
@@ -116,7 +122,9 @@ class TrialQueue:
         """For a trial that is going well. `so_far` is its outcome if it ended now."""
         if orders.long_run_steps:
             return StopReason.ENOUGH if has_run_long_enough(so_far, orders.long_run_steps) else None
-        objective = self._history.objective
+        if so_far.steps < _STEPS_WHILE_COMPILING and startup_s(self.engine.space, orders.trial.layout):
+            return None
+        objective, so_far = self._history.objective, self._in_real_tokens(orders.trial, so_far)
         # Probes and replicas differ in size, so their metrics cannot be compared as they are.
         best = self._history.best() if orders.trial.layout.role == "layout" else None
         measured = measure(orders.trial, so_far, objective.metric)
@@ -178,9 +186,11 @@ class TrialQueue:
             # The first prediction was made before any log had shown its unit.
             ratio = SECONDS_PER_UNIT.get(before.unit, 1) / SECONDS_PER_UNIT.get(unit, 1)
             trial = replace(trial, prediction=trial.prediction._replace(metric=trial.prediction.metric * ratio))
-        self._record(trial, outcome)
+        outcome = replace(outcome, planned_steps=orders.long_run_steps or self.limits.trial_steps)
+        self._record(trial, self._in_real_tokens(trial, outcome))
         has_other_losers = self._check_batches()
         self.listener.finished(self._history.measurements[-1])
+        has_other_losers |= self._note_dropped_settings()
         self._settle_metric()
         self._judge()
         if trial.kind in LONG_KINDS or has_other_losers or self._history.objective.metric.is_per_in_doubt:
@@ -216,6 +226,30 @@ class TrialQueue:
                 self.listener.note(f"#{new.trial.number} no longer counts: {new.outcome.cause}")
         return True
 
+    def _note_dropped_settings(self) -> bool:
+        """Returns whether there are new ones. A set of suspects is named only once no run could narrow it."""
+        if not self.engine.space.settings.axes.speed_settings or self._setting_runs().to_find_a_culprit():
+            return False
+        new = {name: cause for name, cause in dropped_settings(self._history).items() if name not in self._dropped}
+        for name, cause in new.items():
+            self.listener.note(f"{name} is dropped for all layouts, as {cause}")
+        self._dropped |= new.keys()
+        return bool(new)
+
+    def _setting_runs(self) -> SettingRuns:
+        return SettingRuns(self.engine, self.limits.trial_steps)
+
+    def _in_real_tokens(self, trial: Trial, outcome: Outcome) -> Outcome:
+        """Packing puts more into a step, so its metric is scaled to that of the steps which would do the same work."""
+        changed = dict(trial.layout.changed_settings)
+        settings = (each for each in self.engine.space.settings.axes.speed_settings if each.name in changed)
+        if not (outcome.metric and any(each.option(changed[each.name]).repacks_samples for each in settings)):
+            return outcome
+        own, plain = (outcome.observed or {}).get("real_tokens_per_sample"), self._history.real_tokens_per_sample
+        if not (own and plain):
+            return replace(outcome, status="no_metric", metric=None, cause="its real tokens could not be counted")
+        return replace(outcome, metric=self._history.objective.metric.scaled(outcome.metric, 1, plain / own))
+
     def _settle_metric(self) -> None:
         before, metric = self._history.objective.metric, metric_by_evidence(self._history)
         if metric != before:
@@ -238,6 +272,8 @@ class TrialQueue:
 
     def _first_orders(self, plan: Plan) -> TrialOrders:
         trial, layout, limits = self._new_trial(plan), plan.layout, self.limits
+        if plan.reason and plan.kind == Kind.SEARCH:
+            self.engine.hand_out(layout)
         if plan.reason:
             self.listener.note(
                 f"#{trial.number} {f'repeats #{plan.repeat_of}' if plan.repeat_of else 'is added'}: {plan.reason}"
@@ -254,10 +290,11 @@ class TrialQueue:
                     reason = f"expected at {share:.0%} of the best, give or take {estimate.step_time_uncertainty:.0%}"
         is_current = layout == self.engine.phase.current_layout and not plan.reason
         trial = replace(trial, reason="your current layout" if is_current else reason)
-        steps = plan.long_run_steps
-        if self._results_of_this_run():
-            return TrialOrders(trial, limits.trial_s, limits.stall_s, steps)
-        return TrialOrders(trial, limits.first_trial_s, limits.first_stall_s, steps)
+        is_first, compiling_s = not self._results_of_this_run(), _SLOWEST_STARTUP * startup_s(self.engine.space, layout)
+        time_limit_s, stall_s = (
+            (limits.first_trial_s, limits.first_stall_s) if is_first else (limits.trial_s, limits.stall_s)
+        )
+        return TrialOrders(trial, time_limit_s + compiling_s, stall_s + compiling_s, plan.long_run_steps)
 
     def _judge(self) -> None:
         if self._history.ranking() and (planner := self.planner):
@@ -272,6 +309,9 @@ class TrialQueue:
         budget, is_idle = self._budget(), not (self.running or self._retries)
         if is_idle and not budget.limit_on(0) and (plan := self._first_trial_again()):
             return plan
+        may_blame = self._history.training_check.refusals and not budget.limit_on(0, reserve_trials=1)
+        if may_blame and (plan := self._setting_runs().to_find_a_culprit()):
+            return plan if is_idle else None
         if planner and self._history.ranking():
             plan = planner.next_run(budget, is_idle, is_over=self.ending is not None)
             self.ending = self.ending or (planner.ending if is_idle and not plan else None)
@@ -280,6 +320,10 @@ class TrialQueue:
             return planner.first_run(candidate) if planner else Plan(candidate, Kind.of_role(candidate.role))
         if not (self.ending and is_idle) or budget.limit_on(0) or engine.settings.name == "dp_estimation":
             return None
+        for best in (each for each in self._history.contenders()[:1] if each.layout.changed_settings):
+            runs = self._setting_runs()
+            if plan := runs.to_compare(best) or runs.to_weigh(best):
+                return plan
         # A result that the user told has no trial to repeat.
         leader = next_to_remeasure([s for s in self._history.contenders() if s.first.trial.number], self.limits.repeats)
         return Plan.again(leader, Kind.REPEAT) if leader else None

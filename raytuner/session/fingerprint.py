@@ -19,7 +19,7 @@ _CONFIG_SUFFIXES = (".json", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg
 _SPACE_KEYS = (
     *(*AXIS_BY_NAME, "refined_recompute", "custom_search_dim", "constraints", "invalid_strategy"),
     *("use_sequence_parallel", "enable_mp_prune", "enable_pp_prune", "max_mem_usage", "buffer", "configs_csv"),
-    *("narrow_auto", "nvlink_domain"),
+    *("narrow_auto", "nvlink_domain", "settings", "allow_numerics"),
 )
 
 

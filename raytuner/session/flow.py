@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from raytuner.build import JobParts, search_engine
 from raytuner.command.builder import warn_of_unseen_axes
+from raytuner.command.difference import command_changes
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, RunError, counted, logger, short_path
 from raytuner.core.secrets import hide_secrets, secrets_in
@@ -33,6 +34,7 @@ from raytuner.report.insights import explanation
 from raytuner.report.page import write_report
 from raytuner.report.terminal import Terminal
 from raytuner.report.winner import Margin, caveats, margins
+from raytuner.search.setting_runs import SettingRuns
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.session.best_command import export_command
 from raytuner.session.fingerprint import job_fingerprint, space_fingerprint
@@ -204,6 +206,8 @@ class _Session:
             warnings = caveats(history, leaders[0], self._parts.limits, self._engine.settings.name == "optuna")
             sure = {"confidence": planner.confidence()} if (planner := queue.planner) else {}
             entries = measured_entries(history, leaders[0]) | sure | {"gpu_hours": round(history.gpu_hours, 4)}
+            if self._engine.space.settings.axes.speed_settings:
+                entries["settings"] = SettingRuns(self._engine, self._parts.limits.trial_steps).findings(leaders[0])
             winner = self._winner(leaders[0].layout, entries | {"warnings": warnings})
             winner = winner._replace(margins=margins(history, run), costs=[*cost_sentences(history, run)])
         stored = without_secrets(winner.entry, self._secrets) if winner else None
@@ -257,6 +261,9 @@ class _Session:
             "measured": measured["metric"] is not None,
             **measured,
             **export_command(self._builder, to_train, self._folder.best_files, is_paddle),
+            "changes": command_changes(
+                self._builder, to_train, self._engine.phase.current_layout, self._folder.best_files
+            ),
             "cluster": self._cluster,
             "mesh": rank_mesh(to_train),
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from raytuner.core.candidate import Candidate
 from raytuner.job.schema import Job
@@ -33,7 +34,7 @@ def resume(
             pass
         elif _deserves_another_try(entry, stored.trials, options.retry_failed):
             forgotten.append(entry.job_id)
-        elif (layout := engine.find(entry.candidate, entry.global_batch_size)) is None:
+        elif (layout := engine.find(_searched_values(entry, stored.run, engine), entry.global_batch_size)) is None:
             outside_space.append(entry.job_id)
         settings = engine.space.settings
         measurement = measure(entry.trial(settings.model, settings.cluster, layout), entry.outcome, objective.metric)
@@ -63,9 +64,21 @@ def resume(
         training_tokens=options.cost_basis.tokens,
         gpu_hour_price=options.cost_basis.price,
         earlier_results=[*earlier],
+        settings=dict(engine.space.settings.axes.reference_settings),
+        allow_numerics=[*job.allow_numerics],
     )
     journal.begin_run(run)
     return run
+
+
+def _searched_values(entry: TrialEntry, before: RunEntry | None, engine: SearchEngine) -> dict[str, Any]:
+    """A result stays when the job stops searching a setting, if that was at its reference."""
+    gone = {
+        name: value
+        for name, value in (before.settings if before else {}).items()
+        if name not in engine.space.settings.axes.names
+    }
+    return {name: value for name, value in entry.candidate.items() if name not in gone or gone[name] != value}
 
 
 def reason_it_ended(stored: JournalContent, run: RunEntry, job: Job, has_untried: bool) -> Ending | None:
@@ -75,7 +88,7 @@ def reason_it_ended(stored: JournalContent, run: RunEntry, job: Job, has_untried
     if before is None or not (has_converged or (reason == EndReason.EXHAUSTED and not has_untried)) or run.forgotten:
         return None
     names = ["strategy", "candidates", "memory_limit_mib", "current_layout", "outside_space"]
-    names += ["metric_per", "earlier_results"]
+    names += ["metric_per", "earlier_results", "settings"]
     is_same = before.space in (None, run.space) and all(getattr(before, name) == getattr(run, name) for name in names)
     return Ending(EndReason(str(reason)), stored.ending["reason"]) if is_same else None
 

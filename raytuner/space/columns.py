@@ -28,6 +28,8 @@ class Columns:
     """One column per custom axis: the position of the value in the job's list."""
     refined: np.ndarray
     """One column per refined op: the layers in which it is exempt from recompute."""
+    settings: np.ndarray
+    """One column per speed setting: the position of the value among its options, which is 0 for the reference."""
 
     @classmethod
     def of(cls, axes: AxisSettings, candidates: Sequence[Candidate]) -> Self:
@@ -54,7 +56,24 @@ class Columns:
             [[position[value] for position, (_, value) in zip(positions, c.custom)] for c in candidates],
             [[count for _, count in c.refined] for c in candidates],
         )
-        return cls(by_axis, *(np.array(rows, dtype=np.int64) for rows in others))
+        places = {
+            (setting.name, option.value): (column, place)
+            for column, setting in enumerate(axes.speed_settings)
+            for place, option in enumerate(setting.options)
+        }
+        settings = np.zeros((len(candidates), len(axes.speed_settings)), dtype=np.int16)
+        for row, changes in enumerate(map(attrgetter("changed_settings"), candidates) if places else ()):
+            for column_number, place in map(places.__getitem__, changes):
+                settings[row, column_number] = place
+        return cls(by_axis, *(np.array(rows, dtype=np.int64) for rows in others), settings)  # type: ignore[call-arg]
+
+    def followed_by(self, more: Self) -> Self:
+        by_axis = {name: np.concatenate([column, more.by_axis[name]]) for name, column in self.by_axis.items()}
+        return type(self)(by_axis, *map(np.concatenate, zip(self._others, more._others)))
+
+    @property
+    def _others(self) -> tuple[np.ndarray, ...]:
+        return self.batch, self.nodes, self.overlap, self.custom, self.refined, self.settings
 
     def __getattr__(self, short_name: str) -> np.ndarray:
         if short_name not in AXIS_BY_SHORT_NAME:
@@ -65,9 +84,8 @@ class Columns:
         return len(self.batch)
 
     def take(self, indices: np.ndarray | list[int]) -> Self:
-        others = (self.batch, self.nodes, self.overlap, self.custom, self.refined)
         by_axis = {name: column[indices] for name, column in self.by_axis.items()}
-        return type(self)(by_axis, *(column[indices] for column in others))
+        return type(self)(by_axis, *(column[indices] for column in self._others))
 
     def log2(self, short_name: str) -> np.ndarray:
         return np.asarray(np.log2(getattr(self, short_name)))

@@ -227,6 +227,7 @@ class Grid:
     def _tails_of(self, draft: _Draft) -> Iterator[tuple[Any, ...]]:
         settings, axes = self._settings, self._settings.axes
         shared = Candidate(global_batch_size=settings.global_batch_size or 1, nodes=settings.cluster.nodes)
+        shared = replace(shared, reference_settings=axes.reference_settings)
         rest = tuple(getattr(shared, name) for name in _UNWALKED)
         inner = tuple(getattr(draft, axis.name) for axis in INNER_AXES)
         ladder = _refined_ladder(axes.refined_ops, self._ladder_height(draft))

@@ -40,7 +40,7 @@ def parse_layout(settings: SpaceSettings, text: str, flag: str = "--why") -> dic
 
 def matches(candidate: Candidate, wanted: dict[str, Any]) -> bool:
     """A blank axis matches its neutral value. An axis that is inert in the wanted layout matches anything."""
-    own = candidate.as_dict()
+    own = candidate.as_dict() | {name: wanted[name] for name in wanted.keys() & candidate.settings.keys()}
 
     def agrees(name: str) -> bool:
         if (axis := built_in_axis(name, candidate)) is None:

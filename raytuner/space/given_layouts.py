@@ -33,7 +33,7 @@ _OTHER_AXIS_NAMES = {
 def candidate_from_values(settings: SpaceSettings, cells: Mapping[str, Any]) -> Candidate:
     """An absent degree is 1. Raises ValueError, naming the axis, for a value that cannot be read."""
     parsed: dict[str, Any] = {"global_batch_size": settings.global_batch_size or 1, "nodes": settings.cluster.nodes}
-    custom, refined = [], []
+    custom, refined, changed = [], [], []
     name = ""
     try:
         for axis in filter(settings.axes.has, AXES):
@@ -45,6 +45,10 @@ def candidate_from_values(settings: SpaceSettings, cells: Mapping[str, Any]) -> 
             custom.append((name, custom_value(cells.get(name), custom_axis)))
         for name in settings.axes.refined_ops:
             refined.append((name, values.parse_whole(cells.get(name) or 0, lowest=0)))
+        for setting in settings.axes.speed_settings:
+            if cells.get(name := setting.name) not in (None, ""):
+                value = custom_value(cells[name], CustomAxis(tuple(each.value for each in setting.options)), "settings")
+                changed += [(name, value)] * (value != setting.reference.value)
         for name in ("global_batch_size", "nodes", "estimated_dp_degree"):
             if not values.is_blank(cells.get(name)):
                 parsed[name] = values.parse_whole(cells[name])
@@ -58,10 +62,11 @@ def candidate_from_values(settings: SpaceSettings, cells: Mapping[str, Any]) -> 
         parsed["role"] = "replica"
     elif settings.global_batch_size is None:
         parsed["role"] = "probe"
+    parsed |= {"changed_settings": tuple(changed), "reference_settings": settings.axes.reference_settings}
     return Candidate(**parsed, custom=tuple(custom), refined=tuple(refined))
 
 
-def custom_value(cell: Any, axis: CustomAxis) -> Any:
+def custom_value(cell: Any, axis: CustomAxis, key: str = "custom_search_dim") -> Any:
     """The listed value that a cell spells."""
     if isinstance(cell, int | float | None) and (type(cell), cell) in axis.typed_values:
         return cell
@@ -80,7 +85,7 @@ def custom_value(cell: Any, axis: CustomAxis) -> Any:
             continue
     if not text and len(listed) == 1:
         return listed[0]
-    raise ValueError(f"{brief(text)} is not among the values in custom_search_dim")
+    raise ValueError(f"{brief(text)} is not among the values in {key}")
 
 
 def current_candidate(settings: SpaceSettings, rules: RuleBook, example: Candidate) -> Candidate:
@@ -95,6 +100,10 @@ def current_candidate(settings: SpaceSettings, rules: RuleBook, example: Candida
         candidate = candidate_from_values(settings, {**settings.axes.first_custom_values, **given})
     except ValueError as error:
         raise InputError(f"{where}: {error}") from None
+    if candidate.changed_settings:
+        raise InputError(
+            f"{where}: your own value of {candidate.changed_settings[0][0]} has to be its first under settings"
+        )
     if "dp_degree" not in given:
         candidate = replace(candidate, dp_degree=max(settings.cluster.gpus // candidate.num_gpus, 1))
     spelled: dict[str, Any] = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from raytuner.core.axis_table import OUTER_AXES
 from raytuner.core.candidate import Candidate
-from raytuner.core.expressions import compile_expression, layout_variables
+from raytuner.core.expressions import Evaluator, compile_expression, layout_variables
 from raytuner.job.settings import SpaceSettings
 from raytuner.model.description import rounded_layers
 
@@ -66,9 +66,14 @@ class RuleBook:
         self.all = [*self.general, *added, *forbidden, *constraint_rules(settings)]
 
 
-def constraint_rules(settings: SpaceSettings) -> list[Rule]:
+def expression_variables(settings: SpaceSettings) -> dict[str, Evaluator]:
     constants = {**settings.model.stated, "gpus_per_node": settings.cluster.gpus_per_node}
-    variables = layout_variables(constants, (*settings.axes.custom, *settings.axes.refined_ops))
+    own_axes = (*settings.axes.custom, *settings.axes.refined_ops, *dict(settings.axes.reference_settings))
+    return layout_variables(constants, own_axes)
+
+
+def constraint_rules(settings: SpaceSettings) -> list[Rule]:
+    variables = expression_variables(settings)
     return [
         Rule(f"constraint {text}", "one of your constraints", compile_expression(text, variables, "constraint"))
         for text in settings.constraints

@@ -7,15 +7,19 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from raytuner.core.axis_table import layers_per_chunk
 from raytuner.core.candidate import Candidate, identity
 from raytuner.core.errors import InputError
+from raytuner.core.speed_setting import Setting
 from raytuner.job.settings import SpaceSettings
 from raytuner.space.enumeration import MAX_CANDIDATES, Grid, SpaceTooLargeError, Tally, axis_values
 from raytuner.space.explain import warn_of_dropped_values
 from raytuner.space.given_layouts import read_candidates
 from raytuner.space.narrowing import MILD, STRICT, narrowing_rules
 from raytuner.space.rules import Rule, RuleBook
+from raytuner.space.variants import with_changes
 
 _MOST_MILDLY_NARROWED = 20_000
 
@@ -29,6 +33,42 @@ class Space:
     """What the job's memory_estimation_tool said."""
     narrowing: Sequence[Rule] = ()
     """The rules by which `auto` was narrowed, if it was."""
+    variants: list[Candidate] = field(default_factory=list, init=False)
+    """The layouts with changed settings that the search has looked at. Their positions follow the candidates'."""
+
+    def at(self, index: int | np.integer) -> Candidate:
+        index, count = int(index), len(self.candidates)
+        return self.candidates[index] if index < count else self.variants[index - count]
+
+    def admit(self, variant: Candidate) -> int | None:
+        """Gives a variant a position, if its layout has one."""
+        if (index := self.index_of(variant)) is not None or (own := self.layout_index_of(variant)) is None:
+            return index
+        self.variants.append(variant := with_changes(self.candidates[own], variant.changed_settings))
+        self._indices[identity(variant)] = index = len(self.candidates) + len(self.variants) - 1
+        return index
+
+    def has(self, variant: Candidate) -> bool:
+        """Whether it is a candidate, or would be admitted."""
+        return self.layout_index_of(variant) is not None
+
+    def layout_index_of(self, variant: Candidate) -> int | None:
+        """The position of the candidate that it is a variant of."""
+        listed = tuple(each for each in variant.changed_settings if each[0] not in self._free_names)
+        return self.index_of(replace(variant, changed_settings=listed))
+
+    @cached_property
+    def _free_names(self) -> set[str]:
+        return {each.name for each in self.free_settings}
+
+    @cached_property
+    def free_settings(self) -> list[Setting]:
+        """Those that the search may change. One that the rows of a CSV vary stays as each row has it."""
+        rows = self.candidates if self.settings.layouts_csv else ()
+        listed = {name for row in rows for name, _ in row.changed_settings}
+        is_searched = self.candidates[0].role == "layout" and self.candidates[0].reference_settings
+        settings = self.settings.axes.speed_settings if is_searched else ()
+        return [each for each in settings if len(each.options) > 1 and each.name not in listed]
 
     def index_of(self, candidate: Candidate) -> int | None:
         if candidate.use_recompute and self.settings.axes.selectors["recompute_layers"]:
@@ -50,6 +90,7 @@ class Space:
             firsts.update(dict(zip(map(attrgetter(name), backwards), reversed(range(len(backwards))))).values())
         rows = [self.candidates[index].as_dict() for index in sorted(firsts)]
         values = {name: [*dict.fromkeys(row[name] for row in rows)] for name in rows[0]}
+        values |= {setting.name: [each.value for each in setting.options] for setting in self.free_settings}
         return {name: sorted(found) if are_numbers(found) else found for name, found in values.items()}
 
 

@@ -20,7 +20,7 @@ from raytuner.store.files import replace_file
 
 MEASURED_KEYS = (
     *("metric", "measurements", "estimate", "longest_run_steps", "warnings", "measured_by", "observed"),
-    *("peak_memory_mib", "over_memory_limit", "memory_to_spare_mib", "confidence"),
+    *("peak_memory_mib", "over_memory_limit", "memory_to_spare_mib", "confidence", "settings"),
 )
 """The keys that a reused plan hands on to best.json. All others are made afresh."""
 
@@ -77,7 +77,17 @@ def without_secrets(best: dict[str, Any], secrets: Sequence[str]) -> dict[str, A
         for word, is_secret in zip(words, follows_secret_flag)
     ]
     env = {"env": {name: hide_secrets(value, secrets) for name, value in best["env"].items()}} if "env" in best else {}
+    for key in {"settings", "changes"} & best.keys():
+        env[key] = _hidden_in(best[key], secrets)
     return best | env | {"command": hidden, "shell_command": hide_secrets(best["shell_command"], secrets)}
+
+
+def _hidden_in(value: Any, secrets: Sequence[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _hidden_in(each, secrets) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_hidden_in(each, secrets) for each in value]
+    return hide_secrets(value, secrets) if isinstance(value, str) else value
 
 
 def write_sbatch(folder: Path, best: dict[str, Any]) -> Path:

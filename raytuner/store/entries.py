@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, cast
 
@@ -85,6 +86,9 @@ class RunEntry:
     gpu_hour_price: float | None = None
     earlier_results: list[str] = field(default_factory=list)
     """What was said of each source of earlier results."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Each speed setting that was searched, with its reference value."""
+    allow_numerics: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -126,7 +130,7 @@ class TrialEntry:
             short_step=trial.short_step,
         )
 
-    def layout(self) -> Candidate:
+    def layout(self, reference_settings: Mapping[str, Any] = {}) -> Candidate:
         """Raises ValueError if it is damaged. Without the job, refined ops are taken for custom axes."""
         role_columns = COLUMNS_OF_ROLE.get(self.role, ())
         values = {name: value for name, value in self.candidate.items() if name in role_columns and name != "num_gpus"}
@@ -135,10 +139,13 @@ class TrialEntry:
             axis = AXIS_BY_NAME.get(name)
             if axis and not (axis.yields_its_name and not self._is_own_value(axis, value)):
                 values |= {} if value is None else {name: axis.kind.parse(value)}
-            elif name not in role_columns:
+            elif name not in (*role_columns, *reference_settings):
                 custom.append((name, parse_custom_value(value)))
         values |= {"global_batch_size": self.global_batch_size, "role": self.role}
-        return Candidate(**values, custom=tuple(custom))
+        reference = tuple((name, parse_custom_value(value)) for name, value in reference_settings.items())
+        stored = ((name, parse_custom_value(self.candidate.get(name, value))) for name, value in reference)
+        changed = tuple(each for each in stored if each not in reference)
+        return Candidate(**values, custom=tuple(custom), changed_settings=changed, reference_settings=reference)
 
     def _is_own_value(self, axis: Axis, value: Any) -> bool:
         """Whether the built-in axis could have written this, and not only a custom axis of the same name."""
@@ -146,9 +153,15 @@ class TrialEntry:
             return value in axis.kind.choices
         return type(value) is int and value >= 0 and bool(value) == bool(self.candidate.get(axis.needs or ""))
 
-    def trial(self, model: Model | None, cluster: Cluster, layout: Candidate | None = None) -> Trial:
+    def trial(
+        self,
+        model: Model | None,
+        cluster: Cluster,
+        layout: Candidate | None = None,
+        reference_settings: Mapping[str, Any] = {},
+    ) -> Trial:
         """`layout` is the job's own spelling of the stored one, where the job is at hand."""
-        layout = layout or replace(self.layout(), nodes=self.candidate.get("nodes", cluster.nodes))
+        layout = layout or replace(self.layout(reference_settings), nodes=self.candidate.get("nodes", cluster.nodes))
         kind = Kind(self.long_run or Kind.REPEAT) if self.repeat_of else Kind.of_role(self.role)
         prediction = Prediction(self.predicted_metric, self.predicted_memory_mib, self.tool_memory_mib)
         trial = Trial(layout, model, cluster.sized_for(layout), kind, self.job_id, self.name, self.repeat_of)

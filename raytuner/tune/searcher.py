@@ -85,6 +85,7 @@ class LayoutSearcher(QueueSearcher):
                 raise InputError(f"param_space: {name} must be an axis of the job, given as tune.choice or a value")
             if name in axes:
                 allowed[name] = list(domain.categories) if isinstance(domain, Categorical) else [domain]
+        self._queue.engine.allowed_values = allowed
         for candidate in self._search.candidates if allowed else ():
             layout = candidate.as_dict()
             if any(layout[name] not in options for name, options in allowed.items()):
@@ -109,6 +110,7 @@ def live_param_space(space: Space) -> dict[str, Any]:
         later = axis_values(replace(settings, global_batch_size=max(values["global_batch_size"])))
         later = {axis.name: later[axis.name] for axis in AXES_IN_COLUMN_ORDER if later[axis.name] != (None,)}
         later |= {name: axis.values for name, axis in settings.axes.custom.items()}
+        later |= {each.name: tuple(option.value for option in each.options) for each in settings.axes.speed_settings}
         later |= {op: tuple(range(settings.model.layer_count + 1)) for op in settings.axes.refined_ops}
         values |= {name: [*dict.fromkeys([*values.get(name, [None]), *more])] for name, more in later.items()}
     return _choices(values)

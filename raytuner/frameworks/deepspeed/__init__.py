@@ -16,9 +16,11 @@ from raytuner.frameworks import (
     Launcher,
     LogStyle,
     Ranks,
+    Setting,
     Training,
 )
 from raytuner.frameworks.deepspeed.config import assume_numerics, set_batch_and_stage, sharding_in, shorten_config
+from raytuner.frameworks.deepspeed.settings import zero_settings
 from raytuner.frameworks.state_sharding import StateSharding, sharding_cautions, sharding_rules
 
 _CONFIG_FLAGS = ("--deepspeed_config", "--ds_config", "--deepspeed")
@@ -128,6 +130,9 @@ class DeepSpeed(Framework):
 
     def constraints(self, call: Invocation) -> Iterator[Constraint]:
         return sharding_rules(_own_sharding(call), call.job)
+
+    def settings(self, call: Invocation) -> Iterator[Setting]:
+        return zero_settings(call, call.read(path) if (path := _config_path(call)) else {}, _config)
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
         config = _config(call)

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from raytuner import Candidate
 from raytuner.frameworks import (
@@ -15,13 +15,16 @@ from raytuner.frameworks import (
     Invocation,
     LogStyle,
     Ranks,
+    Setting,
     TrainerTraits,
     Training,
 )
 from raytuner.frameworks.deepspeed.config import assume_numerics
+from raytuner.frameworks.deepspeed.settings import zero_settings
 from raytuner.frameworks.huggingface.arguments import TrainerArguments, has_own_parser
 from raytuner.frameworks.huggingface.engines import Engine, sharding_engine
 from raytuner.frameworks.huggingface.launchers import Accelerate, AccelerateSettings, LlamaFactory, Swift, Trl
+from raytuner.frameworks.huggingface.settings import trainer_settings
 from raytuner.frameworks.state_sharding import sharding_cautions, sharding_rules
 
 _OTHER_DEGREES = (
@@ -119,6 +122,14 @@ class HuggingFace(Framework):
             yield Constraint("fsdp_needs_gpu", reason, lambda c: not c.is_sharded, "sharding_stage")
         yield from sharding_rules(engine.own, call.job)
         yield from engine.rules()
+
+    def settings(self, call: Invocation) -> Iterator[Setting]:
+        def deepspeed_file(call: Invocation) -> MutableMapping[str, Any]:
+            return cast(MutableMapping[str, Any], _trainer_engine(call, TrainerArguments(call)).deepspeed_config())
+
+        config = deepspeed_file(call)
+        yield from trainer_settings(call, _dialect_of(call, TrainerArguments(call)), "optimizer" in config)
+        yield from zero_settings(call, config, deepspeed_file) if config else ()
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
         # Stored results have a digest of the files in the order of their reading, in which accelerate's comes first.

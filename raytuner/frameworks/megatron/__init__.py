@@ -15,6 +15,7 @@ from raytuner.frameworks import (
     Invocation,
     LogStyle,
     Ranks,
+    Setting,
     TrainerTraits,
     Training,
 )
@@ -30,6 +31,7 @@ from raytuner.frameworks.megatron.layout import (
     with_scripts_flags,
 )
 from raytuner.frameworks.megatron.reading import amend_training, chunks_per_stage
+from raytuner.frameworks.megatron.settings import dispatcher_of, megatron_settings
 
 _STEP_TIME = "elapsed time per iteration (ms)"
 _OWN_ARGUMENTS = (
@@ -119,6 +121,7 @@ class Megatron(Framework):
             overlaps_pipeline_sends=not flags.has("--no-overlap-p2p-communication"),
             overlaps_context_communication=True,
             overlaps_expert_communication=flags.has("--overlap-moe-expert-parallel-comm"),
+            has_fused_dispatcher=is_ideal or dispatcher_of(call, flags) not in ("allgather", "alltoall"),
         )
 
     def oldest_releases(self, call: Invocation) -> dict[str, str]:
@@ -153,6 +156,9 @@ class Megatron(Framework):
                 lambda c: c.mp_degree == 1 or always or bool(c.sequence_parallel),
                 "sequence_parallel",
             )
+
+    def settings(self, call: Invocation) -> Iterator[Setting]:
+        return megatron_settings(call)
 
     def configure(self, call: Invocation, layout: Candidate) -> None:
         script = call.script

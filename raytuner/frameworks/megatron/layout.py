@@ -23,6 +23,13 @@ def with_scripts_flags(call: Invocation) -> Flags:
     return Flags([*(call.script.words if call.script else ()), *call.words])
 
 
+def release_of(call: Invocation) -> tuple[int, ...] | None:
+    """Most people run Megatron-LM from a checkout, whose release no package records."""
+    script = next((word for word in call.words if word.endswith(".py")), "")
+    info = call.text(str(Path(script).parent / "megatron/core/package_info.py")) or ""
+    return tuple(map(int, re.findall(r"(?m)^(?:MAJOR|MINOR) = ([0-9]+)", info))) or call.version("megatron-core")
+
+
 def splits_optimizer_over_context(call: Invocation) -> bool:
     """Whether a layout with cp, but no other data parallelism, gets the distributed optimizer."""
     stages = call.job.sharding_stage
@@ -94,10 +101,7 @@ def _needs_gradient_type(call: Invocation) -> bool:
     flags = with_scripts_flags(call)
     is_narrow = flags.has("--grad-reduce-in-bf16", "--fp16") or flags.get("--main-grads-dtype") not in (None, "fp32")
     is_wide = not is_narrow or flags.has("--accumulate-allreduce-grads-in-fp32")
-    # Most people run Megatron-LM from a checkout, whose release no package records.
-    script = next((word for word in call.words if word.endswith(".py")), "")
-    info = call.text(str(Path(script).parent / "megatron/core/package_info.py")) or ""
-    release = tuple(map(int, re.findall(r"(?m)^(?:MAJOR|MINOR) = ([0-9]+)", info))) or call.version("megatron-core")
+    release = release_of(call)
     return is_wide and not flags.has(_FSDP_GRADIENTS) and (release is None or release >= _FIRST_WITH_FSDP_GRADIENTS)
 
 

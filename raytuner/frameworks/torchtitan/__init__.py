@@ -19,9 +19,11 @@ from raytuner.frameworks import (
     Invocation,
     LogStyle,
     Ranks,
+    Setting,
     TrainerTraits,
     Training,
 )
+from raytuner.frameworks.torchtitan.settings import AS_IT_IS, titan_settings
 
 logger = logging.getLogger("raytuner")
 _MODULE = "raytuner_recipe"
@@ -124,6 +126,9 @@ class TorchTitan(Framework):
                 "cp_degree",
             )
 
+    def settings(self, call: Invocation) -> Iterator[Setting]:
+        return titan_settings(call)
+
     def configure(self, call: Invocation, layout: Candidate) -> None:
         if not (call.get("--module") and call.get("--config")):
             raise call.error("the command needs --module and --config, as torchtitan 0.4 takes them")
@@ -162,6 +167,7 @@ def _recipe(call: Invocation, layout: Candidate) -> str:
         **{name: getattr(layout, name) for name in ("vpp_degree", "micro_batch_size", "global_batch_size", "offload")},
         "recompute": None if layout.use_recompute is None else granularity,
         "trial_steps": call.trial_steps,
+        "settings": {name: value for name, value in layout.settings.items() if value != AS_IT_IS},
     }
     return _source_of("recipe").replace("Any] = {}", f"Any] = \\\n{pformat(values, sort_dicts=False)}", 1)
 

@@ -33,6 +33,7 @@ def tuned() -> Any:
         config.debug.distinct_seed_mesh_axes.append("dp_shard")
     if LAYOUT["recompute"] is not None:
         config.activation_remat = _remat(config.activation_remat)
+    config = _with_settings(config, LAYOUT["settings"])
     if config.parallelism.context_parallel_degree > 1:
         return _with_context_parallel_attention(config)
     config.__post_init__()
@@ -66,6 +67,23 @@ def _own_recipe() -> Any:
     initialize = ParallelismConfig.__init__
     with patch.object(ParallelismConfig, "__init__", lambda self, **keys: initialize(self, **(keys | early))):
         return getattr(import_module(LAYOUT["module"]), LAYOUT["function"])()
+
+
+def _with_settings(config: Any, settings: dict[str, Any]) -> Any:
+    parallelism = config.parallelism
+    if schedule := settings.get("pipeline_schedule"):
+        names = {"zero_bubble": "InterleavedZeroBubble", "zero_bubble_v": "ZBVZeroBubble"}
+        parallelism.pipeline_parallel_schedule, parallelism.pipeline_parallel_schedule_csv = names[schedule], ""
+    if settings.get("defer_gradient_reduction"):
+        parallelism.fsdp_defer_gradient_reduction = True
+    if settings.get("cuda_graphs") is False:
+        config.training.disable_cuda_graphs, config.optim.enable_cuda_graph = True, False
+    if settings.get("async_tensor_parallel") and parallelism.enable_sequence_parallel:
+        from torchtitan.config.transform import AsyncTensorParallelTransform, apply_transforms
+
+        transform = AsyncTensorParallelTransform(enable_sequence_parallel=True, disable_inplace_wgrad_accum=True)
+        return apply_transforms(config, [transform])
+    return config
 
 
 def _fit_schedule(own: Any) -> None:
