@@ -95,7 +95,5 @@ if __name__ == "__main__":
         f"Within 2% in {sum(share >= 0.98 for share in shares)} of {len(shares)}; the lowest share is {min(shares):.3f}"
     )
     ratios = [own / plain for own, plain in zip(seconds, plain_s)]
-    print(
-        f"GPU time against no settings: {sum(seconds) / sum(plain_s):.2f} in all, median {statistics.median(ratios):.2f}"
-    )
+    print(f"GPU time against none: {sum(seconds) / sum(plain_s):.2f} in all, median {statistics.median(ratios):.2f}")
     print(f"The most crashes in one search: {max(crashes)}")

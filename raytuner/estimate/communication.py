@@ -19,6 +19,10 @@ _EXPOSED_DESPITE_OVERLAP = 0.2
 """The first and the last transfer have nothing to hide behind, and all of them take cores from the computation."""
 _EXPOSED_DESPITE_SLICING = 0.3
 """A collective that its own matrix waits for is overlapped slice by slice, which hides less."""
+_EXPOSED_BY_DISPATCH_KERNELS = 0.45
+"""Kernels, not copy engines, move the experts' tokens. They hold a sixth of the cores and share the memory's bandwidth,
+and a layer's forward and backward halves are too unequal to cover each other's transfers.
+"""
 
 
 class Links:
@@ -56,12 +60,15 @@ class Links:
     def all_to_all(
         self, payload_bytes: np.ndarray, ranks: np.ndarray, stride: np.ndarray, copies: np.ndarray
     ) -> tuple[np.ndarray, ...]:
-        """Every rank sends `copies` of each token to ranks at random. A token crosses the network once per node."""
+        """Every rank sends its tokens to ranks at random. Up to `copies` of a token go to a rank or a node as one."""
         on_node = np.clip(self._per_node / stride, 1, ranks)
         nodes, copies = ranks / on_node, np.maximum(copies, 1)
-        other_nodes_reached = (nodes - 1) * (1 - (1 - 1 / nodes) ** copies)
-        within = payload_bytes * (on_node - 1) / on_node / self._intra_bytes_s
-        return within, payload_bytes / copies * other_nodes_reached / self._inter_bytes_s
+        ranks_reached, nodes_reached = (count * (1 - (1 - 1 / count) ** copies) for count in (ranks, nodes))
+        within = payload_bytes / copies * ranks_reached * (1 - 1 / on_node) / self._intra_bytes_s
+        # In DeepEP's own measurements, the tokens for a rank's own node take as long as those for another, and all
+        # together reach the card's nominal speed. So leaving the node costs more than each further node does.
+        crossing = np.where(copies > 1, SHARE_OF_BANDWIDTH * (nodes > 1), 1 - 1 / nodes)
+        return within, payload_bytes / copies * nodes_reached * crossing / self._inter_bytes_s
 
 
 class Communication(NamedTuple):
@@ -85,7 +92,10 @@ def layer_communication(
     # Keys and values go round a ring; tokens go to the experts and back, and so do their gradients.
     ring_bytes = (3 + layer.redone_attention) * (c.cp - 1) * token_bytes * layer.key_value_values
     routed_bytes = (4 + 2 * layer.redone_matmul) * token_bytes * layer.routed_values
-    experts = links.all_to_all(routed_bytes, c.ep, split, layer.routed_copies)
+    experts = links.all_to_all(routed_bytes, c.ep, split, layer.routed_copies * trainer.has_fused_dispatcher)
+    if trainer.has_fused_dispatcher:
+        # It forwards tokens over NVLink while others are still crossing the network.
+        experts = (np.maximum(experts[0] - experts[1], 0), experts[1])
     # The slices of an expert gather each other's tokens.
     slices = links.ring(routed_bytes * split, split, 1)[:2]
     groups = (
@@ -101,6 +111,7 @@ def layer_communication(
         _overlapped(
             {"expert_intra": experts[0] + slices[0], "expert_inter": experts[1] + slices[1]},
             (matmul_s + attention_s) * trainer.overlaps_expert_communication,
+            _EXPOSED_BY_DISPATCH_KERNELS,
         ),
     )
     exposed = {name: seconds for group in groups for name, seconds in group.exposed_s.items()}

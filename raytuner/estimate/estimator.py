@@ -141,6 +141,17 @@ class Estimator:
             )
         return self._memory.forecast(physics.memory, self._objective.memory_limit_mib)
 
+    def memory_shares(self, indices: np.ndarray) -> np.ndarray:
+        """For each position, its expected memory over that of its layout under the reference settings."""
+        own, shares = self.physics.take(indices), np.ones(len(indices))
+        layouts = np.asarray(own.speed.positions)
+        if len(rows := np.flatnonzero(layouts != indices)):
+            with_settings, without = (
+                self.forecast_memory(self.physics.take(each[rows])) for each in (indices, layouts)
+            )
+            shares[rows] = with_settings.memory_mib / without.memory_mib
+        return shares
+
     def physical_log_time(self, physics: Physics) -> np.ndarray:
         """The physics alone, with what has been learned of its terms."""
         return np.asarray(log_step_time(self.speeds.typical_multipliers()[None], physics.speed.terms_s)[0])

@@ -18,6 +18,8 @@ from raytuner.model.description import Model
 from raytuner.space.columns import Columns
 
 MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "workspace")
+_ACTIVATIONS_IN_GRAPHS = 1.15
+"""A CUDA graph keeps buffers of its own for its inputs, outputs and gradients."""
 _MIB = 1024 * 1024
 _FUSED_LOSS_TOKENS = 2048
 """A fused loss works through the tokens in chunks of about this size."""
@@ -59,6 +61,7 @@ class _Memory:
         dense = in_layers + embeddings * self._embedding + is_first * model.vision_parameters
         weights, gradients, buckets, optimizer = self._state(dense, experts, in_layers + experts)
         activations = self._tokens * (layers * self._kept).sum(axis=0) * self._micro_batches_in_flight(place)
+        activations = activations * (_ACTIVATIONS_IN_GRAPHS if trainer.has_cuda_graphs else 1)
         logits = is_last * (1 + model.prediction_layers) * self._logit_bytes()
 
         # Where gradients are freed, a step's only micro-batch makes them while it frees its activations.
@@ -108,7 +111,9 @@ class _Memory:
         c = self._c
         stages_after = c.pp - 1 - place
         interleaved = (2 * stages_after + (c.vpp - 1) * c.pp + 1) / c.vpp
-        return np.minimum(np.where(c.vpp > 1, interleaved, stages_after + 1), c.micro_batches)
+        # To overlap the experts' traffic, one chunk's forward pass runs beside another's backward pass.
+        beside = self._model.trainer.overlaps_expert_communication * (c.pp > 1) / c.vpp
+        return np.minimum(np.where(c.vpp > 1, interleaved, stages_after + 1) + beside, c.micro_batches)
 
     def _logit_bytes(self) -> np.ndarray:
         """The logits and their fp32 softmax. Unfused, the backward pass adds two fp32 gradients of that size."""

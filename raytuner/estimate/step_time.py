@@ -27,6 +27,11 @@ _ATTENTION_EFFICIENCY = {True: 0.68, None: 0.5625, False: 0.44}
 _PASSES_OVER_ACTIVATIONS = 5
 _LAUNCH_S_PER_BLOCK = 1.25e-3
 """Some 60 operators for a block's forward and backward pass, at 20 microseconds of host time each."""
+_SPREAD_OF_EXPERT_LOADS = 0.1
+"""The standard deviation of an expert's tokens in a micro-batch, as a share, under a router that is kept balanced."""
+_LAUNCH_SHARE_OF_A_GRAPH = 0.1
+_ATTENTION_LOST_PER_DOUBLED_CP = 0.05
+"""The kernel runs on ever smaller pieces of the causal mask, and each rank waits for the slowest at every piece."""
 _LAUNCH_S_PER_COLLECTIVE = 3e-5
 _HOST_BYTES_S = 25e9
 """About what PCIe carries, and also one GPU's share of the host's memory bandwidth."""
@@ -64,6 +69,9 @@ def time_terms_s(model: Model, layer: Layer, stages: Stages, hardware: Hardware,
     collectives, has_experts = tensor_collectives(layer, c), np.minimum(layer.routed_copies, 1)
     # Routing tokens takes about as many operators as a block does.
     launch_s = _LAUNCH_S_PER_BLOCK * (layer.blocks + has_experts) * (1 + layer.redone_matmul / 3)
+    if model.trainer.has_cuda_graphs:
+        # Only the experts stay outside the graphs, as their shapes change with the routing.
+        launch_s = _LAUNCH_S_PER_BLOCK * (has_experts + _LAUNCH_SHARE_OF_A_GRAPH * layer.blocks)
     launch_s += _LAUNCH_S_PER_COLLECTIVE * (
         collectives + 3 * (c.cp - 1) + 4 * (c.ep > 1) + 3 * (zero_stage(model, c) == 3)
     )
@@ -114,9 +122,13 @@ def _compute_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> tu
     tokens, flop_s = micro_batch_tokens(model, c), hardware.sustained_share * hardware.flop_s * 2 / model.value_bytes
     # The forward pass, the inputs' gradients, and the gradients of the weights that are trained.
     passes = 2 + model.trained_share
-    work = (layer.matmul_flop - layer.expert_flop) / _MATMUL_EFFICIENCY + layer.expert_flop / _GROUPED_MATMUL_EFFICIENCY
+    # All ranks wait for the one whose experts got the most tokens. The fewer it has, the less their loads even out.
+    own_experts = np.maximum(model.stated.get("num_experts", 1) / c.ep, 1)
+    expert_flop = layer.expert_flop * (1 + _SPREAD_OF_EXPERT_LOADS * np.sqrt(2 * np.log(c.ep) / own_experts))
+    work = (layer.matmul_flop - layer.expert_flop) / _MATMUL_EFFICIENCY + expert_flop / _GROUPED_MATMUL_EFFICIENCY
     is_fastest = model.trainer.has_fastest_attention
-    attention_share = _ATTENTION_EFFICIENCY[is_fastest if hardware.has_fp8 or is_fastest is None else True]
+    efficiency = _ATTENTION_EFFICIENCY[is_fastest if hardware.has_fp8 or is_fastest is None else True]
+    attention_share = efficiency / (1 + _ATTENTION_LOST_PER_DOUBLED_CP * c.log2("cp"))
     head_s = 2 * passes * embedding_parameters(model, c) / _MATMUL_EFFICIENCY / flop_s
     loss_s = 20 * model.vocabulary / c.mp / (hardware.memory_bytes_s * SHARE_OF_BANDWIDTH)
     return (

@@ -40,6 +40,8 @@ class Framework:
     axes: ClassVar[dict[str, Any]] = {}
     """Each axis that the trainer has, with the selector that searches it fully. A list bars all other values."""
     example_command: ClassVar[str] = ""
+    example_flags_for_experts: ClassVar[str] = ""
+    """What `init` adds to that for a mixture of experts."""
     log_style: ClassVar[LogStyle | None] = None
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Job keys for a job that leaves them out."""

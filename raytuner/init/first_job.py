@@ -60,6 +60,8 @@ def first_job(wishes: Wishes) -> JobDraft:
     parts = draft.parts()
     training = _training(wishes, parts)
     draft.model_cfg, draft.trainer = _model_cfg(wishes, parts, training), draft.trainer | training.job_keys
+    if parts.framework and not wishes.command and "num_experts" in draft.model_cfg:
+        draft.trainer["command"] = f"{draft.trainer['command']} {parts.framework.example_flags_for_experts}".strip()
     draft.axes = offered_axes(draft, parts, training)
     if "pp_degree" in draft.axes:
         draft.space_keys["enable_pp_prune"] = False

@@ -46,5 +46,7 @@ class TrainerTraits:
     """With interleaving, a stage computes one chunk while it sends the last one's output."""
     overlaps_context_communication: bool = False
     overlaps_expert_communication: bool = False
+    has_cuda_graphs: bool = False
+    """It replays its layers as CUDA graphs, so the host hardly limits small micro batches."""
     has_fused_dispatcher: bool = False
-    """It sends a token once to each node that has any of its experts, as DeepEP does, and not once for each expert."""
+    """It sends a token once to each rank or node that has any of its experts, as DeepEP does, not once per expert."""

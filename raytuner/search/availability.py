@@ -5,6 +5,7 @@ many candidates with one, or one with many, as the arrays broadcast.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -15,6 +16,7 @@ from raytuner.job.settings import AxisSettings
 from raytuner.space.columns import Columns
 from raytuner.space.space import Space
 
+_LEAST_MEMORY_FREED = 0.04
 _AXES_WITH = {memory: [axis for axis in AXES if axis.memory is memory] for memory in Memory}
 
 
@@ -59,6 +61,20 @@ class Availability:
         self._is_offered[:] = False
         self._is_offered[: len(self.space.candidates)] = not is_exclusive
         self._is_offered[[*variants]] = True
+
+    def withhold_too_large(self, memory_share: Callable[[np.ndarray], np.ndarray]) -> None:
+        """An overflow holds for other settings too, unless those free memory.
+
+        `memory_share` gives each candidate's expected memory over that of its layout under the reference settings.
+        """
+        indices = np.flatnonzero(self.available | self._ran)
+        layouts = replace(columns := self.columns.take(indices), settings=columns.settings[:, :0])
+        shares = memory_share(indices) if self._out_of_memory and len(indices) else None
+        for index in self._out_of_memory if shares is not None else ():
+            failure = replace(own := self.columns.take([index]), settings=own.settings[:, :0])
+            frees_none = shares > memory_share(np.array([index]))[0] - _LEAST_MEMORY_FREED
+            larger = indices[needs_at_least_as_much_memory(layouts, failure) & frees_none]
+            self._is_offered[larger] &= self._ran[larger].any()
 
     def hand_out(self, index: int) -> None:
         self._untried[index] = False

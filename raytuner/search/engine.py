@@ -162,6 +162,8 @@ class SearchEngine:
             leader = ran[int(estimator.typical_log_time(estimator.physics.take(indices)).argmin())]
         urgent = offers.urgent(leader) if leader else []
         self.availability.offer(self.admit(urgent or offers.for_the_posterior(leader)), is_exclusive=bool(urgent))
+        if leader:
+            self.availability.withhold_too_large(self.estimator().memory_shares)
 
     def admit(self, variants: Sequence[Candidate]) -> list[int]:
         """Their positions. Each must be a candidate, or one with settings that it can have."""

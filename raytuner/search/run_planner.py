@@ -33,6 +33,8 @@ _CHANCE_WORTH_A_NEW_LAYOUT, _CHANCE_WORTH_A_REPEAT, _UNIT_OF_COST_S = 0.01, 0.00
 """Of a better winner, for each unit of cost. They are low, as a missed winner costs weeks of training, and the second
 is lower, as the posterior is surer of a layout's physics than a layout that has run deserves.
 """
+_TIMES_FOR_A_VARIANT = 2.5
+"""A layout has many variants, so the chance of the best of them overstates what another run is worth."""
 _RUN_NOISE = 0.015
 _CHANCE_THAT_A_CRASH_PASSES = 0.25
 _CRASHES_THAT_MAKE_A_PATTERN = 3
@@ -113,6 +115,7 @@ class RunPlanner:
         units = np.maximum(options.cost_s / max(_UNIT_OF_COST_S, Pace.of(self._history).launch_s / 2), 1)
         foretold = 1 + 2 * engine.estimator().speeds.earlier_results_hold
         least_chance = np.where(is_untried, _CHANCE_WORTH_A_NEW_LAYOUT * foretold, _CHANCE_WORTH_A_REPEAT)
+        least_chance *= np.where(indices < len(engine.space.candidates), 1, _TIMES_FOR_A_VARIANT)
         is_wanted = is_open & (options.chance > least_chance * units)
         comparison = self._other_micro_batch(indices) & is_untried
         is_wanted[_FULL] |= comparison

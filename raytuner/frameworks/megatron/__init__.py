@@ -22,6 +22,7 @@ from raytuner.frameworks import (
 from raytuner.frameworks.megatron.checkpoints import checkpoint_cautions, goes_on_from_checkpoint
 from raytuner.frameworks.megatron.layout import (
     PIPELINE_SPLITS,
+    has_cuda_graphs,
     set_connections,
     set_experts,
     set_pipeline,
@@ -70,6 +71,11 @@ class Megatron(Framework):
         "--max-position-embeddings 4096 --bf16 --lr 3e-4 --train-iters 1000 --eval-interval 1000 "
         "--mock-data --tokenizer-type NullTokenizer --vocab-size 32000 "
         "--overlap-grad-reduce --overlap-param-gather --tp-comm-overlap"
+    )
+    example_flags_for_experts = (
+        "--moe-token-dispatcher-type flex --moe-router-dtype fp32 --moe-permute-fusion --disable-bias-linear "
+        "--overlap-moe-expert-parallel-comm --cuda-graph-impl transformer_engine "
+        "--cuda-graph-modules attn moe_router moe_preprocess"
     )
     log_style = LogStyle(
         _STEP_TIME, maximize=False, memory_pattern=r"iterations\) memory \(MB\).*max reserved: *([\d.]+)"
@@ -121,6 +127,7 @@ class Megatron(Framework):
             overlaps_pipeline_sends=not flags.has("--no-overlap-p2p-communication"),
             overlaps_context_communication=True,
             overlaps_expert_communication=flags.has("--overlap-moe-expert-parallel-comm"),
+            has_cuda_graphs=has_cuda_graphs(flags),
             has_fused_dispatcher=is_ideal or dispatcher_of(call, flags) not in ("allgather", "alltoall"),
         )
 

@@ -14,6 +14,13 @@ PIPELINE_SPLITS = (
     *("--pipeline-model-parallel-layout", "--microbatch-group-size-per-virtual-pipeline-stage"),
 )
 HYBRID_PATTERNS = ("--hybrid-layer-pattern", "--hybrid-override-pattern")
+CUDA_GRAPH_FLAGS = (
+    "--cuda-graph-impl",
+    "--cuda-graph-modules",
+    "--cuda-graph-scope",
+    "--enable-cuda-graph",
+    "--external-cuda-graph",
+)
 _BLACKWELL = 10
 _FSDP_GRADIENTS, _FIRST_WITH_FSDP_GRADIENTS = "--megatron-fsdp-main-grads-dtype", (0, 17)
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -28,6 +35,10 @@ def release_of(call: Invocation) -> tuple[int, ...] | None:
     script = next((word for word in call.words if word.endswith(".py")), "")
     info = call.text(str(Path(script).parent / "megatron/core/package_info.py")) or ""
     return tuple(map(int, re.findall(r"(?m)^(?:MAJOR|MINOR) = ([0-9]+)", info))) or call.version("megatron-core")
+
+
+def has_cuda_graphs(flags: Flags) -> bool:
+    return flags.get("--cuda-graph-impl") not in (None, "none") or flags.has(*CUDA_GRAPH_FLAGS[-2:])
 
 
 def splits_optimizer_over_context(call: Invocation) -> bool:
@@ -143,6 +154,9 @@ def set_recompute(call: Invocation, layout: Candidate) -> None:
     if granularity:
         call.set("--recompute-granularity", "full" if granularity == "full" else "selective")
     if granularity == "full":
+        if "full_iteration" not in (call.get("--cuda-graph-impl"), call.get("--cuda-graph-scope")):
+            # A layer's graph cannot be run again for its backward pass.
+            call.remove(*CUDA_GRAPH_FLAGS)
         is_partial = 0 < (layout.recompute_layers or 0) < layers
         group = own_group.value if own_group and layers % own_group.value == 0 else 1
         call.set("--recompute-method", "block" if is_partial else "uniform")

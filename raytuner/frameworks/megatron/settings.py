@@ -5,7 +5,7 @@ from typing import Any
 
 from raytuner.frameworks import Flags, Invocation, Option, Setting
 from raytuner.frameworks.huggingface.settings import loader_workers
-from raytuner.frameworks.megatron.layout import release_of, with_scripts_flags
+from raytuner.frameworks.megatron.layout import CUDA_GRAPH_FLAGS, has_cuda_graphs, release_of, with_scripts_flags
 
 _ENGINE = "transformer-engine"
 _FIRST_WITH_FAST_DEFAULTS, _FIRST_WITH_BACKENDS, _FIRST_WITH_GRAPH_MODULES = (0, 21), (0, 16), (0, 18)
@@ -42,12 +42,10 @@ def megatron_settings(call: Invocation) -> Iterator[Setting]:
     if job.model_cfg.num_experts:
         yield from _expert_settings(call, flags, engine)
     if (release_of(call) or _FIRST_WITH_GRAPH_MODULES) >= _FIRST_WITH_GRAPH_MODULES:
-        on = Option(True, speed=1.06, activations=1.05, lacks=engine(), startup_s=30)
-        is_on = flags.get("--cuda-graph-impl") not in (None, "none") or flags.has(
-            "--enable-cuda-graph", "--external-cuda-graph"
-        )
+        on = Option(True, physics={"has_cuda_graphs": True}, lacks=engine(), startup_s=30)
         where = f"{_NO_FULL_RECOMPUTE} and (sharding == 1 or stage < 2)"
-        yield Setting("cuda_graphs", is_on, [Option(False), on], _write_graphs, where=where)
+        options = [Option(False, physics={"has_cuda_graphs": False}), on]
+        yield Setting("cuda_graphs", has_cuda_graphs(flags), options, _write_graphs, where=where, doubt=0.06)
     on = Option(True, physics={"multiplies_in_fp8": True}, lacks=engine(gpu=8.9), changes_numerics=True)
     fp8 = {False: "", True: "--fp8-format hybrid"}
     yield _one_of("fp8", flags, fp8, [Option(False, physics={"multiplies_in_fp8": False}), on], doubt=0.12)
@@ -83,7 +81,7 @@ def _expert_settings(call: Invocation, flags: Flags, engine: Callable[..., str |
         options.append(Option("shared", speed=1.03, physics=exposed, lacks=lacks))
     if "moe" not in modules:
         where = f"{_NO_FULL_RECOMPUTE} and (pp == 1 or vpp > 1) and (sharding == 1 or stage < 2)"
-        options.append(Option("all", physics=hidden, activations=1.1, where=where, lacks=engine() or lacks))
+        options.append(Option("all", physics=hidden, where=where, lacks=engine() or lacks))
     yield _one_of("expert_overlap", flags, overlaps, options, "ep > 1", doubt=0.08)
 
 
@@ -122,9 +120,9 @@ def _write_dispatcher(call: Invocation, value: str) -> None:
 
 
 def _write_graphs(call: Invocation, is_on: bool) -> None:
-    call.remove("--cuda-graph-modules", "--cuda-graph-scope", "--enable-cuda-graph", "--external-cuda-graph")
-    call.set("--cuda-graph-impl", "transformer_engine" if is_on else "none")
+    call.remove(*CUDA_GRAPH_FLAGS)
     if is_on:
+        call.set("--cuda-graph-impl", "transformer_engine")
         # The experts' own shapes change with the routing, so only what lies before them can be captured.
         modules = ["attn", "moe_router", "moe_preprocess"] if call.job.model_cfg.num_experts else ["attn", "mlp"]
         call.words += ["--cuda-graph-modules", *modules]
