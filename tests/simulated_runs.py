@@ -63,7 +63,7 @@ def run_search(job, step_s, noise=0.01, seed=0, launch_s=90, peak_mib=lambda lay
     return search, trials
 
 
-def run_on_cluster(cluster, seed, run_noise=0.0, has_trouble=False, **keys):
+def run_on_cluster(cluster, seed, has_trouble=False, **keys):
     """Returns the winner's share of the best speed, and the search. Steps vary by 3%, and none is shortened.
 
     With trouble, one of the first three launches that fit runs 20 to 50% slower, and one of the first six meets a
@@ -79,7 +79,7 @@ def run_on_cluster(cluster, seed, run_noise=0.0, has_trouble=False, **keys):
             return "oom" if "out of memory" in failure else "error"
         fitting.append(layout)
         is_slowed = has_trouble and len(fitting) == straggler
-        return cluster.seconds(layout) * draw.lognormvariate(0, run_noise) * (slowdown if is_slowed else 1)
+        return cluster.seconds(layout) * (slowdown if is_slowed else 1)
 
     job = cluster.job(**{"task_limit": 100, "short_steps": False} | keys)
     search, _ = run_search(job, step_s, 0.03, seed, peak_mib=cluster.memory_mib)

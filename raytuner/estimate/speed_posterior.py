@@ -33,7 +33,7 @@ _MULTIPLIER_WIDTHS = {"matmul": 0.2, "memory_traffic": 0.5, "launch": 0.5, "imba
 _LINK_MULTIPLIER_WIDTH = 0.8
 SHORT_STEP_WIDTH, SHORT_STEP_DOUBT_WIDTH = 0.02, 0.5
 """A short step misleads by the first, and by the second's share of its once-per-step work: alone, and with all."""
-_SETTING_SCALES = {1.0: 0.85, 3.5: 0.15}
+_SETTING_SCALES = {1.0: 0.8, 3.0: 0.14, 8.0: 0.06}
 """Of the doubt about what settings gain, each with its chance. Now and then one is worth a multiple."""
 _SETTING_BY_LAYOUT, _SETTINGS_TOGETHER = 0.2, 0.04
 """As shares of that doubt: how much a gain differs between unlike layouts, and how far gains fail to multiply."""

@@ -33,7 +33,7 @@ _CHANCE_WORTH_A_NEW_LAYOUT, _CHANCE_WORTH_A_REPEAT, _UNIT_OF_COST_S = 0.01, 0.00
 """Of a better winner, for each unit of cost. They are low, as a missed winner costs weeks of training, and the second
 is lower, as the posterior is surer of a layout's physics than a layout that has run deserves.
 """
-_TIMES_FOR_A_VARIANT = 2.5
+_TIMES_FOR_A_VARIANT = 4
 """A layout has many variants, so the chance of the best of them overstates what another run is worth."""
 _RUN_NOISE = 0.015
 _CHANCE_THAT_A_CRASH_PASSES = 0.25

@@ -16,7 +16,7 @@ from raytuner.search.setting_offers import dropped_settings
 from raytuner.space.variants import VariantRules, with_changes
 
 _SIGMAS_OF_A_GAIN = 3
-_LOSS_WORTH_FEWER_CHANGES = 0.005
+_LOSS_WORTH_FEWER_CHANGES = 0.008
 _LEAST_CHANCE_TO_FIT, _MOST_LAYOUTS_LOOKED_AT = 0.2, 50
 
 
@@ -114,7 +114,8 @@ class SettingRuns:
         like = min(leader.runs, key=_cost)
         for change in leader.layout.changed_settings:
             without = self._without(leader.layout, change)
-            if self._is_measured_apart(leader.layout, change) or self._runs_of(without) or not self._can_run(without):
+            is_spent = len(runs := self._runs_of(without)) > 1 or not all(map(self._is_disturbed, runs))
+            if self._is_measured_apart(leader.layout, change) or is_spent or not self._can_run(without):
                 continue
             if self._worth(leader.layout, change).chance_to_fit_without > _LEAST_CHANCE_TO_FIT:
                 plan = self._plan(without, like, f"to tell what {changes_text([change])} is worth")
@@ -123,7 +124,7 @@ class SettingRuns:
 
     def _is_measured_apart(self, layout: Candidate, change: Change) -> bool:
         """Whether the differences between runs of equal layouts determine the change's effect, with no prior."""
-        runs = [run for run in self._history.measurements if run.status == "ok"]
+        runs = [run for run in self._history.measurements if run.status == "ok" and not self._is_disturbed(run)]
         changes = [
             *dict.fromkeys([*layout.changed_settings, *(c for run in runs for c in run.layout.changed_settings)])
         ]
@@ -136,6 +137,10 @@ class SettingRuns:
         contrast = [*(each in removed for each in changes), *(False for _ in layouts)]
         ranks = [np.linalg.matrix_rank(np.array(rows, dtype=float)) for rows in (design, [*design, contrast])]
         return bool(ranks[0] == ranks[1])
+
+    def _is_disturbed(self, run: Measurement) -> bool:
+        """A large gain can pass for a straggler in the run before it."""
+        return run.trial.number in (self._history.disturbed or ())
 
     def _worth(self, layout: Candidate, change: Change) -> Worth:
         return self._against(self._without(layout, change), layout)

@@ -16,7 +16,9 @@ from raytuner.search.acquisition import expected_improvement
 
 RANDOM = np.random.default_rng(0)
 LAYOUTS = 9
-FEATURES = Features(RANDOM.uniform(0, 2, (LAYOUTS, 3)), np.eye(2)[RANDOM.integers(0, 2, LAYOUTS)])
+FEATURES = Features(
+    RANDOM.uniform(0, 2, (LAYOUTS, 3)), np.eye(2)[RANDOM.integers(0, 2, LAYOUTS)], np.zeros((LAYOUTS, 0))
+)
 SPEED_INPUTS = speed.SpeedInputs(RANDOM.uniform(0.01, 0.2, (len(TERMS), LAYOUTS)), FEATURES)
 PARTS_MIB = RANDOM.uniform(3000, 12_000, (2, 6, LAYOUTS))
 MEMORY_INPUTS = memory.MemoryInputs(PARTS_MIB, PARTS_MIB, np.zeros(LAYOUTS), FEATURES)

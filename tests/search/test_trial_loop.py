@@ -172,7 +172,7 @@ def test_a_plan_says_what_the_search_should_cost(capsys):
         == 0
     )
     said = " ".join(capsys.readouterr().out.split())
-    assert "GPU-hours: up to 15 runs" in said and "paid back after" in said
+    assert "GPU-hours: some 15 runs" in said and "paid back after" in said
 
 
 @pytest.mark.parametrize(

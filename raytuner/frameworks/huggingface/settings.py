@@ -72,7 +72,7 @@ def attention(call: Invocation, own: str, write: Callable[[Invocation, Any], obj
         options.append(
             Option("flash_attention_3", speed=1.03, physics=fastest, lacks=call.lacks("flash-attn-3") or half)
         )
-    return Setting("attention", own, options, write)
+    return Setting("attention", own, options, write, doubt=0.3 if own == "eager" else 0.08)
 
 
 def liger(call: Invocation, own: bool, write: Callable[[Invocation, Any], object]) -> Setting:
@@ -87,25 +87,23 @@ def compilation(call: Invocation, own: bool, write: Callable[[Invocation, Any], 
     return Setting("compile", own, [Option(False), compiled], write)
 
 
-def packed(call: Invocation, speed: float, **more: Any) -> Option:
+def packed(call: Invocation, speed: float, lacks: str | None, repacks_samples: bool = False) -> Option:
     """Only the observer counts real tokens. The Trainer's own count has the padding."""
-    counts_steps = call.job.observe and "token" not in (call.job.metric_cfg.name or "")
-    lacks = None if counts_steps else "set metric_cfg.name to train_steps_per_second, and leave `observe` on"
-    return Option(True, speed=speed, lacks=lacks or more.pop("lacks", None), changes_numerics=True, **more)
+    if not call.job.observe or "token" in (call.job.metric_cfg.name or ""):
+        lacks = "set metric_cfg.name to train_steps_per_second, and leave `observe` on"
+    return Option(True, speed=speed, lacks=lacks, changes_numerics=True, repacks_samples=repacks_samples)
 
 
 def _batching(call: Invocation, given: TrainerArguments, dialect: str) -> Iterator[Setting]:
     """Without flash attention, the samples of one row would attend to each other."""
     name = _ATTENTION_ARGUMENTS.get(dialect, "attn_implementation")
     is_flash = str(given.get(name)).startswith(("fa", "flash", "kernels"))
-    needs = {} if is_flash or dialect == "llamafactory" else {"lacks": f"give the command --{name} flash_attention_2"}
+    needs = None if is_flash or dialect == "llamafactory" else f"give the command --{name} flash_attention_2"
     name = "neat_packing" if dialect == "llamafactory" else "packing"
     is_packed = given.is_on("packing") or given.is_on(name)
-    yield Setting(
-        "packing", is_packed, [Option(False), packed(call, 1.5, repacks_samples=True, **needs)], _writer(name)
-    )
+    yield Setting("packing", is_packed, [Option(False), packed(call, 1.5, needs, repacks_samples=True)], _writer(name))
     if dialect != "llamafactory" and not is_packed:
-        options = [Option(False), packed(call, 1.25, **needs)]
+        options = [Option(False), packed(call, 1.25, needs)]
         yield Setting("padding_free", given.is_on("padding_free"), options, _writer("padding_free"), where="mbs > 1")
 
 

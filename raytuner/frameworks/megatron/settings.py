@@ -10,7 +10,7 @@ from raytuner.frameworks.megatron.layout import CUDA_GRAPH_FLAGS, has_cuda_graph
 _ENGINE = "transformer-engine"
 _FIRST_WITH_FAST_DEFAULTS, _FIRST_WITH_BACKENDS, _FIRST_WITH_GRAPH_MODULES = (0, 21), (0, 16), (0, 18)
 _DISPATCHER, _BACKEND = "--moe-token-dispatcher-type", "--moe-flex-dispatcher-backend"
-_NO_FULL_RECOMPUTE = "not (recompute and granularity == 'full')"
+_NO_FULL_RECOMPUTE = "(not recompute or granularity == 'core_attn')"
 
 
 def megatron_settings(call: Invocation) -> Iterator[Setting]:

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 
 import raytuner
+from raytuner.api import parts_of
 from raytuner.cli import main
 from raytuner.command.rendered import Purpose
 from raytuner.frameworks import find_framework
 from raytuner.model.description import chunk_layers
+from raytuner.space.variants import VariantRules
 from tests.support import ROOT, launchable_builder
 
 PARSERS = Path(__file__).parent / "parsers"
@@ -23,8 +25,12 @@ def parsed(framework, folder, command, model, count=40, environment="parsers", i
     axes = find_framework(framework).axes | ({} if "num_experts" in model else {"ep_degree": None})
     job = {"framework": framework, "command": command, "cwd": str(folder), "model_cfg": model, "gpus_per_node": 8}
     job = raytuner.load_job(job | axes | keys)
-    candidates = raytuner.Search(job).candidates
-    sample = random.Random(0).sample(candidates, min(count, len(candidates)))
+    candidates, draw = (search := raytuner.Search(job)).candidates, random.Random(0)
+    sample, space = draw.sample(candidates, min(count, len(candidates))), parts_of(search).space
+    settings, rules = space.axes.speed_settings, VariantRules(space)
+    sample = [rules.under(c, [(each.name, draw.choice(each.options).value) for each in settings]) for c in sample]
+    offered = {(each.name, option.value) for each in settings for option in each.options[1:]}
+    assert offered == {change for c in sample for change in c.changed_settings}
     builder, cases = launchable_builder(job), []
     for index, candidate in enumerate(sample):
         (trial := folder / str(index)).mkdir()
@@ -230,3 +236,48 @@ def test_lightnings_strategies(tmp_path, strategy):
             assert arguments.get("sharding_strategy") == {0: None, 2: "SHARD_GRAD_OP", 3: "FULL_SHARD"}[stage_of(c)]
             assert bool(arguments.get("cpu_offload")) == (c.offload == "all")
             assert not stage_of(c) or (arguments["state_dict_type"] == "sharded") == ("sharded" in strategy)
+
+
+def test_every_setting_of_megatron(tmp_path):
+    command = (
+        "bash missing.sh --num-layers 8 --hidden-size 512 --num-attention-heads 8 --seq-length 256 --bf16 --lr 3e-4 "
+        "--max-position-embeddings 256 --train-iters 1000 --mock-data --tokenizer-type NullTokenizer --vocab-size 1001 "
+        "--disable-bias-linear --swiglu --moe-shared-expert-intermediate-size 512"
+    )
+    model = {"num_layers": 8, "num_attention_heads": 8, "seq_length": 256, "global_batch_size": 32, "num_experts": 4}
+    keys = {"settings": "auto", "allow_numerics": ["fp8", "bf16_gradients"], "offload": None, "sharding_stage": 1}
+    for c, _, args in parsed(
+        "megatron", tmp_path, command, model | {"shared_expert_intermediate_size": 512}, 150, **keys
+    ):
+        values = c.settings
+        assert args["overlap_param_gather"] == (values["data_parallel_overlap"] == "all")
+        assert args["tp_comm_overlap"] == values["tensor_parallel_overlap"] and bool(args["fp8"]) == values["fp8"]
+        assert args["overlap_moe_expert_parallel_comm"] == (values["expert_overlap"] == "all")
+        assert (args["cuda_graph_impl"] != "none") == values["cuda_graphs"]
+        assert values["dispatcher"] in (args["moe_token_dispatcher_type"], args["moe_flex_dispatcher_backend"])
+
+
+def test_every_setting_of_torchtitan(tmp_path):
+    command = "python -m torchtitan.train --module torchtitan_recipes.models.llama3 --config llama3_8b"
+    keys = {"settings": "auto", "pp_degree": [1, 2], "vpp_degree": [1, 2], "cp_degree": 1, "micro_batch_size": 1}
+    for c, _, config in parsed(
+        "torchtitan", tmp_path, command, {"num_layers": 32, "global_batch_size": 32}, 40, **keys
+    ):
+        changed = dict(c.changed_settings)
+        assert config["fsdp_defer_gradient_reduction"] == ("defer_gradient_reduction" in changed)
+        assert ("ZeroBubble" in config["pipeline_parallel_schedule"]) == ("pipeline_schedule" in changed)
+        assert config["disable_cuda_graphs"] or "cuda_graphs" not in changed
+        assert config["has_async_linear"] == ("async_tensor_parallel" in changed)
+
+
+@pytest.mark.parametrize("environment", ["transformers-4.51", "frameworks"])
+def test_every_setting_of_the_trainer(tmp_path, environment):
+    command = f"{ROOT}/.venv-{environment}/bin/python t.py --output_dir real --optim adamw_torch"
+    both = dict.fromkeys(("compile", "liger"), (False, True))
+    keys = {"settings": both | {"loader_workers": "auto", "fused_optimizer": "auto"}, "sharding_degree": 1}
+    for c, _, args in parsed(
+        "huggingface", tmp_path, command, {"num_layers": 2, "global_batch_size": 64}, 8, environment, **keys
+    ):
+        names = ("torch_compile", "use_liger_kernel", "dataloader_num_workers")
+        assert [args[name] for name in names] == [c.settings[name] for name in ("compile", "liger", "loader_workers")]
+        assert ("fused" in args["optim"].lower()) == c.settings["fused_optimizer"] and not args["tf32"]

@@ -31,7 +31,14 @@ class User:
     def tune(self, command, *settings):
         """Returns the job's model_cfg, the history, each trial's log and best.json."""
         self.type(f"raytuner init {command}")
-        settings = ("micro_batch_size=[1,4]", "search_algo=grid", "early_stop=false", "remeasure=0", *settings)
+        settings = (
+            "micro_batch_size=[1,4]",
+            "search_algo=grid",
+            "early_stop=false",
+            "remeasure=0",
+            "settings=false",
+            *settings,
+        )
         self.type("raytuner run job.yaml --cpu --out results " + " ".join(f"--set '{each}'" for each in settings))
         history = sorted(read_csv(self.folder / "results/history.csv"), key=lambda row: int(row["job_id"]))
         assert {row["status"] for row in history} == {"ok"}

@@ -15,6 +15,7 @@ for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
 
 from torchtitan.config.loader import ConfigLoader  # noqa: E402
 from torchtitan.distributed.pipeline_parallel import _generate_llm_fqn_per_model_part, _get_pipeline_metadata  # noqa: E402
+from torchtitan.models.common.linear import Linear  # noqa: E402
 
 
 def read(case):
@@ -32,6 +33,7 @@ def read(case):
         "stages": [sum(name.startswith("layers.") for name in part) for part in parts],
         "remat": type(config.activation_remat).__name__,
         "attention": type(config.model.first_full_attention.inner_attention).__qualname__,
+        "has_async_linear": any("Async" in type(each[1]).__qualname__ for each in config.model.traverse(Linear.Config)),
         "backend": config.comm.backend,
         "dump_folder": config.dump_folder,
         "log_freq": config.metrics.log_freq,
