@@ -4,7 +4,7 @@ TRAINERS := .venv-frameworks
 PARSERS := .venv-parsers
 MEGATRON := .venv-megatron
 # These need other releases of transformers. Each has an environment that is laid over that of TRAINERS.
-OVERLAYS := transformers-4.51 transformers-4.57 llamafactory swift
+OVERLAYS := transformers-4.51 transformers-4.57 llamafactory swift axolotl
 REQUIREMENTS := tests/frameworks/real/requirements
 
 .PHONY: demo-megatron test-frameworks

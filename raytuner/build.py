@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from raytuner.command.builder import CommandBuilder, representatives
+from raytuner.command.config_edits import ConfigEditor
 from raytuner.command.output_guard import OutputGuard
 from raytuner.command.placeholders import passed_names
 from raytuner.command.sources import Runnable, Sources, runnable
@@ -17,7 +18,13 @@ from raytuner.command.upload_guard import UploadGuard
 from raytuner.core.axis_table import AXES
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, logger
-from raytuner.frameworks.adaptation import FrameworkEditor, LauncherEditor, supplied_settings, trainer_rules
+from raytuner.frameworks.adaptation import (
+    FrameworkEditor,
+    LauncherEditor,
+    supplied_settings,
+    trainer_rules,
+    unwired_degree_rules,
+)
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.base import Framework, usual_traits
 from raytuner.frameworks.invocation import Invocation, command_settings
@@ -61,7 +68,16 @@ _OBSERVED_METRICS = {True: "samples_per_second", False: "step_time_s"}
 """For a job that names none, by whether it maximizes."""
 _CONTAINER = re.compile(r"\b(?:(?:apptainer|singularity) +(?:-\S+ +)*(?:exec|run)|enroot +start|bwrap)\b")
 _AXES_LEFT_TO_THE_COMMAND = ("use_recompute", "offload", "sequence_parallel")
-_KEYS_LEFT_TO_THE_COMMAND = ("precision", "fp32_gradients", "optimizer", "fused_loss", "flash_attention")
+_KEYS_LEFT_TO_THE_COMMAND = (
+    "precision",
+    "fp32_gradients",
+    "optimizer",
+    "fused_loss",
+    "flash_attention",
+    "sequences_per_sample",
+    "reference_model",
+    "generator_memory_share",
+)
 
 
 class JobParts:
@@ -104,6 +120,7 @@ class JobParts:
         editors = [
             LauncherEditor(without_sampler(self.job), self.command, self._example),
             *filter(None, [self._framework_editor]),
+            ConfigEditor(settings),
             RunCmdEditor(settings, self.job),
         ]
         example = CommandBuilder(replace(settings, trial_args=()), editors).render(self._example)
@@ -147,7 +164,9 @@ class JobParts:
             job.oom_patterns,
             job.builtin_oom_patterns,
             job.search_algo.conversion.step_time,
-            given_averaging=Averaging(keys.maximize, job.warmup_steps, is_running_average, waits_until_settled=True),
+            given_averaging=Averaging(
+                keys.maximize, job.warmup_steps, is_running_average, True, job.model_cfg.generation_cycle_steps or 1
+            ),
             is_observed=self.is_timed_by_observer,
         ).in_style(self.framework.log_style if self.framework else None)
 
@@ -164,6 +183,9 @@ class JobParts:
     def batch_reaches_trainer(self) -> bool:
         """Whether a trial can be given a smaller global batch. Without a command, its caller is trusted to do that."""
         names = {"global_batch_size", "gradient_accumulation_steps", "local_batch_size"}
+        if self.job.model_cfg.generation_cycle_steps:
+            # A smaller batch would generate less at a time, and at another speed.
+            return False
         return not self.job.command or bool(names & self.builder.passed_names)
 
     @cached_property
@@ -212,6 +234,8 @@ class JobParts:
     @cached_property
     def rules(self) -> RuleBook:
         trainer = trainer_rules(self.framework, self.call()) if self.framework else TrainerRules()
+        if self.job.command and not self.framework and not self.job.run_cmd:
+            trainer = unwired_degree_rules(self.call(), passed_names(self.command.settings))
         return RuleBook(self.space, trainer, forbidding_rules(self.job.invalid_strategy))
 
     def traits_of(self, layout: Candidate) -> TrainerTraits:

@@ -1,6 +1,7 @@
 """What is checked, and what is said of a job's command, before anything is launched."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from raytuner.build import JobParts
 from raytuner.command.builder import CommandBuilder
 from raytuner.command.placeholders import passed_names
 from raytuner.core.errors import InputError, logger
+from raytuner.frameworks.adaptation import unwired_degrees
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.training import Training
 from raytuner.job.settings import Isolation
@@ -16,6 +18,7 @@ from raytuner.model.config_keys import model_shape
 from raytuner.node.isolation import NO_FENCE
 from raytuner.node.mirror import MOST_TOP_ENTRIES, can_be_mirrored
 
+_NAMES_OF_DEGREES = {"mp_degree": "tp|tensor|mp|model.parallel", "pp_degree": "pp|pipe", "cp_degree": "cp|context"}
 _SIZES = ("num_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "num_experts")
 
 
@@ -110,6 +113,7 @@ def _contradictions(parts: JobParts) -> Iterator[str]:
                 f"model_cfg.{key} is {'left out' if own is None else own}, but the command has {fact.value}, "
                 f"from {fact.origin}; the estimates use the job's"
             )
+    yield from () if job.framework else _unwired_degree_warnings(parts)
     accumulation = parts.call().arguments.number(
         "gradient_accumulation_steps", "accumulate_grad_batches", "grad_accum_steps"
     )
@@ -118,6 +122,19 @@ def _contradictions(parts: JobParts) -> Iterator[str]:
             f"{accumulation.origin} stays at {accumulation.value} while the micro batch varies, so the global batch "
             "would differ between trials; write {gradient_accumulation_steps} in its place"
         )
+
+
+def _unwired_degree_warnings(parts: JobParts) -> Iterator[str]:
+    settings = parts.command.settings
+    for name in unwired_degrees(parts.call(), passed_names(settings)):
+        selector, usual_name = getattr(parts.job, name), rf"(?i)(?<![a-z])(?:{_NAMES_OF_DEGREES[name]})"
+        is_written = settings.config_edits or re.search(usual_name, " ".join([*settings.words, *settings.env]))
+        if selector == "auto" or (isinstance(selector, tuple) and min(selector) > 1 and not is_written):
+            state = "not searched, as it" if selector == "auto" else f"{min(selector)}, but"
+            yield (
+                f"{name} is {state} never reaches the trainer. Unless the script has that degree itself, it would "
+                f"only change the global batch; put {{{name}}} in the command"
+            )
 
 
 def _local_shape(training: Training, cwd: Path) -> dict[str, Fact]:

@@ -63,6 +63,11 @@ def main(arguments: argparse.Namespace) -> int:
             show_search_cost(console, engine, parts.limits, parts.batch_reaches_trainer)
         if knows_memory and not size.should_fit:
             show_ways_to_fit(console, size.nodes, [*ways_to_fit(parts, size.nodes)])
+    else:
+        samples = [*filter(None, [engine.phase.current_layout]), *engine.ranked_by_estimate()[:2]]
+        console.print(
+            "\nThe model is not described, so there are no estimates. The trials' speed and memory guide the search."
+        )
     if not engine.is_probing and (parts.speed_settings.searched or parts.speed_settings.left_out):
         show_settings(console, engine, parts.speed_settings, samples[0])
     show_removed_settings(console, [builder.removed_settings(layout) for layout in samples[: arguments.top]])

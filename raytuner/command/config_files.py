@@ -1,4 +1,4 @@
-"""The trainer's own JSON and YAML files. They are read once; each trial gets an edited copy."""
+"""The trainer's own JSON, YAML and TOML files. They are read once; each trial gets an edited copy."""
 
 import io
 import json
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raytuner.core.documents import MAX_JSON_BYTES, is_yaml, parse_json, parse_yaml, read_text
+from raytuner.core.documents import MAX_JSON_BYTES, is_yaml, parse_config, read_text
 from raytuner.core.errors import InputError, did_you_mean
 
 # Where a path can stand inside a longer argument: --config=a.json, @a.json, "python t.py 'a.json'".
@@ -26,18 +26,14 @@ class ConfigFile:
         return cls(path, read_text(path, MAX_JSON_BYTES))
 
     def edited(self, settings: Iterable[tuple[str, Any]]) -> str:
-        if not is_yaml(self.path):
-            document = parse_json(self.text, str(self.path))
-            for key, value in settings:
-                self._set(document, key, value)
-            return json.dumps(document, indent=2) + "\n"
-        document = parse_yaml(self.text, str(self.path), keep_style=True)
+        document = parse_config(self.text, self.path)
         for key, value in settings:
-            self._set(document, key, quoted_where_needed(value))
-        return yaml_text(document)
+            self._set(document, key, quoted_where_needed(value) if is_yaml(self.path) else value)
+        return config_text(document, self.path)
 
     def _set(self, node: Any, dotted_key: str, value: Any) -> None:
-        *parents, last = dotted_key.split(".")
+        is_flat = isinstance(node, Mapping) and dotted_key in node
+        *parents, last = [dotted_key] if is_flat else dotted_key.split(".")
         for parent in parents:
             if not isinstance(node, MutableMapping):
                 break
@@ -70,6 +66,12 @@ class ConfigFile:
 def paths_in(word: str) -> list[str]:
     """All that may be a path in an argument: the whole of it, what follows its `=`, and each of its pieces."""
     return [word, word.partition("=")[2], *_PATH_IN_TEXT.findall(word)]
+
+
+def config_text(document: Any, path: Path) -> str:
+    if path.suffix.lower() == ".toml":
+        return str(document.as_string())
+    return yaml_text(document) if is_yaml(path) else json.dumps(document, indent=2) + "\n"
 
 
 def yaml_text(document: Any) -> str:

@@ -1,6 +1,8 @@
 """What a user has to change in their own command, and in its files, to get that of another layout."""
 
+import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from raytuner.command.launchers import split_command
 from raytuner.command.rendered import Command, Purpose
 from raytuner.command.scripts import text_of
 from raytuner.core.candidate import Candidate
-from raytuner.core.documents import is_yaml, parse_json, parse_yaml
+from raytuner.core.documents import parse_config
 
 _OF_PLACEMENT = (
     "--nproc-per-node",
@@ -32,12 +34,17 @@ def command_changes(
 
     An adapter also spells out defaults. What it would write for the `current` layout too is therefore no change.
     """
-    new, old = (builder.render(each, Purpose.TRAINING) for each in (layout, current or layout))
+    new, old = (
+        builder.render(each, Purpose.TRAINING) for each in (layout, current or replace(layout, changed_settings=()))
+    )
     copies = {f"{folder}/{name}": path for path, name in new.copies.items()}
     wanted, as_today = (_arguments(builder, each.resolve(trial_dir=folder)) for each in (new, old))
     written = _arguments(builder, Command([*builder.settings.words], {}, {}))
+    own = {name: as_today.get(name, text) if "{" in text else text for name, text in written.items()}
+    # A switch that is a placeholder stands in the user's own command if today's layout has it.
+    own = as_today | own if not builder.settings.framework and current else own
     if current is None:
-        as_today = written
+        as_today = own
     files = {
         str(path): changed
         for path, name in new.copies.items()
@@ -55,7 +62,6 @@ def command_changes(
     ]
     names += [n for n in wanted if made and n.isupper()]
     names = [name for name in dict.fromkeys(names) if not any(copy in wanted.get(name, "") for copy in copies)]
-    own = {name: as_today.get(name, text) if "{" in text else text for name, text in written.items()}
     return {
         "add": [wanted[name] for name in names if name in wanted and wanted[name] != own.get(name)],
         "remove": [own[name] for name in names if name in own and own[name] != wanted.get(name)],
@@ -87,8 +93,9 @@ def _arguments(builder: CommandBuilder, command: Command) -> dict[str, str]:
 def _changed_keys(path: Path, as_today: str | None, text: str, folder: Path) -> dict[str, list[Any]]:
     def keys(text: str | None) -> dict[str, Any]:
         text = Command([], {}, {"": text or "{}"}).resolve(trial_dir=folder).files[""]
-        document = (parse_yaml if is_yaml(path) else parse_json)(text, str(path))
-        return {key: value for key, value in flattened(document).items() if not isinstance(value, dict)}
+        values = flattened(parse_config(text, path)).items()
+        # The parsers' own types of numbers and lists remember their style, and cannot all be written as JSON.
+        return {key: json.loads(json.dumps(value, default=str)) for key, value in values if not isinstance(value, dict)}
 
     own, new = keys(text_of(path)), keys(text)
     old = own if as_today is None else keys(as_today)

@@ -16,6 +16,8 @@ from raytuner.core.errors import did_you_mean
 from raytuner.core.expressions import Evaluator, compile_expression, layout_variables
 
 BRACES = re.compile(r"(?<!\$)\{([^{}]{1,2000})\}")
+OPTIONAL_WORD = re.compile(r"\{(?P<word>-[^\s{}]+) if (?P<name>\w+)\}")
+"""A flag that stands in the command only while a switch is on, such as `{--checkpointing if use_recompute}`."""
 VARIABLE = re.compile(r"env\.([A-Za-z_]\w*)")
 _OPERATIONS = (ast.BinOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call, ast.UnaryOp)
 # Spaces that do not separate words, and the dashes and quotes that a web page or a word processor puts in.
@@ -45,6 +47,7 @@ def layout_names(settings: CommandSettings) -> set[str]:
 def passed_names(settings: CommandSettings) -> set[str]:
     """The values of a layout that the placeholders hand to the trainer."""
     inside = [text for word in settings.texts for text in BRACES.findall(word)]
+    inside += [match["name"] for match in map(OPTIONAL_WORD.fullmatch, settings.words) if match]
     operands = {name for text in inside for name in _operands(settings, text)}
     spelled_out = {AXIS_BY_SHORT_NAME[name].name for name in operands & AXIS_BY_SHORT_NAME.keys()}
     spelled_out |= {"gradient_accumulation_steps"} if "acc_steps" in operands else set()
@@ -54,13 +57,37 @@ def passed_names(settings: CommandSettings) -> set[str]:
 def is_placeholder(settings: CommandSettings, text: str) -> bool:
     """For the text between two braces."""
     is_name = text in {*layout_names(settings), *LATE_NAMES, "trial_steps"}
-    return is_name or bool(VARIABLE.fullmatch(text) or _operands(settings, text))
+    optional = OPTIONAL_WORD.fullmatch(f"{{{text}}}")
+    return (
+        is_name
+        or bool(optional and optional["name"] in layout_names(settings))
+        or bool(VARIABLE.fullmatch(text) or _operands(settings, text))
+    )
 
 
 def filled_command(settings: CommandSettings, candidate: Candidate, steps: int) -> Command:
     fill = _filler(settings, candidate, {})
     env = {**settings.inherited, **{name: fill(text) for name, text in settings.env.items()}}
-    return Command([*map(fill, settings.words)], env, {}, steps=steps)
+    values = {**settings.setting_defaults, **layout_values(candidate)}
+
+    def words_for(word: str) -> list[str]:
+        optional = OPTIONAL_WORD.fullmatch(word)
+        if optional and optional["name"] in values:
+            return [optional["word"]] * bool(values[optional["name"]])
+        return [fill(word)]
+
+    return Command([each for word in settings.words for each in words_for(word)], env, {}, steps=steps)
+
+
+def filled_value(settings: CommandSettings, candidate: Candidate, value: Any) -> Any:
+    """For a key of a config file. A text that is one placeholder gives a number or a truth value where it is one."""
+    if not isinstance(value, str):
+        return value
+    values, whole = {**settings.setting_defaults, **layout_values(candidate)}, BRACES.fullmatch(value)
+    if whole and whole[1] in values:
+        return json.loads(json.dumps(values[whole[1]]))
+    text = _filler(settings, candidate, {})(value)
+    return ast.literal_eval(text) if whole and re.fullmatch(r"True|False|-?\d+(\.\d+)?", text) else text
 
 
 def filled_trial_args(settings: CommandSettings, candidate: Candidate, steps: int) -> list[str]:

@@ -32,7 +32,7 @@ def late(name: str) -> str:
 
 def unescape_late(text: str) -> str:
     """Restores the markers for the trial's folder, whose NULs a JSON or YAML writer has escaped."""
-    return re.sub(r"\\(?:u000)?0trial_dir\\(?:u000)?0", late("trial_dir"), text)
+    return re.sub(r"\\(?:u000|x0)?0trial_dir\\(?:u000|x0)?0", late("trial_dir"), text)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class CommandSettings:
     refined_ops: tuple[str, ...]
     setting_defaults: Mapping[str, Any]
     """The speed settings for which the job lists values, each with its first. They are placeholders too."""
+    config_edits: Mapping[str, Mapping[str, Any]]
     constants: Mapping[str, int]
     """The numbers of model_cfg, and gpus_per_node if it is known. Arithmetic in a placeholder may use them."""
     trial_args: tuple[str, ...]
@@ -72,7 +73,8 @@ class CommandSettings:
     @property
     def texts(self) -> tuple[str, ...]:
         """Every text that may hold a placeholder or a file's name."""
-        return (*self.words, *self.env.values())
+        edited = (value for keys in self.config_edits.values() for value in keys.values() if isinstance(value, str))
+        return (*self.words, *self.env.values(), *edited)
 
     @property
     def parts(self) -> Parts:

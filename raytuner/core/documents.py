@@ -58,6 +58,18 @@ def is_yaml(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml")
 
 
+def parse_config(text: str, path: Path) -> Any:
+    """A trainer's JSON, YAML or TOML file, in a form that keeps its comments if it is written back."""
+    if path.suffix.lower() != ".toml":
+        return parse_yaml(text, str(path), keep_style=True) if is_yaml(path) else parse_json(text, str(path))
+    import tomlkit
+
+    try:
+        return tomlkit.parse(text)
+    except (tomlkit.exceptions.TOMLKitError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+
+
 def read_document(path: Path) -> Any:
     """Plain data from a JSON or YAML file. A file of any other name may hold either."""
     is_json = path.suffix.lower() == ".json"

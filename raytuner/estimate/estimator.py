@@ -12,15 +12,18 @@ from raytuner.core.speed_setting import Option, Setting
 from raytuner.estimate.hardware import hardware_of
 from raytuner.estimate.memory import MEMORY_PARTS
 from raytuner.estimate.memory_posterior import (
+    UNKNOWN_MODEL_PRIORS,
     MemoryForecast,
     MemoryInputs,
     MemoryObservation,
     MemoryPosterior,
+    sharding_priors,
     trainer_priors,
 )
 from raytuner.estimate.physics import CommandPhysics, Physics, TraitsOf, begins_with
 from raytuner.estimate.speed_calibration import SpeedCalibration
 from raytuner.estimate.speed_posterior import SpeedForecast, SpeedPriors, Timing, draw_multipliers
+from raytuner.estimate.stand_in import is_unknown, model_to_go_by
 from raytuner.estimate.step_time import log_step_time, peak_flop_s, time_parts_s
 from raytuner.estimate.timings import timings_of
 from raytuner.results.history import Objective
@@ -34,6 +37,7 @@ _DRAWS = 63
 _KNOWN_TRAINER_WIDTH, _UNKNOWN_TRAINER_WIDTH, _WIDTH_PER_DOUBLING = 0.2, 0.5, 0.15
 """How far a log step time may be off before any trial on this cluster, beyond the doubt about the multipliers."""
 
+_CHANCE_OF_OWN_LAYOUT = 0.97
 _SAME_SIZE = 0.05
 """NVML gives a GPU's memory as a little less than its name does."""
 
@@ -66,12 +70,20 @@ class Estimator:
     priors = SpeedPriors()
 
     def __init__(
-        self, space: Space, columns: Columns, objective: Objective, seed: int, traits_of: TraitsOf | None
+        self,
+        space: Space,
+        columns: Columns,
+        objective: Objective,
+        seed: int,
+        traits_of: TraitsOf | None,
+        taken_to_fit: Candidate | None = None,
     ) -> None:
+        """`taken_to_fit` is the user's own layout, of a trainer that may hold its state in any way."""
+        self._taken_to_fit, self._is_fit_assumed = taken_to_fit, taken_to_fit is not None
         settings = space.settings
         self._objective, self._gpus = objective, settings.cluster.gpus
         self._physics_of_commands = CommandPhysics(settings.axes, traits_of)
-        self.model, self.hardware = settings.model, hardware_of(settings.cluster)
+        self.model, self.hardware = model_to_go_by(settings), hardware_of(settings.cluster)
         self._space, count = space, len(space.candidates)
         physics = self._physics_of_commands.of(
             self.model, self.hardware, space.candidates, columns.take(np.arange(count))
@@ -118,6 +130,10 @@ class Estimator:
         observed = [(each.trial, memory_observation(each, self.hardware.memory_mib)) for each in measurements]
         telling = [(trial, seen) for trial, seen in observed if seen][-MOST_RESULTS:]
         sized = [(self.physics_of(trial), seen) for trial, seen in telling]
+        if own := self._taken_to_fit:
+            self._is_fit_assumed = not any(each.layout == own and each.status == "oom" for each in measurements)
+            assumed = self.physics_of(Trial(own, self.model, self._space.settings.cluster, Kind.SEARCH))
+            sized[:0] = [(assumed, MemoryObservation(True, None))] * self._is_fit_assumed
         if not begins_with(sized, self._sized) or len(sized) != len(self._sized):
             self._sized, self._memory = sized, None
 
@@ -134,12 +150,19 @@ class Estimator:
     def forecast_memory(self, physics: Physics) -> MemoryForecast:
         if self._memory is None:
             seen = MemoryInputs.joined([each.memory for each, _ in self._sized] or [self.physics.memory.take([0])])
-            capacity_mib = None if self.model.missing else self.hardware.memory_mib
+            is_stand_in, priors = is_unknown(self.model), trainer_priors(self.model)
+            capacity_mib = None if self.model.missing and not is_stand_in else self.hardware.memory_mib
+            if is_stand_in:
+                priors = [*UNKNOWN_MODEL_PRIORS]
+            elif self._taken_to_fit and not self._taken_to_fit.is_sharded:
+                priors = sharding_priors(priors, self._taken_to_fit.dp_degree)
             observations = [observation for _, observation in self._sized]
-            self._memory = MemoryPosterior(
-                seen, observations, capacity_mib, 2 * self._typical_mib, trainer_priors(self.model)
-            )
-        return self._memory.forecast(physics.memory, self._objective.memory_limit_mib)
+            self._memory = MemoryPosterior(seen, observations, capacity_mib, 2 * self._typical_mib, priors)
+        forecast = self._memory.forecast(physics.memory, self._objective.memory_limit_mib)
+        if not (self._taken_to_fit and self._is_fit_assumed) or self._objective.memory_limit_mib:
+            return forecast
+        is_no_larger = physics.peak_mib <= self._physics_here(self._taken_to_fit).peak_mib * (1 + 1e-9)
+        return forecast._replace(chance_to_fit=np.maximum(forecast.chance_to_fit, is_no_larger * _CHANCE_OF_OWN_LAYOUT))
 
     def memory_shares(self, indices: np.ndarray) -> np.ndarray:
         """For each position, its expected memory over that of its layout under the reference settings."""
@@ -213,7 +236,10 @@ class Estimator:
         """In the trial's own context, which need not be this search's."""
         key = (trial.layout, trial.model, trial.cluster)
         if key not in self._physics_of_trials:
-            model, hardware = trial.model or self.model, hardware_of(trial.cluster)
+            model, hardware = (
+                self.model if is_unknown(self.model) else trial.model or self.model,
+                hardware_of(trial.cluster),
+            )
             self._physics_of_trials[key] = (
                 self._physics_of_commands.of(model, hardware, [trial.layout])
                 if trial.kind in KINDS_FROM_ELSEWHERE

@@ -49,7 +49,7 @@ def average_layer(model: Model, kinds: list[Layer]) -> Layer:
 
 def micro_batch_tokens(model: Model, c: Columns) -> np.ndarray:
     """On one GPU."""
-    return np.asarray(c.mbs * model.tokens / c.cp)
+    return np.asarray(c.mbs * model.sequences_per_sample * model.tokens / c.cp)
 
 
 def embedding_parameters(model: Model, c: Columns) -> np.ndarray:

@@ -100,7 +100,7 @@ class _Memory:
         # From stage 2, gradients go to the host as soon as they are reduced.
         reduced = held(2) * ((c.offload_level == 0) | (stage == 1) | (not trainer.offloads_gradients))
         return (
-            held(3) * weight_bytes * ((c.offload_level < 2) | (stage == 2)),
+            held(3) * weight_bytes * (1 + model.has_reference_model) * ((c.offload_level < 2) | (stage == 2)),
             np.where(is_unreduced & (stage >= 2), total, reduced) * model.gradient_bytes,
             total * model.gradient_bytes * (trainer.has_gradient_buckets & (stage == 0) & (c.gpus > 1)),
             held(1) * model.optimizer_bytes * (c.offload_level == 0),

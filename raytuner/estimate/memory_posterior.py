@@ -87,6 +87,8 @@ class TrainerPrior(NamedTuple):
     """On the fullest stage of a pipeline."""
     reuses_blocks: bool = True
     width_scale: float = 1.0
+    level_width: float = 0.05
+    """Of a factor on all parts."""
 
     def mean_and_loadings(self, layouts: MemoryInputs) -> tuple[np.ndarray, np.ndarray]:
         """The log estimate, and how far it moves with each standard normal unknown, as [candidate, unknown]."""
@@ -100,7 +102,7 @@ class TrainerPrior(NamedTuple):
         custom = layouts.features.custom
         loadings = (
             shares * _PART_WIDTHS * self.width_scale,
-            np.full((len(total), 1), 0.05),
+            np.full((len(total), 1), self.level_width),
             (self.overhead_mib / total)[:, None],
             layouts.features.position * _TREND_WIDTH,
             self.extra_layers * layouts.layer_share[:, None] / 2,
@@ -116,6 +118,19 @@ DESCRIBED_TRAINER = TrainerPrior(0.55, np.ones(6), 0, 0)
 WASTEFUL_TRAINER = TrainerPrior(0.45, np.array([1.0, 1.0, 1.0, 1.6, 2.0, 4.0]), 1024, 0.5, reuses_blocks=False)
 """Its unfused operators keep their intermediates, its caching allocator holds on to a few layers' freed blocks,
 the CUDA context takes its share, and its pipeline stages are balanced by time rather than by memory."""
+
+
+UNKNOWN_MODEL_PRIORS = tuple(
+    TrainerPrior(chance, np.array([state, state, state, 1 / state, 1, 1 / state]), 0, 0, level_width=0.8)
+    for state, chance in ((0.25, 0.3), (1, 0.4), (2.5, 0.3))
+)
+"""For a stand-in: from a model whose memory is nearly all activations, to one that is mostly weights and state."""
+
+
+def sharding_priors(priors: list[TrainerPrior], ranks: int) -> list[TrainerPrior]:
+    """A trainer of which nothing is known may shard its state over these ranks unasked, or train little of it."""
+    scales = ([1 / ranks] * 3 + [1] * 3, [1, 0.01, 0.01, 1, 1, 1], [0.5 / ranks] * 3 + [0.3] * 3)
+    return [*priors, *(DESCRIBED_TRAINER._replace(chance=0.1, part_scales=np.array(each)) for each in scales)]
 
 
 def trainer_priors(model: Model) -> list[TrainerPrior]:

@@ -37,6 +37,8 @@ class Physics:
         features = Features.of(axes, model, c)
         speed = SpeedInputs(np.stack([terms_s[name] for name in TERMS]), features)
         at_peak, at_most = memory_parts_mib(model, kinds, stages, c)
+        for parts_mib in (at_peak, at_most):
+            parts_mib[:, MEMORY_PARTS.index("workspace")] += model.generator_memory_share * (hardware.memory_mib or 0)
         memory = MemoryInputs(at_peak, at_most, (c.pp > 1) / stages.most_layers, features)
         return cls(speed, memory, terms_s["bubble"])
 

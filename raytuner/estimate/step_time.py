@@ -121,7 +121,7 @@ def _compute_s(model: Model, layer: Layer, hardware: Hardware, c: Columns) -> tu
     """For one micro-batch: a layer's matrices, its attention, and the head with the loss."""
     tokens, flop_s = micro_batch_tokens(model, c), hardware.sustained_share * hardware.flop_s * 2 / model.value_bytes
     # The forward pass, the inputs' gradients, and the gradients of the weights that are trained.
-    passes = 2 + model.trained_share
+    passes = 2 + model.trained_share + model.has_reference_model
     # All ranks wait for the one whose experts got the most tokens. The fewer it has, the less their loads even out.
     own_experts = np.maximum(model.stated.get("num_experts", 1) / c.ep, 1)
     expert_flop = layer.expert_flop * (1 + _SPREAD_OF_EXPERT_LOADS * np.sqrt(2 * np.log(c.ep) / own_experts))

@@ -6,6 +6,7 @@ from raytuner.frameworks.arguments import Arguments, Fact
 from raytuner.frameworks.base import Evidence, Framework
 from raytuner.frameworks.invocation import Invocation
 from raytuner.frameworks.launcher import Launcher, Ranks
+from raytuner.frameworks.objectives import generation_batch
 from raytuner.frameworks.registry import BUILT_IN, find_framework
 from raytuner.frameworks.training import Training
 from raytuner.logs.formats import LogStyle
@@ -31,4 +32,5 @@ __all__ = [
     "Training",
     "chunk_layers",
     "find_framework",
+    "generation_batch",
 ]

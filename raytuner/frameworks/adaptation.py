@@ -1,6 +1,6 @@
 """Applies the job's launcher and its adapter: to the command of each layout, and as rules to the space."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -229,9 +229,30 @@ def trainer_rules(framework: Framework, call: Invocation) -> TrainerRules:
     return TrainerRules([*_axis_rules(job, framework, lacking), *own], framework.waived_rules, lacking)
 
 
+def unwired_degrees(call: Invocation, passed: Collection[str]) -> list[str]:
+    """The degrees that the trainer is not told of, although the batch that it is told of rests on them."""
+    if "dp_degree" in passed or not {"gradient_accumulation_steps", "local_batch_size"} & {*passed}:
+        return []
+    return [name for name in ("mp_degree", "pp_degree", "cp_degree") if name not in passed and getattr(call.job, name)]
+
+
+def unwired_degree_rules(call: Invocation, passed: Collection[str]) -> TrainerRules:
+    """A degree with one value may be written into the script. Of several values, only the lowest can be."""
+    rules = []
+    for name in unwired_degrees(call, passed):
+        selector = getattr(call.job, name)
+        lowest = min(selector) if isinstance(selector, tuple) else getattr(selector, "min", 1)
+        reason = (
+            f"{name} never reaches the trainer, so above {lowest} it would only change the global batch; "
+            f"put {{{name}}} in the command"
+        )
+        rules.append(_only(f"unwired_{name}", reason, AXIS_BY_NAME[name], [lowest]))
+    return TrainerRules(rules)
+
+
 def _is_passed_by_user(job: Job, axis: str) -> bool:
     """A script may have an axis that its framework lacks, such as a DeepSpeed pipeline."""
-    return axis in job.run_cmd or any(f"{{{axis}}}" in text for text in (*(job.command or ()), *job.env.values()))
+    return axis in job.run_cmd or any(f"{{{axis}}}" in str(each) for each in (job.command, job.env, job.config_edits))
 
 
 def _axis_rules(job: Job, framework: Framework, lacking: list[str]) -> Iterator[Rule]:

@@ -9,9 +9,16 @@ from raytuner.command.flags import OVERRIDE, Flags, flag_name
 from raytuner.command.scripts import LaunchScript
 from raytuner.core.values import parse_bool, parse_whole
 
-_FILE_FLAGS = ("--config", "--config-file", "--config-path", "--cfg", "--args-file", "--training-config", "--yaml")
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml", ".toml")
+_FILE_FLAG = re.compile(
+    r"-c|-opt|--(?:\w+\.)?(?:(?:train(?:ing)?|args)-)?(?:config|cfg|yaml|file|recipe|hparams)(?:-(?:file|path))?"
+)
 _OF_SOMETHING_ELSE = re.compile(
     r"(?:^|[._])(?:eval\w*|val|valid\w*|test|predict|generat\w+|teacher|ref|reward|deepspeed|fsdp)[._]"
+)
+_NOT_OF_THE_TRAINING = re.compile(
+    r"(?:^|[._])(?:eval\w*|val|valid\w*|test|predict|generat\w+|infer\w*|sampl(?:e|ing)|teacher|ref|reward|critic|rollout|vllm|"
+    r"log_prob|lighteval|preprocess\w*|vae)[._]"
 )
 
 
@@ -88,12 +95,23 @@ def _in_words(words: list[str], where: str) -> Iterator[tuple[str, Fact]]:
             yield match["name"], Fact(match["value"], f"{match['name']}={where}")
 
 
-def _in_files(words: list[str], read: Callable[[str], Mapping[str, Any]]) -> Iterator[tuple[str, Fact]]:
+def is_of_something_else(name: str) -> bool:
+    """Whether a dotted name belongs to evaluation, generation or a second model, and not to the training itself."""
+    return bool(_NOT_OF_THE_TRAINING.search(name))
+
+
+def config_files_in(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Each file of settings that the command names, with the section that its keys belong to."""
     for before, word in zip(["", *words], words):
         flag, path = word.split("=", 1) if word.startswith("--") and "=" in word else (before, word)
         section = flag.removeprefix("--") if flag in ("--trainer", "--data", "--model") else ""
-        is_settings_file = section or flag_name(flag) in ("-c", *_FILE_FLAGS) or not flag.startswith("-")
-        if is_settings_file and path.endswith((".json", ".yaml", ".yml")) and not OVERRIDE.fullmatch(path):
-            for key, value in flattened(read(path), section).items():
-                if not isinstance(value, Mapping):
-                    yield key, Fact(value, f"{key} in {path}")
+        is_settings_file = section or _FILE_FLAG.fullmatch(flag_name(flag)) or not flag.startswith("-")
+        if is_settings_file and path.endswith(CONFIG_SUFFIXES) and not OVERRIDE.fullmatch(path):
+            yield path, section
+
+
+def _in_files(words: list[str], read: Callable[[str], Mapping[str, Any]]) -> Iterator[tuple[str, Fact]]:
+    for path, section in config_files_in(words):
+        for key, value in flattened(read(path), section).items():
+            if not isinstance(value, Mapping):
+                yield key, Fact(value, f"{key} in {path}")

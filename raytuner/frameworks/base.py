@@ -62,7 +62,9 @@ class Framework:
 
     def read_training(self, call: Invocation, ranks: Ranks) -> Training:
         """What the user's command trains on these ranks. This one reads the names that many trainers share."""
-        return usual_training(call.arguments, ranks)
+        training = usual_training(call.arguments, ranks)
+        training.state_objective(call.arguments, call.words, call.source)
+        return training
 
     def load_training(self, call: Invocation, ranks: Ranks) -> Training | None:
         """For `init` alone, and in place of `read_training`, where the trainer's own code has to be run to tell."""

@@ -1,14 +1,13 @@
 """The user's command, as an adapter reads and edits it, with the files that go with it."""
 
-import json
 import subprocess
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from raytuner.command.config_files import flattened, quote_new_values, yaml_text
+from raytuner.command.config_files import config_text, flattened, quote_new_values
 from raytuner.command.flags import Flags, flag_name
 from raytuner.command.launchers import LauncherSyntax, split_command
 from raytuner.command.rendered import Command, late
@@ -16,7 +15,7 @@ from raytuner.command.scripts import python_source
 from raytuner.command.sources import CommandSettings, Sources, command_environment, programs_folder
 from raytuner.command.wrappers import assigned_variables, without_variables
 from raytuner.core.cluster import LOGICAL_GPU_NAME
-from raytuner.core.documents import is_yaml, parse_json, parse_yaml
+from raytuner.core.documents import is_yaml, parse_config
 from raytuner.core.errors import InputError
 from raytuner.estimate.hardware import compute_capability
 from raytuner.frameworks.arguments import Arguments
@@ -62,7 +61,12 @@ class Invocation(Flags):
     @cached_property
     def arguments(self) -> Arguments:
         """All that the command tells its trainer, as the user wrote it."""
-        return Arguments(self._parts.script, self._sources.script, partial(self.read, optional=True))
+        edits = self._sources.settings.config_edits
+        return Arguments(
+            self._parts.script,
+            self._sources.script,
+            lambda path: flattened(self.read(path, optional=True)) | dict(edits.get(path, {})),
+        )
 
     @cached_property
     def source(self) -> str:
@@ -103,7 +107,7 @@ class Invocation(Flags):
         return self._sources.text(path)
 
     def read(self, path: str, optional: bool = False) -> MutableMapping[str, Any]:
-        """The keys of a JSON or YAML file that the command names. Changes to those of a user's file go nowhere.
+        """The keys of a JSON, YAML or TOML file that the command names. Changes to those of a user's file go nowhere.
 
         An `optional` file may be none of the adapter's business, so nothing about it is an error.
         """
@@ -113,10 +117,9 @@ class Invocation(Flags):
             return self._files[own]
         if (file := self._sources.read(path)) is None:
             return {}
-        origin = str(file.path)
-        document = parse_yaml(file.text, origin, True) if is_yaml(file.path) else parse_json(file.text, origin)
+        document = parse_config(file.text, file.path)
         if not isinstance(document, MutableMapping):
-            raise InputError(f"{origin}: expected keys and values, got a {type(document).__name__}")
+            raise InputError(f"{file.path}: expected keys and values, got a {type(document).__name__}")
         return document
 
     def edit(self, path: str) -> tuple[str, MutableMapping[str, Any]]:
@@ -209,10 +212,9 @@ def rendered(call: Invocation, command: Command, keep_launcher: bool) -> Command
 def _as_text(name: str, content: Any, original: Mapping[str, Any]) -> str:
     if isinstance(content, str):
         return content
-    if not is_yaml(Path(name)):
-        return json.dumps(content, indent=2) + "\n"
-    quote_new_values(content, original)
-    return yaml_text(content)
+    if is_yaml(Path(name)):
+        quote_new_values(content, original)
+    return config_text(content, Path(name))
 
 
 def removed_settings(call: Invocation) -> Iterator[str]:
@@ -244,6 +246,7 @@ def command_settings(job: Job, launchers: Sequence[LauncherSyntax]) -> CommandSe
         custom_axes=tuple(job.custom_search_dim),
         refined_ops=job.refined_recompute,
         setting_defaults={name: values[0] for name, values in listed_values(job).items()},
+        config_edits=job.config_edits,
         constants=job.model_cfg.whole_numbers | ({"gpus_per_node": job.gpus_per_node} if job.gpus_per_node else {}),
         trial_args=job.trial_args or (),
         launchers=tuple(launchers),

@@ -124,5 +124,17 @@ def slurm_resources(options: Flags) -> dict[str, Fact]:
     gres = options.get("--gres") or ""
     counted = options.get("--gpus-per-node") or (gres.partition(",")[0] if gres.startswith("gpu") else None)
     gpus = Fact((counted or "").rpartition(":")[2], "Slurm's GPUs per node").whole()
-    gpus = gpus or Fact(options.get("--ntasks-per-node"), "Slurm's --ntasks-per-node").whole()
+    per_task, in_all, tasks = (
+        Fact((options.get(*flags) or "").rpartition(":")[2], f"Slurm's {flags[0]}").whole()
+        for flags in (("--gpus-per-task",), ("--gpus", "-G"), ("--ntasks", "-n"))
+    )
+    count, per_node = (
+        nodes.value if nodes else 1,
+        Fact(options.get("--ntasks-per-node", "--tasks-per-node"), "Slurm's --ntasks-per-node").whole(),
+    )
+    if per_task and not gpus:
+        gpus = per_task._replace(
+            value=per_task.value * (per_node.value if per_node else max(tasks.value // count, 1) if tasks else 1)
+        )
+    gpus = gpus or (in_all and in_all._replace(value=max(in_all.value // count, 1))) or per_node
     return {key: fact for key, fact in {"nodes": nodes, "gpus_per_node": gpus}.items() if fact}

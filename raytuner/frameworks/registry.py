@@ -14,7 +14,8 @@ from raytuner.core.errors import InputError, did_you_mean, logger
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.base import Framework
 from raytuner.frameworks.invocation import Invocation, command_settings
-from raytuner.frameworks.launcher import Launcher, Ranks, Torchrun
+from raytuner.frameworks.launcher import Launcher, Torchrun
+from raytuner.frameworks.other_launchers import OTHER_LAUNCHERS
 from raytuner.job.schema import Job
 from raytuner.job.settings import JobFile
 
@@ -22,6 +23,7 @@ _CLASSES = {
     "megatron": "Megatron",
     "torchtitan": "TorchTitan",
     "paddlenlp": "PaddleNLP",
+    "axolotl": "Axolotl",
     "lightning": "Lightning",
     "huggingface": "HuggingFace",
     "deepspeed": "DeepSpeed",
@@ -60,19 +62,10 @@ def job_framework(job: Job) -> Framework | None:
     return find_framework(job.framework, job) if job.framework else None
 
 
-class _Axolotl(Launcher):
-    """It has no adapter, but it starts its own ranks."""
-
-    name, commands, is_trainer = "axolotl", ("axolotl train",), True
-
-    def place(self, call: Invocation, ranks: Ranks, is_final: bool) -> None:
-        """It counts the visible GPUs."""
-
-
 def known_launchers(*frameworks: Framework | None) -> tuple[Launcher, ...]:
     """Those of the built-in adapters count in any job. Of two for one command, the later is used."""
     owners = [*map(find_framework, BUILT_IN), *filter(None, frameworks)]
-    return (Torchrun(), _Axolotl(), *(launcher for owner in owners for launcher in owner.launchers))
+    return (Torchrun(), *OTHER_LAUNCHERS, *(launcher for owner in owners for launcher in owner.launchers))
 
 
 def recognized_framework(job: Job, own_file: str | None = None) -> Fact | None:
@@ -82,6 +75,9 @@ def recognized_framework(job: Job, own_file: str | None = None) -> Fact | None:
     if (parts := sources.settings.parts).launcher and parts.launcher.is_trainer:
         owners = (name for name, adapter in adapters.items() if parts.launcher in adapter.launchers)
         return next((Fact(name, f"the program {Path(parts.script[0]).name}") for name in owners), None)
+    if parts.launcher in OTHER_LAUNCHERS and not own_file:
+        # It is another trainer's, whatever arguments that shares with one that we know.
+        return None
     found = {
         name: evidence
         for name, adapter in adapters.items()

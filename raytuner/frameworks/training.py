@@ -9,12 +9,13 @@ from typing import Any
 from raytuner.core.errors import counted
 from raytuner.frameworks.arguments import Arguments, Fact
 from raytuner.frameworks.launcher import Ranks
+from raytuner.frameworks.objectives import generation_cycle, objective_keys, objective_of
 from raytuner.model.keys import OPTIMIZERS
 from raytuner.model.layer_pattern import parse_run, shortest_pattern
 
 _MODEL_NAMES = (
     *("model_name_or_path", "pretrained_model_name_or_path", "model_config_name", "config_name", "model_id"),
-    *("model", "model_name", "model_path", "base_model", "pretrain"),
+    *("model", "model_name", "model_path", "base_model", "pretrain", "model.name", "model.path", "partial_pretrain"),
 )
 _SHAPE_NAMES = {
     "num_layers": ("num_layers", "num_hidden_layers", "n_layer", "n_layers"),
@@ -30,6 +31,7 @@ _SHAPE_NAMES = {
 _LENGTH_NAMES = (
     *("seq_length", "cutoff_len", "max_seq_length", "max_seq_len", "seq_len", "sequence_length", "sequence_len"),
     *("block_size", "max_length", "model_max_length", "context_length", "max_len"),
+    *("encoder_seq_length", "max_sequence_length"),
 )
 _OPTIMIZERS = {r"8bit": "adam_8bit", r"adafactor": "adafactor", r"muon": "muon", r"sgd": "sgd", r"adam": "adam"}
 _USUAL_LORA_RANK = 16
@@ -63,6 +65,13 @@ class Training:
     def assume(self, **facts: Fact | None) -> None:
         """The same for the keys that have no value yet, as for a trainer's defaults."""
         self.state(**{key: fact for key, fact in facts.items() if key not in self.model_cfg})
+
+    def state_objective(self, arguments: Arguments, words: list[str], source: str) -> None:
+        """Adds what DPO, GRPO and their relatives hold. Call it once the batch and LoRA are stated."""
+        if objective := objective_of(arguments, words, source):
+            self.state(**objective_keys(objective, arguments, "lora_rank" in self.model_cfg))
+            batch = self.model_cfg.get("global_batch_size")
+            self.state(generation_cycle_steps=batch and generation_cycle(objective, arguments, batch.value))
 
     def state_batch(self, micro_batch: Fact | None, accumulation: Fact | None, replicas: int) -> None:
         """Sets the global batch to the product of the three, or removes it if the micro batch is not known."""
@@ -152,7 +161,7 @@ def _optimizer(arguments: Arguments) -> Fact | None:
 
 def _lora_rank(arguments: Arguments) -> Fact | None:
     kind = arguments.get("finetuning_type", "tuner_type", "train_type", "sft_type")
-    rank = arguments.number("lora_r", "lora_rank", "lora_dim")
+    rank = arguments.number("lora_r", "lora_rank", "lora_dim", "use_llm_lora")
     if switch := arguments.switch("use_peft", "lora_enable", "use_lora", "use_peft_lora", "lora"):
         is_on = switch.value
     elif kind:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from raytuner.init.first_space import offered_axes, settle_space
 from raytuner.init.job_draft import JobDraft
 from raytuner.init.job_secrets import without_secrets
 from raytuner.init.script_run import LearnedCommand, learn_command
+from raytuner.init.wiring import wire
+from raytuner.model.config_keys import NoEstimatesError
 from raytuner.model.parameter_count import checked_shape
 from raytuner.node.gpus import with_local_gpus
 from raytuner.preflight import warn_of_contradictions
@@ -59,24 +62,51 @@ def first_job(wishes: Wishes) -> JobDraft:
     draft.cluster = _cluster(wishes, from_slurm | draft.parts().stated_resources)
     parts = draft.parts()
     training = _training(wishes, parts)
-    draft.model_cfg, draft.trainer = _model_cfg(wishes, parts, training), draft.trainer | training.job_keys
+    shape = _shape_of_named_model(wishes, parts, training)
+    if wishes.command and not framework and not passed_names(parts.command.settings):
+        _wire(draft, parts, training, wishes, shape)
+    draft.model_cfg, draft.trainer = _model_cfg(wishes, parts, training, shape), draft.trainer | training.job_keys
     if parts.framework and not wishes.command and "num_experts" in draft.model_cfg:
         draft.trainer["command"] = f"{draft.trainer['command']} {parts.framework.example_flags_for_experts}".strip()
-    draft.axes = offered_axes(draft, parts, training)
+    if draft.axes.get("micro_batch_size") == "auto" and "vocab_size" not in draft.model_cfg:
+        draft.advice.append(
+            "Batch normalisation and contrastive losses depend on the micro batch. To keep yours, set micro_batch_size."
+        )
+    draft.axes = draft.axes or offered_axes(draft, parts, training)
     if "pp_degree" in draft.axes:
         draft.space_keys["enable_pp_prune"] = False
     if parts.framework and parts.framework.has_uneven_pipeline:
         draft.space_keys["uneven_pipeline"] = True
-    if not (framework or passed_names(parts.command.settings)):
-        draft.advice.append("No framework is known for this command, so give each axis a {placeholder} in it.")
-    if not (parts.job.metric_cfg.name or "metric_cfg" in draft.trainer):
+    is_pytorch = "torch" in parts.call().source or launcher_of(parts.call())
+    if not (parts.job.metric_cfg.name or "metric_cfg" in draft.trainer or framework or is_pytorch):
         draft.advice.append(
             "Trials are timed inside PyTorch. For another trainer, set metric_cfg.name to its log's speed."
         )
-    draft.trainer |= {"isolation": "auto", "settings": "auto"}
+    draft.trainer |= {"isolation": "auto", "settings": draft.trainer.pop("settings", "auto")}
     _check(draft, wishes)
     settle_space(draft, training)
     return draft
+
+
+def _wire(draft: JobDraft, parts: JobParts, training: Training, wishes: Wishes, shape: dict[str, Fact]) -> None:
+    layers = (training.model_cfg | shape).get("num_layers")
+    training.model_cfg |= {key: shape[key] for key in ("num_experts",) if key in shape}
+    wiring = wire(parts, training, wishes.model_cfg.get("global_batch_size"), layers and layers.value)
+    training.state_objective((call := parts.call()).arguments, call.words, call.source)
+    command = parts.command.settings.parts
+    words = [*command.program, *command.options, *wiring.words]
+    own_keys = {
+        "config_edits": wiring.config_edits,
+        "ambiguous_batch": wiring.ambiguous_batch,
+        "settings": wiring.settings,
+    }
+    # The first reading of the command has warned of what it leaves out.
+    for warning in parts.command.warnings:
+        logger.warning("%s", warning)
+    if parts.command.obstacles:
+        raise InputError(parts.command.obstacles[0])
+    draft.trainer |= {"command": shlex.join(words)} | {key: value for key, value in own_keys.items() if value}
+    draft.axes, draft.wired, draft.advice = wiring.axes, wiring.choices, draft.advice + wiring.advice
 
 
 def _with_command(wishes: Wishes) -> tuple[JobDraft, dict[str, Fact]]:
@@ -168,9 +198,9 @@ def _are_ranks_assumed(parts: JobParts, training: Training) -> bool:
     )
 
 
-def _model_cfg(wishes: Wishes, parts: JobParts, training: Training) -> dict[str, Fact]:
-    shape = _shape_of_named_model(wishes, parts, training)
-    longest = shape.pop("seq_length", Fact(_USUAL_TOKENS, "")).value
+def _model_cfg(wishes: Wishes, parts: JobParts, training: Training, shape: dict[str, Fact]) -> dict[str, Fact]:
+    has_patches = "vocab_size" in shape and shape["vocab_size"].value == 0
+    longest = _USUAL_TOKENS if has_patches else shape.pop("seq_length", Fact(_USUAL_TOKENS, "")).value
     guesses = {
         "global_batch_size": Fact(
             _SEQUENCES_PER_GPU * parts.stated_ranks.total,
@@ -192,18 +222,27 @@ def _model_cfg(wishes: Wishes, parts: JobParts, training: Training) -> dict[str,
             raise InputError(
                 f"the command does not tell the model's shape; pass --model with its name or folder{advice}"
             )
-        facts["num_layers"] = Fact(1, "the model is unknown, so there are no estimates; pass --model", True)
+        # Nothing says that it reads sequences at all.
+        facts = {key: fact for key, fact in facts.items() if key == "global_batch_size" or fact is not guesses.get(key)}
+        stages = training.layout.get("pp_degree", 1)
+        facts["num_layers"] = Fact(
+            stages, "the model is unknown, so there are no estimates; for a transformer, pass --model", True
+        )
     return facts
 
 
 def _shape_of_named_model(wishes: Wishes, parts: JobParts, training: Training) -> dict[str, Fact]:
     if wishes.model:
-        return {key: Fact(value, f"--model {wishes.model}") for key, value in checked_shape(wishes.model).items()}
-    if training.model is None or training.model.is_guess or "num_layers" in training.model_cfg:
+        with suppress(NoEstimatesError):
+            return {key: Fact(value, f"--model {wishes.model}") for key, value in checked_shape(wishes.model).items()}
+        return {}
+    if training.model is None or training.model.is_guess or {"num_layers", "hidden_size"} <= training.model_cfg.keys():
         return {}
     name, local = training.model.value, parts.sources.cwd / training.model.value
     try:
         shape = checked_shape(str(local) if local.exists() else name)
+    except NoEstimatesError:
+        return {}
     except InputError as error:
         logger.warning("the model of %s is not known: %s", training.model.origin, error)
         return {}
@@ -224,7 +263,7 @@ def _check(draft: JobDraft, wishes: Wishes) -> None:
         if parts.sources.script:
             draft.advice.append("The script's variables are hidden from init; with --run-script it reads them too.")
         draft.trainer["command"] = shlex.join(builder.settings.words)
-    if guesses := [key for key, fact in draft.model_cfg.items() if fact.is_guess]:
+    if guesses := [key for key, fact in draft.model_cfg.items() if fact.is_guess and key != "num_layers"]:
         consequence = " The trials and the best command will use that batch." * (
             "global_batch_size" in guesses and bool(parts.framework)
         )

@@ -35,7 +35,7 @@ def offered_axes(draft: JobDraft, parts: JobParts, training: Training) -> dict[s
     else:
         passed = passed_names(parts.command.settings) & AXIS_BY_NAME.keys()
         passed |= {"sharding_degree"} if "sharding_stage" in passed else set()
-        axes = {a.name: "auto" for a in AXES if (a.name in {*passed, "dp_degree"} if passed else not a.is_optional)}
+        axes = {axis.name: "auto" for axis in AXES if axis.name in {*passed, "dp_degree"}}
     if "num_experts" not in draft.model_cfg:
         axes.pop("ep_degree", None)
     if draft.framework and parts.ranks.total == 1:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -18,10 +19,12 @@ from raytuner.logs.follower import printable
 _REMARKS = {
     "isolation": "trials cannot change your files; list the folders that they may under `writable`",
     "settings": "the trainer's speed settings are searched too; `raytuner plan` lists them",
+    "ambiguous_batch": "its meaning is a guess, which the first trial checks",
     "enable_pp_prune": "pipelines of any depth",
     "uneven_pipeline": "also pipelines that do not divide the layers",
     "narrow_auto": "leaves out kinds of layout that seldom win; `raytuner plan` lists them",
 }
+_WIDEST_FINDING_CHARS = 50
 _OFFLOADS = AXIS_BY_NAME["offload"].kind.choices
 _KEPT_OFFLOAD = "as in your command; auto also tries the others"
 
@@ -37,6 +40,8 @@ class JobDraft:
     space_keys: dict[str, bool] = field(default_factory=dict)
     """The switches that shape the space."""
     current_layout: dict[str, Any] = field(default_factory=dict)
+    wired: list[tuple[str, str]] = field(default_factory=list)
+    """For a trainer without an adapter: each of its arguments that an axis now reaches, with its placeholder."""
     current_label: str = ""
     layouts: int = 0
     model_size: str = ""
@@ -87,12 +92,20 @@ def findings_text(job: JobDraft) -> str:
         rows.append((", ".join(f"{key} {_flow(fact.value)}" for key, fact in group), origin))
     if job.current_label:
         rows.append((f"current_layout {job.current_label}", "from the command"))
-    width = max(len(found) for found, _ in rows if len(found) <= 50)
-    lines = (
-        f"  {found:{width}}  {origin}" if len(found) <= width else f"  {found}\n  {'':{width}}  {origin}"
-        for found, origin in rows
-    )
-    return "\n".join(["Found:", *lines, *([f"\nThe model has {job.model_size}."] if job.model_size else [])])
+    lines = ["Found:", *_in_columns(rows)]
+    if job.wired:
+        lines.append("\nNo adapter knows this trainer, so the axes go into these arguments. Check each:")
+        lines += _in_columns([(printable(name), printable(text)) for name, text in job.wired])
+    return "\n".join([*lines, *([f"\nThe model has {job.model_size}."] if job.model_size else [])])
+
+
+def _in_columns(rows: list[tuple[str, str]]) -> Iterator[str]:
+    """A left cell that is too wide is wrapped."""
+    width = min(max(len(left) for left, _ in rows), _WIDEST_FINDING_CHARS)
+    for left, right in rows:
+        # A key stays on the line of its value.
+        first, *rest = textwrap.wrap(re.sub("(?<!,) ", "\0", left), width, break_long_words=False) or [""]
+        yield from (f"  {line}".replace("\0", " ") for line in (f"{first:{width}}  {right}", *rest))
 
 
 def _origin(fact: Fact) -> str:
@@ -106,6 +119,12 @@ def _facts(facts: Mapping[str, Fact]) -> list[str]:
 def _entry(key: str, value: Any) -> list[str]:
     if key == "env":
         return ["env:", *(f"  {_flow(name)}: {_flow(text)}" for name, text in value.items())]
+    if key == "config_edits":
+        files = (
+            (f"  {_flow(name)}:", *(f"    {_flow(k)}: {_flow(v)}" for k, v in keys.items()))
+            for name, keys in value.items()
+        )
+        return ["config_edits:  # made in each trial's own copy", *(line for lines in files for line in lines)]
     if key == "command" and len(value) > 100 and value.isprintable():
         return ["command: >-", *(f"  {line}" for line in _wrapped(value))]
     return [f"{key}: {_flow(value)}" + f"  # {_REMARKS.get(key)}" * (key in _REMARKS)]

@@ -39,6 +39,24 @@ _PREPARES = re.compile(
 """The names of scripts and modules that are not the training."""
 _OF_THE_SHELL = re.compile(r"_|SHLVL|PWD|OLDPWD|RAYTUNER_.*|SLURM_.*|BASH_FUNC_.*|LC_CTYPE")
 
+_SET_BY_SBATCH = {
+    "JOB_NAME": ("--job-name", "-J"),
+    "JOB_ACCOUNT": ("--account", "-A"),
+    "JOB_PARTITION": ("--partition", "-p"),
+    "JOB_QOS": ("--qos", "-q"),
+    "JOB_RESERVATION": ("--reservation",),
+    "CLUSTER_NAME": ("--clusters", "-M"),
+    "CPUS_PER_TASK": ("--cpus-per-task", "-c"),
+    "CPUS_PER_GPU": ("--cpus-per-gpu",),
+    "GPUS": ("--gpus", "-G"),
+    "GPUS_PER_TASK": ("--gpus-per-task",),
+    "NTASKS_PER_GPU": ("--ntasks-per-gpu",),
+    "MEM_PER_NODE": ("--mem",),
+    "MEM_PER_CPU": ("--mem-per-cpu",),
+    "MEM_PER_GPU": ("--mem-per-gpu",),
+}
+"""Slurm's variables, without their prefix, that repeat one of sbatch's options."""
+
 RELEASE_SIGNAL = "USR1"
 """Ends a waiting stand-in as if its program had succeeded."""
 ELSEWHERE = ("ssh", "pdsh", "docker", "podman", "singularity", "apptainer", "enroot")
@@ -148,7 +166,10 @@ def _as_local_command(words: list[str]) -> tuple[list[str], Flags]:
     script = launch_script(rest, Path.cwd())
     text = read_text(Path(script.name), MAX_JSON_BYTES) if script and script.text is not None else ""
     directives = [word for line in re.findall(r"(?m)^#SBATCH\s+([^#\n]*)", text) for word in line.split()]
-    return [*in_front, *rest], Flags([*directives, *options])
+    # Slurm also takes a short option with its value attached, as in -N2.
+    apart = (re.fullmatch(r"(-[A-Za-z])(.+)", word) or (word,) for word in (*directives, *options))
+    words = [word.strip("'\"") for each in apart for word in (each.groups() if isinstance(each, re.Match) else each)]
+    return [*in_front, *rest], Flags(words)
 
 
 def _slurm_variables(options: Flags, resources: dict[str, Fact], cwd: Path) -> dict[str, str]:
@@ -157,13 +178,20 @@ def _slurm_variables(options: Flags, resources: dict[str, Fact], cwd: Path) -> d
     variables |= dict.fromkeys(("PROCID", "NODEID", "LOCALID"), 0) | dict.fromkeys(
         ("NODELIST", "JOB_NODELIST"), "localhost"
     )
-    per_node = options.get("--ntasks-per-node") or "1"
-    job_name = options.get("--job-name", "-J") or "job"
-    variables |= {"NTASKS_PER_NODE": per_node, "SUBMIT_DIR": cwd, "JOB_NAME": job_name}
-    variables["NTASKS"] = options.get("--ntasks", "-n") or nodes * int(per_node if per_node.isdecimal() else 1)
-    variables["CPUS_PER_TASK"] = options.get("--cpus-per-task", "-c") or 1
-    if gpus := resources["gpus_per_node"].value if "gpus_per_node" in resources else options.get("--gpus-per-task"):
-        variables |= dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), gpus)
+    tasks, per_node = options.get("--ntasks", "-n") or "", options.get("--ntasks-per-node", "--tasks-per-node") or ""
+    per_node = per_node if per_node.isdecimal() else str(max(int(tasks) // nodes, 1) if tasks.isdecimal() else 1)
+    variables |= dict.fromkeys(("NTASKS_PER_NODE", "TASKS_PER_NODE"), per_node)
+    variables |= dict.fromkeys(("NTASKS", "NPROCS"), tasks or nodes * int(per_node))
+    variables |= {"SUBMIT_DIR": cwd, "JOB_NAME": "job", "CPUS_PER_TASK": 1, "JOB_USER": os.environ.get("USER", "user")}
+    variables |= {name: value for name, flags in _SET_BY_SBATCH.items() if (value := options.get(*flags))}
+    variables["CPUS_ON_NODE"] = int(per_node) * int(
+        cpus if (cpus := str(variables["CPUS_PER_TASK"])).isdecimal() else 1
+    )
+    if first_index := re.match(r"\d+", options.get("--array", "-a") or ""):
+        variables |= {"ARRAY_JOB_ID": 1, "ARRAY_TASK_ID": first_index[0]}
+    if gpus := resources.get("gpus_per_node"):
+        variables |= dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), gpus.value)
+        variables["JOB_GPUS"] = ",".join(map(str, range(gpus.value)))
     return {f"SLURM_{name}": str(value) for name, value in variables.items()}
 
 

@@ -56,7 +56,10 @@ def _placeholder(job: Job, name: str, values: Any, rows: Collection[str], placeh
             f"setting of your own, write `{name}: [your value, another]` under settings, and {{{name}}} in the command"
         )
     options = [Option(value, changes_numerics=name in job.allow_numerics) for value in values]
-    return Setting(name, values[0], options, doubt=_DOUBT_OF_A_PLACEHOLDER)
+    is_loader = name == "loader_workers"
+    return Setting(
+        name, values[0], options, doubt=_DOUBT_OF_A_PLACEHOLDER * (1 + 2 * is_loader), hides_data_wait=is_loader
+    )
 
 
 def _options(job: Job, row: Setting, values: Any) -> Sequence[Option]:

@@ -73,6 +73,12 @@ def _speed_settings(value: Any) -> Any:
     return True if [*map(is_auto, names)] == [True] else dict.fromkeys(names, "auto")
 
 
+def _edited_value(value: Any) -> Any:
+    """YAML reads a placeholder without quotes as an object with one key."""
+    is_placeholder = isinstance(value, dict) and [*value.values()] == [None]
+    return f"{{{next(iter(value))}}}" if is_placeholder else parse_custom_value(value)
+
+
 _SETTINGS_FORMS = [{"enum": ["auto", True, False]}, {"type": "array", "items": {"type": "string"}}, {"type": "object"}]
 _SpeedSettings = Annotated[Any, PlainValidator(_speed_settings), f.AS_IT_IS, WithJsonSchema({"anyOf": _SETTINGS_FORMS})]
 _AutoOrFalse = Annotated[bool, BeforeValidator(_auto_or_bool), WithJsonSchema({"enum": ["auto", True, False]})]
@@ -166,7 +172,7 @@ class Job(_AxisKeys):
     command: f.CommandLine | None = None
     """The training command. {axis} placeholders are filled in; it is never given to a shell."""
     framework: f.Word | None = None
-    """megatron, deepspeed, huggingface, lightning, torchtitan, paddlenlp, or your own: supplies flags and rules."""
+    """megatron, deepspeed, huggingface, axolotl, lightning, torchtitan, paddlenlp, or your own."""
     uneven_pipeline: f.Bool = False
     """Also try pipelines that do not divide the layers, where the framework can run them."""
     launcher: Annotated[Literal["per_rank", "per_node"], f.choice("per_rank", "per_node")] | None = None
@@ -175,6 +181,10 @@ class Job(_AxisKeys):
     """Environment variables for the command; placeholders are filled in."""
     cwd: f.Word | None = None
     """Where the command runs. Default: the working directory."""
+    config_edits: dict[f.Word, dict[f.Word, Annotated[Any, BeforeValidator(_edited_value)]]] = {}
+    """{file: {dotted.key: "{placeholder}"}}: what is set in a trial's copy of a JSON, YAML or TOML file."""
+    ambiguous_batch: f.Word | None = None
+    """The argument whose meaning `init` had to guess. The search stops if the first trial counts another batch."""
     trial_args: f.CommandLine | None = None
     """Arguments that are added to the command in trials, but not in the real training."""
     isolation: Annotated[_Isolation, BeforeValidator(_isolation)] | None = None

@@ -182,6 +182,7 @@ class Limits:
     concurrent_trials: int | None
     cluster_may_grow: bool | None
     stops_trials_early: bool
+    ambiguous_batch: str | None = None
 
     def steps_of_long_run(self, step_s: float | None, confirms: bool = True) -> int:
         fewest, most = self.long_run_steps[0], self.long_run_steps[-1]

@@ -13,7 +13,7 @@ from raytuner.job.schema import Job
 from raytuner.job.settings import AxisSettings, CustomAxis, JobFile, Limits, SpaceSettings, StrategySettings
 from raytuner.model.traits import TrainerTraits
 
-_MAX_GPUS = 1_000_000
+_MAX_GPUS, _FEWEST_CYCLES = 1_000_000, 4
 _USUAL_TRIAL_STEPS, _STEPS_AFTER_WARMUP, _USUAL_LONG_RUN_STEPS = 20, 11, 60
 
 
@@ -51,7 +51,11 @@ def is_length_set(job: Job) -> bool:
 
 
 def trial_steps(job: Job) -> int:
-    return max(_USUAL_TRIAL_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP)
+    return max(_USUAL_TRIAL_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP, _steps_of_cycles(job))
+
+
+def _steps_of_cycles(job: Job) -> int:
+    return _FEWEST_CYCLES * (job.model_cfg.generation_cycle_steps or 0)
 
 
 def strategy_settings(job: Job) -> StrategySettings:
@@ -74,6 +78,7 @@ def limits_of(job: Job) -> Limits:
         # With a buffer the winner must stay strictly below the rest, as in Paddle.
         memory_mib = math.nextafter(memory_mib - job.buffer, 0)
     most_steps = max(job.confirm_steps or _USUAL_LONG_RUN_STEPS, (job.warmup_steps or 0) + _STEPS_AFTER_WARMUP)
+    most_steps = max(most_steps, _steps_of_cycles(job))
     return Limits(
         trials=job.task_limit,
         winner_memory_mib=memory_mib,
@@ -85,7 +90,7 @@ def limits_of(job: Job) -> Limits:
         retries=job.max_retries,
         repeats=job.remeasure,
         confirm_steps=job.confirm_steps if job.remeasure else 0,
-        long_run_steps=range(min((job.warmup_steps or 2) + 2, most_steps), most_steps + 1),
+        long_run_steps=range(min(max((job.warmup_steps or 2) + 2, _steps_of_cycles(job)), most_steps), most_steps + 1),
         is_confirm_length_given="confirm_steps" in job.model_fields_set,
         trial_steps=trial_steps(job),
         gpu_hours=job.max_gpu_hours,
@@ -95,6 +100,7 @@ def limits_of(job: Job) -> Limits:
         concurrent_trials=job.max_concurrent_trials,
         cluster_may_grow=job.autoscaling,
         stops_trials_early=job.early_stop,
+        ambiguous_batch=job.ambiguous_batch,
     )
 
 

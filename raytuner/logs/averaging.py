@@ -28,6 +28,8 @@ class Averaging:
     """None to tell that from the logged values."""
     waits_until_settled: bool = False
     """Without `warmup_steps`, the warm-up ends when the step time has settled, and not after nine steps."""
+    cycle_steps: int = 1
+    """Steps that generate alternate with steps that do not, so only whole cycles of this length are compared."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def summarise(series: Series, averaging: Averaging) -> Summary | None:
     if not (values := series.recent):
         return None
     # A metric that can be negative is neither a rate nor a time, and is averaged as it stands.
+    if averaging.cycle_steps > 1 and min(values) > 0:
+        return _summary_of_cycles(series, averaging)
     inverts = averaging.is_rate and min(values) > 0
     times, steps = [1 / value if inverts else value for value in values], series.steps_so_far
     is_cumulative = averaging.is_running_average
@@ -74,6 +78,21 @@ def summarise(series: Series, averaging: Averaging) -> Summary | None:
         return None
     rounded = round(value, 5) if abs(value) >= 1e-3 else float(f"{value:.5g}")
     return replace(summary, value=rounded)
+
+
+def _summary_of_cycles(series: Series, averaging: Averaging) -> Summary:
+    """The first cycle is the warm-up. Until a second is whole, the steps so far give a value that is not settled."""
+    times = [1 / value if averaging.is_rate else value for value in series.recent]
+    lengths = [after - before for before, after in pairwise([series.steps_before_recent, *series.steps_so_far])]
+    cycles, steps, total = list[float](), 0, 0.0
+    for end, length, time in zip(series.steps_so_far, lengths, times):
+        if end - length >= max(averaging.cycle_steps, averaging.warmup_steps or _STEPS_NEVER_SETTLED):
+            steps, total = steps + length, total + length * time
+            if steps % averaging.cycle_steps == 0:
+                cycles, steps, total = [*cycles, total / steps], 0, 0.0
+    mean = statistics.fmean(cycles or times)
+    error = _relative_spread(cycles) / math.sqrt(len(cycles)) if len(cycles) > 1 else None
+    return Summary(float(f"{1 / mean if averaging.is_rate else mean:.6g}"), error, len(cycles))
 
 
 def _warmup_readings(series: Series, warmup_steps: int | None) -> int:

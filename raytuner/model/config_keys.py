@@ -23,11 +23,20 @@ _SHARED_COUNTS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_expe
 _ACTIVATIONS = (
     *("mlp_hidden_act", "feed_forward_proj", "hidden_act", "hidden_activation", "activation_function", "ffn_act_fn"),
 )
+_OF_OTHER_MODELS = (
+    *("num_mel_bins", "conv_dim", "input_feat_per_channel", "depths", "hidden_sizes", "num_frames"),
+    *("_diffusers_version", "decoder_hidden_size", "backbone", "backbone_config", "pretrained_cfg"),
+)
+"""Keys of speech, convolutional, hierarchical, video, diffusion and detection models."""
 _MOST_LAYERS = 10_000
 # These types have a property that their configs do not show.
 _GATED_TYPES = ("gemma", "chatglm", "bitnet", "dbrx", "lfm2", "modernbert")
 _OUTPUT_GATED_TYPES = ("qwen3_next", "qwen3_5", "afmoe")
 _TIED_TYPES = ("gemma", "cohere", "mamba")
+
+
+class NoEstimatesError(InputError):
+    """The config is sound, but of a kind of model that the estimates do not describe."""
 
 
 def model_shape(model: str) -> dict[str, Any]:
@@ -37,6 +46,9 @@ def model_shape(model: str) -> dict[str, Any]:
 
 def shape_of(config: PublishedConfig) -> dict[str, Any]:
     shape: dict[str, Any] = {key: size for key, names in _SPELLINGS.items() if (size := config.size(*names))}
+    has_two_towers = config.get("logit_scale_init_value") or _is_of_type(config, ("clip", "siglip"))
+    if has_two_towers or config.get(*_OF_OTHER_MODELS) or (config.get("image_size") and "vocab_size" not in shape):
+        return _image_encoder(config, shape)
     if isinstance(types := config.get("layers_block_type"), list) and types:
         shape = {"num_layers": len(types)} | shape
     for key in ("num_layers", "hidden_size", *["num_attention_heads"] * (not has_mamba(config))):
@@ -64,6 +76,18 @@ def shape_of(config: PublishedConfig) -> dict[str, Any]:
     shape["vision_parameters"] = sum(_tower_parameters(config.get(f"{n}_config")) for n in ("vision", "audio")) or None
     shape["unmodelled"] = config.unread_sizes() or None
     return {key: value for key, value in shape.items() if value is not None}
+
+
+def _image_encoder(config: PublishedConfig, shape: dict[str, Any]) -> dict[str, Any]:
+    """A plain vision transformer. Raises NoEstimatesError for any other model that is no language model."""
+    image, patch = config.size("image_size"), config.size("patch_size")
+    sizes = {key: shape.get(key) for key in ("num_layers", "hidden_size", "num_attention_heads")}
+    if not (image and patch and all(sizes.values())) or config.get(*_OF_OTHER_MODELS) or "vocab_size" in shape:
+        raise NoEstimatesError(f"{config.path} is of neither a language model nor a plain vision transformer")
+    tokens = (image // patch) ** 2 + 1 + (config.size("num_register_tokens") or 0)
+    width = config.size("intermediate_size") or (config.size("mlp_ratio") or 4) * shape["hidden_size"]
+    keys = {"intermediate_size": width, "gated_mlp": config.is_on("use_swiglu_ffn"), "has_dropout": False}
+    return sizes | keys | {"vocab_size": 0, "seq_length": tokens, "layer_pattern": ["encoder_attention + mlp"]}
 
 
 def _is_of_type(config: PublishedConfig, names: tuple[str, ...]) -> bool:

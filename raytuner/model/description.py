@@ -50,6 +50,9 @@ class Model:
     vision_parameters: float = 0
     counted_parameters: float | None = None
     """From the real model, where it has weights that its blocks do not account for."""
+    sequences_per_sample: int = 1
+    has_reference_model: bool = False
+    generator_memory_share: float = 0
     missing: tuple[str, ...] = ()
     """The keys of model_cfg without which the estimates can only order the layouts, and give no numbers."""
     unmodelled: tuple[str, ...] = ()

@@ -39,7 +39,8 @@ class ModelKeys(f.Section):
     """Width of the MLP, or of one expert."""
     gated_mlp: f.Bool | None = None
     """Three MLP matrices (SwiGLU). Default: true unless the MLP is four times the hidden size."""
-    vocab_size: f.Whole | None = None
+    vocab_size: f.Count | None = None
+    """0 for a model without one, such as a vision transformer."""
     seq_length: f.Whole | None = None
     max_sequence_length: f.Whole | None = None
     """Stands in for seq_length in estimates."""
@@ -103,6 +104,14 @@ class ModelKeys(f.Section):
     """Of the frozen weights, if they are quantised: usually 4 or 8."""
     fused_loss: f.Bool = False
     """The loss never holds all logits at once, as with Liger's kernel."""
+    sequences_per_sample: f.Whole = 1
+    """2 where a sample is a chosen and a rejected answer, as under DPO."""
+    reference_model: f.Bool = False
+    """A frozen copy of the model is held too, and runs every sample."""
+    generator_memory_share: Annotated[f.NotNegative, Field(lt=1)] = 0
+    """The share of each GPU's memory that a generator on the same GPUs takes, such as a colocated vLLM."""
+    generation_cycle_steps: f.Whole | None = None
+    """For a training that generates its samples: the steps from one generation to the next. Whole cycles are timed."""
 
     @property
     def whole_numbers(self) -> dict[str, int]:
@@ -126,7 +135,7 @@ def model_of(keys: ModelKeys) -> Model:
     fully_trained = Model(
         layers=tuple(Layers(count, tuple(blocks[name] for name in names)) for count, names in runs),
         hidden=float(hidden),
-        vocabulary=float(keys.vocab_size or _USUAL_VOCABULARY),
+        vocabulary=float(_USUAL_VOCABULARY if keys.vocab_size is None else keys.vocab_size),
         tokens=float(keys.tokens_per_sample or _USUAL_TOKENS),
         has_tied_embeddings=keys.tie_word_embeddings,
         has_dropout=not is_gated if keys.has_dropout is None else keys.has_dropout,
@@ -141,6 +150,9 @@ def model_of(keys: ModelKeys) -> Model:
         prediction_layers=keys.mtp_layers or 0,
         vision_parameters=keys.vision_parameters or 0,
         counted_parameters=keys.counted_parameters,
+        sequences_per_sample=keys.sequences_per_sample,
+        has_reference_model=keys.reference_model,
+        generator_memory_share=keys.generator_memory_share,
         stated=keys.whole_numbers,
         missing=tuple(key for key, value in needed.items() if value is None),
         unmodelled=keys.unmodelled,

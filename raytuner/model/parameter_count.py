@@ -32,7 +32,7 @@ def checked_shape(model: str) -> dict[str, Any]:
     config = PublishedConfig(config_path(model))
     shape = shape_of(config)
     unread = shape.pop("unmodelled", [])
-    if not unread and config.text("model_type") in CHECKED_TYPES:
+    if shape.get("vocab_size") == 0 or (not unread and config.text("model_type") in CHECKED_TYPES):
         return shape
     modelled = model_of(ModelKeys.model_validate(shape)).parameters
     counted = _count_in_checkpoint(config, shape["num_layers"]) or count_on_meta_device(config.path)

@@ -86,7 +86,8 @@ def config_path(model: str) -> Path:
     """For a config.json, a folder with one, or a name on the Hub. Nothing else is downloaded."""
     path = Path(model).expanduser()
     if path.exists() or model.endswith(".json") or model.startswith((".", "/", "~")):
-        return path / "config.json" if path.is_dir() else path
+        is_pipeline = (path / "model_index.json").is_file()
+        return path / ("model_index.json" if is_pipeline else "config.json") if path.is_dir() else path
     from huggingface_hub import hf_hub_download
 
     try:

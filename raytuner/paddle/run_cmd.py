@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raytuner.command.builder import CommandEditor
+from raytuner.command.config_edits import with_edited_copy
 from raytuner.command.config_files import ConfigFile
 from raytuner.command.placeholders import layout_values
-from raytuner.command.rendered import Command, late
+from raytuner.command.rendered import Command
 from raytuner.command.sources import CommandSettings
 from raytuner.core.axis_table import AXIS_BY_NAME
 from raytuner.core.candidate import Candidate
@@ -177,21 +178,16 @@ class RunCmdEditor(CommandEditor):
     def edit(self, command: Command, candidate: Candidate) -> Command:
         edits = self._run_cmd.edits(candidate, layout_values(candidate), command.is_final)
         argv = command.argv + [word for edit in edits if isinstance(edit, Append) for word in edit.words]
-        env, files, copies = dict(command.env), dict(command.files), dict(command.copies)
+        env = dict(command.env)
         if candidate.role in ("replica", "twin") or (self._mode == "customize" and not command.is_final):
             # Makes Paddle skip the optimizer update, which a replica would otherwise do unsharded.
             env["FLAGS_shard_bypass_dygraph_optimizer"] = str(int(candidate.role == "replica"))
-        known = self._files_by_spelling
+        known, command = self._files_by_spelling, replace(command, argv=argv, env=env)
         settings = [edit for edit in edits if isinstance(edit, SetKey) and edit.file in known]
-        for index, file in enumerate(self.files):
-            name = copies.setdefault(file.path, f"{index}/" * (file.path.name in files) + file.path.name)
-            # If a framework has edited the file already, run_cmd edits that copy, and so has the last word.
-            start = ConfigFile(file.path, files.get(name, file.text))
-            files[name] = start.edited((e.key, e.value) for e in settings if known[e.file].path == file.path)
-            copy_path = f"{late('trial_dir')}/{name}"
-            argv = [file.repoint(word, self._cwd, copy_path) for word in argv]
-            env = {variable: file.repoint(value, self._cwd, copy_path) for variable, value in env.items()}
-        return replace(command, argv=argv, env=env, files=files, copies=copies)
+        for file in self.files:
+            values = ((edit.key, edit.value) for edit in settings if known[edit.file].path == file.path)
+            command = with_edited_copy(command, file, values, self._command)
+        return command
 
     def variant(self, candidate: Candidate) -> str:
         return repr(self._run_cmd.overlap_edits(candidate))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from raytuner.core.candidate import layout_label
 from raytuner.job.settings import Limits
 from raytuner.report import formatting
+from raytuner.results.batch_check import counted_samples
 from raytuner.results.history import History, Objective, Standing, counted_unit
 from raytuner.results.measurement import LONG_KINDS, Kind, Measurement, Outcome, StopReason
 from raytuner.store.entries import RunEntry
@@ -102,7 +103,7 @@ def _of_observed_steps(winner: Standing) -> Iterator[str]:
             "prepare the data beforehand. On a GPU this is an upper bound, as queued work goes on meanwhile"
         )
     samples, distinct = seen.get("samples_per_step"), seen.get("distinct_samples_per_step")
-    if winner.layout.role == "layout" and samples and batch not in (samples, distinct):
+    if counted_samples(winner.measurements[-1]) and batch not in (samples, distinct):
         yield (
             f"the winner reads {samples:,} samples in each step, but model_cfg.global_batch_size is {batch:,}. Packing "
             "can cause that; if it is not the reason, correct the job or its command"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from raytuner.results.measurement import Measurement, StopReason
+from raytuner.results.measurement import Measurement, Outcome, StopReason, Trial
 
 _SAME_AMOUNT_OF_DATA = 0.1
 """A data set may yield whole batches as its samples. The size of the tensors then shows that nothing differs."""
@@ -17,6 +17,8 @@ class RightBatch(NamedTuple):
 
 def counted_samples(measurement: Measurement) -> int | None:
     is_whole_training = measurement.layout.role == "layout" and measurement.as_run.status == "ok"
+    # A loader that feeds a generator hands the same prompts out again for each micro-batch.
+    is_whole_training &= not (measurement.trial.model and measurement.trial.model.stated.get("generation_cycle_steps"))
     return _in_a_full_step(measurement).get("samples_per_step") if is_whole_training else None
 
 
@@ -56,3 +58,36 @@ def checked(measurement: Measurement, right: RightBatch | None) -> Measurement:
     )
     failure = replace(outcome, status="error", metric=None, cause=cause, stopped=StopReason.WRONG_BATCH)
     return Measurement(measurement.trial, failure, None, None, overruled_outcome=outcome)
+
+
+def misread_batch(name: str, trial: Trial, outcome: Outcome) -> str | None:
+    """What to change if the samples that were counted show that the argument `name` is no rank's micro batch."""
+    seen, ran = outcome.observed or {}, trial.launched_layout
+    if not (samples := seen.get("samples_per_step")) or ran.global_batch_size in _possible_counts(seen):
+        return None
+    micro, ranks, passes = (
+        ran.micro_batch_size,
+        ran.dp_degree * ran.sharding_degree,
+        trial.layout.gradient_accumulation_steps,
+    )
+    meanings = {
+        micro * ranks: ("one rank's batch with its accumulation", "{local_batch_size}", micro * ranks),
+        micro: ("the global batch", "{global_batch_size}", micro),
+        micro * ran.gradient_accumulation_steps: (
+            "the micro batch of all ranks together",
+            "{micro_batch_size * dp * sharding}",
+            micro * passes,
+        ),
+    }
+    counted = f"it read {samples:,} samples in each step, and not {ran.global_batch_size:,}"
+    if samples not in meanings:
+        return (
+            f"{counted}. Check what {name} means to the trainer, and correct the job. If packing or a second loader "
+            "explains the count, remove the line `ambiguous_batch`"
+        )
+    meaning, placeholder, batch = meanings[samples]
+    return (
+        f"{counted}, so {name} is {meaning}. In the job, give it {placeholder}, set `global_batch_size: {batch}` and "
+        f"the current layout's `micro_batch_size: {max(batch // ranks // passes, 1)}`, and remove the line "
+        f"`ambiguous_batch`. Or run init again with --global-batch-size {batch}"
+    )

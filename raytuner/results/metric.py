@@ -53,7 +53,7 @@ class Metric:
         amounts = {name: 1 / seconds for name, seconds in SECONDS_PER_UNIT.items()}
         amounts |= {"steps/s": 1.0, "samples/s": float(layout.global_batch_size)}
         if model and "seq_length" not in model.missing:
-            amounts["tokens/s"] = layout.global_batch_size * model.tokens
+            amounts["tokens/s"] = layout.global_batch_size * model.sequences_per_sample * model.tokens
         amount = amounts.get(unit.removesuffix(PER_GPU))
         return amount / layout.num_gpus if amount and unit.endswith(PER_GPU) else amount
 

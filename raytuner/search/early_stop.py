@@ -45,6 +45,6 @@ def reason_to_stop(
     return StopReason.STEADY if error <= (_ERROR_OF_A_LEADER if is_clear_leader else _ERROR_OF_A_TIE) else None
 
 
-def has_run_long_enough(so_far: Outcome, steps: int) -> bool:
+def has_run_long_enough(so_far: Outcome, steps: int, cycle_steps: int = 1) -> bool:
     """A trainer that logs only now and then also has to give enough logged values."""
-    return so_far.steps >= steps and (so_far.settled_readings or 0) >= min(_READINGS, steps // 2)
+    return so_far.steps >= steps and (so_far.settled_readings or 0) >= min(_READINGS, steps // 2 // cycle_steps)

@@ -8,6 +8,7 @@ import numpy as np
 
 from raytuner.core.candidate import Candidate
 from raytuner.core.errors import InputError, logger
+from raytuner.estimate.stand_in import is_unknown
 from raytuner.job.settings import StrategySettings
 from raytuner.model.traits import TrainerTraits
 from raytuner.results.history import History
@@ -316,10 +317,16 @@ class SearchEngine:
 
         if self._estimator is None:
             settings = self.space.settings
+            own = None if settings.trainer.is_known or settings.trainer.follows_the_job else self.phase.current_layout
             self._estimator = Estimator(
-                self.space, self.availability.columns, self.history.objective, self.settings.seed, self.phase.traits_of
+                self.space,
+                self.availability.columns,
+                self.history.objective,
+                self.settings.seed,
+                self.phase.traits_of,
+                own,
             )
-            if settings.model.missing:
+            if settings.model.missing and not is_unknown(settings.model):
                 logger.warning(
                     "model_cfg has no %s, so memory and speed cannot be estimated; the search orders the layouts as "
                     "for a typical model, and learns the rest from its trials",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from raytuner.core.candidate import Candidate, trial_name
 from raytuner.core.errors import InputError
 from raytuner.job.settings import Limits
+from raytuner.results.batch_check import misread_batch
 from raytuner.results.history import metric_by_evidence
 from raytuner.results.measurement import (
     LONG_KINDS,
@@ -121,7 +122,8 @@ class TrialQueue:
     def reason_to_stop(self, orders: TrialOrders, so_far: Outcome) -> StopReason | None:
         """For a trial that is going well. `so_far` is its outcome if it ended now."""
         if orders.long_run_steps:
-            return StopReason.ENOUGH if has_run_long_enough(so_far, orders.long_run_steps) else None
+            cycle_steps = self.engine.space.settings.model_keys.generation_cycle_steps or 1
+            return StopReason.ENOUGH if has_run_long_enough(so_far, orders.long_run_steps, cycle_steps) else None
         if so_far.steps < _STEPS_WHILE_COMPILING and startup_s(self.engine.space, orders.trial.layout):
             return None
         objective, so_far = self._history.objective, self._in_real_tokens(orders.trial, so_far)
@@ -135,7 +137,7 @@ class TrialQueue:
         if self.failure:
             return None
         running = [orders.trial.layout for orders in self.running.values()]
-        if running and self.runs_first_trial_alone and not self._results_of_this_run():
+        if running and (self.runs_first_trial_alone or self.limits.ambiguous_batch) and not self._results_of_this_run():
             return None
         # Choosing a layout while there is no room for it would choose without the results that are about to come.
         if running and not self.has_room(running, running[0] if running[0].role == "layout" else Candidate()):
@@ -171,6 +173,11 @@ class TrialQueue:
             self.listener.note(f"#{trial.number} attempt {orders.attempt} of {attempts} is void: {outcome.cause}")
             self._retries.append(replace(orders, attempt=orders.attempt + 1))
             self._history.void_gpu_hours += outcome.duration_s * trial.layout.num_gpus / 3600
+            return
+        name = self.limits.ambiguous_batch
+        if name and not self._history.ranking() and (advice := misread_batch(name, trial, outcome)):
+            # Its result is that of another job, so it is not recorded.
+            self.failure = InputError(f"#{trial.number} ended the search: {advice}")
             return
         if trial.short_step and _ignored_its_batch(trial, outcome):
             self.listener.note(f"#{trial.number} made full steps, though it was given a smaller batch, so all will")

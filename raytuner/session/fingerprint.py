@@ -34,6 +34,7 @@ def job_fingerprint(job: Job, builder: CommandBuilder) -> Fingerprint:
         framework=_framework_identity(job),
         uneven_pipeline=job.uneven_pipeline,
         trial_args=job.trial_args,
+        config_edits=job.config_edits,
     )
     keys = job.metric_cfg
     metric = _given(name=keys.name, maximize=keys.maximize, pattern=keys.pattern)

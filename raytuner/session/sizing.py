@@ -31,7 +31,10 @@ def ways_to_fit(parts: JobParts, nodes: int) -> Iterator[str]:
         return size_of(parts.changed(model, **keys), nodes).should_fit
 
     job, keys, framework, trainer = parts.job, parts.job.model_cfg, parts.framework, parts.space.trainer
-    if more := _first([nodes * 2**n for n in range(1, _MOST_DOUBLINGS + 1)], lambda n: size_of(parts, n).should_fit):
+    # A trainer that may shard in ways of its own gives no ground for buying nodes.
+    knows_state = trainer.is_known or trainer.follows_the_job or "sharding_stage" in parts.builder.passed_names
+    larger = [nodes * 2**n for n in range(1, _MOST_DOUBLINGS + 1) if knows_state]
+    if more := _first(larger, lambda n: size_of(parts, n).should_fit):
         yield f"more GPUs: {counted(more, 'node')}"
     for axis, name in (("use_recompute", "recompute"), ("offload", "offload")):
         may_be_added = (framework is None or axis in framework.axes) and axis not in job.custom_search_dim

@@ -120,7 +120,7 @@ def files(folder):
             None,
             (1, 2),
             {"global_batch_size": 6},
-            {},
+            {"micro_batch_size": 3},
         ),
     ],
 )

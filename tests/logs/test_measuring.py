@@ -215,3 +215,9 @@ def test_a_pause_that_a_progress_bar_smooths_over_later_steps_counts_once(smooth
     for step in range(2, 31):
         smoothed_s.append(smoothing * (0.15 + 8 * (step == 14)) + (1 - smoothing) * smoothed_s[-1])
     assert outcome(rates(smoothed_s)).metric == pytest.approx(1000 / 0.15, rel=0.02)
+
+
+@pytest.mark.parametrize("steps", [12, 13, 15, 23])
+def test_a_training_that_generates_every_fourth_step_is_timed_over_whole_cycles(steps):
+    times_s = ([9.0, 1.0, 1.0, 1.0] * 6)[:steps]
+    assert outcome(rates(times_s), cycle_steps=4).metric == pytest.approx(1000 / 3, rel=1e-3)

@@ -119,3 +119,16 @@ def test_the_unit_that_the_log_writes_beats_the_one_that_the_name_suggests():
     assert {each.seconds_per_step for each in history.measurements} == {0.25}
     run = RunEntry("step_time", False, {}, "grid", 2, training_tokens=16 * 1024 * 4 * 86400)
     assert "should take 1.00 days" in " ".join(cost_sentences(history, run))
+
+
+@pytest.mark.parametrize(("samples", "advice"), [(1, "give it {global_batch_size}"), (5, "Check what --batch means")])
+def test_a_batch_name_that_was_misread_ends_the_search_with_the_line_to_change(play, samples, advice):
+    keys = {"ambiguous_batch": "--batch", "current_layout": {"micro_batch_size": 1}}
+    queue, trials = play(lambda c: Outcome("ok", 1.0, observed={"samples_per_step": samples}), **keys)
+    assert len(trials) == 1 and advice in str(queue.failure) and not queue.engine.history.measurements
+
+
+def test_a_batch_name_that_was_read_rightly_does_not(play):
+    keys = {"ambiguous_batch": "--batch", "task_limit": 3}
+    queue, trials = play(lambda c: Outcome("ok", 1.0, observed={"samples_per_step": 16}), **keys)
+    assert len(trials) == 3 and not queue.failure

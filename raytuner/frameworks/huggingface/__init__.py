@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, MutableMapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -18,6 +19,7 @@ from raytuner.frameworks import (
     Setting,
     TrainerTraits,
     Training,
+    generation_batch,
 )
 from raytuner.frameworks.deepspeed.config import assume_numerics
 from raytuner.frameworks.deepspeed.settings import zero_settings
@@ -25,7 +27,7 @@ from raytuner.frameworks.huggingface.arguments import TrainerArguments, has_own_
 from raytuner.frameworks.huggingface.engines import Engine, sharding_engine
 from raytuner.frameworks.huggingface.launchers import Accelerate, AccelerateSettings, LlamaFactory, Swift, Trl
 from raytuner.frameworks.huggingface.settings import trainer_settings
-from raytuner.frameworks.state_sharding import sharding_cautions, sharding_rules
+from raytuner.frameworks.state_sharding import StateSharding, sharding_cautions, sharding_rules
 
 _OTHER_DEGREES = (
     *("sequence_parallel_size", "context_parallel_size", "tensor_parallel_size", "tp_size", "deepspeed_autotp_size"),
@@ -34,10 +36,12 @@ _OTHER_DEGREES = (
 )
 _PARSERS = r"(?m)\b(?:HfArgumentParser|TrlParser|H4ArgumentParser)\b|^\s*from llamafactory\.train"
 _OWN_ARGUMENTS = ("per_device_train_batch_size", "fsdp", "model_name_or_path", "finetuning_type")
+_OTHERS_BATCHES = ("batch_size", "train_batch_size", "micro_batch_size", "micro_train_batch_size", "global_batch_size")
 _USUAL_MICRO_BATCH, _SWIFTS_BATCH = 8, 16
 _DEFAULTS = {"trl": (1024, 16), "llamafactory": (2048, 8), "swift": (None, 8)}
 """The sequence length and the LoRA rank of a command that gives none."""
 _RECOMPUTE = ("activation_checkpointing", "gradient_checkpointing")
+_SCRIPTS_OWN_RECOMPUTE = "grad_checkpoint"
 
 
 class HuggingFace(Framework):
@@ -65,6 +69,9 @@ class HuggingFace(Framework):
         # A script with a parser of its own may borrow the Trainer's names, but lacks the flags that trials need.
         if has_own_parser(call) or call.arguments.has("deepspeed_config", "ds_config"):
             return None
+        is_batched_otherwise = call.arguments.has(*_OTHERS_BATCHES) and not call.arguments.has(_OWN_ARGUMENTS[0])
+        if is_batched_otherwise or "no_trainer" in " ".join(call.words[:3]):
+            return None
         return (fact := call.arguments.get(*_OWN_ARGUMENTS)) and Fact(Evidence.ARGUMENT, fact.origin)
 
     def read_training(self, call: Invocation, ranks: Ranks) -> Training:
@@ -86,8 +93,11 @@ class HuggingFace(Framework):
         if dialect == "llamafactory":
             recomputes = not given.switched_on("disable_gradient_checkpointing")
         else:
-            recomputes = switch.value if (switch := given.switch(*_RECOMPUTE)) else bool(dialect)
+            recomputes = (
+                switch.value if (switch := given.switch(_SCRIPTS_OWN_RECOMPUTE, *_RECOMPUTE)) else bool(dialect)
+            )
         training.layout = engine.own.as_layout(ranks, micro_batch) | {"use_recompute": recomputes or engine.recomputes}
+        training.state_objective(call.arguments, call.words, call.source)
         if not given.has("block_size"):
             # The Trainer counts padding as tokens, which would flatter large micro batches.
             training.job_keys["metric_cfg"] = {"name": "train_steps_per_second"}
@@ -95,20 +105,11 @@ class HuggingFace(Framework):
 
     def trainer_traits(self, call: Invocation) -> TrainerTraits:
         arguments = TrainerArguments(call)
-        is_deepspeed = _trainer_engine(call, arguments).own.engine == "DeepSpeed"
-        syncs_each_batch = "sync_each_batch" in str(arguments.get("accelerator_config"))
-        return TrainerTraits(
-            is_known=True,
-            follows_the_job=not call.job.command,
-            has_fused_kernels=False,
-            has_fastest_attention=False,
-            frees_gradients=not is_deepspeed,
-            has_gradient_buckets=not is_deepspeed,
-            # The Trainer runs all but the last micro-batch under no_sync.
-            accumulates_whole_gradients=not (is_deepspeed or syncs_each_batch),
-            optimizer_copies_state=not is_deepspeed and arguments.get("optim") in (None, "adamw_torch"),
-            overlaps_gradients=True,
+        traits = trainer_traits_under(
+            call, _trainer_engine(call, arguments).own, arguments.get("optim") in (None, "adamw_torch")
         )
+        syncs_each_batch = "sync_each_batch" in str(arguments.get("accelerator_config"))
+        return replace(traits, accumulates_whole_gradients=False) if syncs_each_batch else traits
 
     def oldest_releases(self, call: Invocation) -> dict[str, str]:
         own = {"trl": {"trl": "0.24"}, "llamafactory": {"llamafactory": "0.9.5"}, "swift": {"ms-swift": "4.6"}}
@@ -122,6 +123,11 @@ class HuggingFace(Framework):
             yield Constraint("fsdp_needs_gpu", reason, lambda c: not c.is_sharded, "sharding_stage")
         yield from sharding_rules(engine.own, call.job)
         yield from engine.rules()
+        if samples := _generation_batch(call) or call.arguments.whole("generation_batch_size", 0):
+            reason = f"dp x sharding x micro batch must divide the {samples} samples that are generated at a time"
+            yield Constraint(
+                "generation_batch", reason, lambda c: samples % _samples_per_pass(c) == 0, "micro_batch_size"
+            )
 
     def settings(self, call: Invocation) -> Iterator[Setting]:
         def deepspeed_file(call: Invocation) -> MutableMapping[str, Any]:
@@ -138,16 +144,22 @@ class HuggingFace(Framework):
         _refuse_what_is_not_tuned(call, arguments, accelerate, engine)
         if engine.own.engine == "DeepSpeed" and arguments.is_on("use_cpu"):
             raise call.error("the Trainer ignores DeepSpeed under --use_cpu; set DS_ACCELERATOR=cpu in its place")
+        if samples := _generation_batch(call):
+            arguments.set(steps_per_generation=max(samples // _samples_per_pass(layout), 1))
         arguments.remove("auto_find_batch_size", "per_gpu_train_batch_size")
         arguments.set(
             per_device_train_batch_size=layout.micro_batch_size,
             gradient_accumulation_steps=layout.gradient_accumulation_steps,
         )
-        has_own_recompute = dialect == "llamafactory" or any(map(arguments.is_on, _RECOMPUTE))
+        has_own_recompute = dialect == "llamafactory" or any(
+            map(arguments.is_on, (*_RECOMPUTE, _SCRIPTS_OWN_RECOMPUTE))
+        )
         fsdp_recomputes = engine.configure(layout, may_recompute=not has_own_recompute)
         # Recompute that is not searched has to survive a layout without FSDP.
         recomputes = (engine.recomputes or None) if layout.use_recompute is None else layout.use_recompute
-        if recomputes is not None:
+        if recomputes is not None and arguments.get(_SCRIPTS_OWN_RECOMPUTE) is not None:
+            arguments.set(**{_SCRIPTS_OWN_RECOMPUTE: recomputes and not fsdp_recomputes})
+        elif recomputes is not None:
             # Every release knows the old name, and only recent ones the new.
             name = _RECOMPUTE[arguments.get("activation_checkpointing") is None]
             arguments.remove("gradient_checkpointing")
@@ -182,6 +194,32 @@ class HuggingFace(Framework):
         arguments = TrainerArguments(call)
         resumed = str(arguments.get("resume_from_checkpoint")).lower() not in ("none", "false")
         return sharding_cautions(_trainer_engine(call, arguments).own, layout, resumed)
+
+
+def trainer_traits_under(call: Invocation, sharding: StateSharding, is_optimizer_unfused: bool) -> TrainerTraits:
+    is_deepspeed = sharding.engine == "DeepSpeed"
+    return TrainerTraits(
+        is_known=True,
+        follows_the_job=not call.job.command,
+        has_fused_kernels=False,
+        has_fastest_attention=False,
+        frees_gradients=not is_deepspeed,
+        has_gradient_buckets=not is_deepspeed,
+        # The Trainer runs all but the last micro-batch under no_sync.
+        accumulates_whole_gradients=not is_deepspeed,
+        optimizer_copies_state=not is_deepspeed and is_optimizer_unfused,
+        overlaps_gradients=True,
+    )
+
+
+def _generation_batch(call: Invocation) -> int | None:
+    """For a command that counts it in micro-batches, which each layout has to count anew."""
+    batch = call.job.model_cfg.global_batch_size
+    return generation_batch(call.arguments, batch) if batch and call.arguments.number("steps_per_generation") else None
+
+
+def _samples_per_pass(layout: Candidate) -> int:
+    return layout.dp_degree * layout.sharding_degree * layout.micro_batch_size
 
 
 def _dialect_of(call: Invocation, arguments: TrainerArguments) -> str:

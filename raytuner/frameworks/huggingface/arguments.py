@@ -13,9 +13,10 @@ _TRAINER_KEYS = {_MICRO_BATCH, "gradient_accumulation_steps", "num_train_epochs"
 
 
 class TrainerArguments:
-    def __init__(self, call: Invocation) -> None:
+    def __init__(self, call: Invocation, keys: MutableMapping[str, Any] | None = None) -> None:
+        """`keys` are those of the trainer's file, for a caller that has found it."""
         self._call = call
-        self._keys = _positional_file(call)
+        self._keys = _positional_file(call) if keys is None else keys
         if self._keys is None:
             self._keys = _file_after_a_flag(call)
         overridden = [name for name in self._call.overrides() if name.rpartition(".")[2] == _MICRO_BATCH]

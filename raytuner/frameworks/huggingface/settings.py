@@ -33,14 +33,10 @@ def trainer_settings(call: Invocation, dialect: str, has_own_optimizer: bool) ->
         yield attention(call, names.get(own, own), _writer(name, spellings))
     if given.get(name := "experts_impl" if dialect == "swift" else "experts_implementation") == "eager":
         yield Setting("experts", "eager", [Option("eager"), Option("grouped_mm", speed=2)], _writer(name))
-    if not has_own_optimizer and (optimizer := given.get("optim") or _default_optimizer(call)) in (
-        "adamw_torch",
-        "adamw_torch_fused",
-    ):
-        options = [Option(False), Option(True, speed=1.02, physics={"optimizer_copies_state": False})]
-        write = _writer("optim", {True: "adamw_torch_fused", False: "adamw_torch"})
-        yield Setting("fused_optimizer", optimizer == "adamw_torch_fused", options, write)
-    if dialect != "trl" or (call.version("trl") or ()) < _FIRST_TRL_WITHOUT_LIGER:
+    if not has_own_optimizer:
+        yield from fused_optimizer(given.get("optim") or _default_optimizer(call), _writer("optim"))
+    has_logits = call.job.model_cfg.vocab_size != 0
+    if has_logits and (dialect != "trl" or (call.version("trl") or ()) < _FIRST_TRL_WITHOUT_LIGER):
         name = "enable_liger_kernel" if dialect == "llamafactory" else "use_liger_kernel"
         yield liger(call, given.is_on(name), _writer(name))
     yield compilation(call, given.is_on("torch_compile"), _write_compile)
@@ -73,6 +69,14 @@ def attention(call: Invocation, own: str, write: Callable[[Invocation, Any], obj
             Option("flash_attention_3", speed=1.03, physics=fastest, lacks=call.lacks("flash-attn-3") or half)
         )
     return Setting("attention", own, options, write, doubt=0.3 if own == "eager" else 0.08)
+
+
+def fused_optimizer(own: object, write_name: Callable[[Invocation, Any], object]) -> Iterator[Setting]:
+    """Only for PyTorch's AdamW, as any other optimizer would be replaced by another algorithm."""
+    names = {False: "adamw_torch", True: "adamw_torch_fused"}
+    options = [Option(False), Option(True, speed=1.02, physics={"optimizer_copies_state": False})]
+    if own in names.values():
+        yield Setting("fused_optimizer", own == names[True], options, lambda call, on: write_name(call, names[on]))
 
 
 def liger(call: Invocation, own: bool, write: Callable[[Invocation, Any], object]) -> Setting:

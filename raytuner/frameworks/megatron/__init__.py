@@ -93,11 +93,14 @@ class Megatron(Framework):
     }
 
     def recognize_command(self, call: Invocation) -> Fact | None:
-        if re.search(r"(?m)^\s*from megatron[.\w]*\.training\b", call.source):
+        if re.search(r"(?m)^\s*from megatron(?!\.bridge)[.\w]*\.training\b", call.source):
             return Fact(Evidence.SOURCE, "the script's source")
         if re.search(r"\bpretrain_(?:gpt|bert|t5|mamba|vlm|hybrid)\.py", " ".join(call.words[:3])):
             return Fact(Evidence.NAME, "the script's name")
-        return (fact := call.arguments.get(*_OWN_ARGUMENTS)) and Fact(Evidence.ARGUMENT, fact.origin)
+        # NeMo and Megatron-Bridge have the same names, but as keys and not as flags.
+        fact = call.arguments.get(*_OWN_ARGUMENTS)
+        is_flag = fact and fact.origin.startswith("--") and "." not in fact.origin.split()[0]
+        return Fact(Evidence.ARGUMENT, fact.origin) if fact and is_flag else None
 
     def read_training(self, call: Invocation, ranks: Ranks) -> Training:
         training = replace(super().read_training(call, ranks), is_distributed=True)

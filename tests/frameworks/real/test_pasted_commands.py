@@ -43,6 +43,21 @@ gradient_accumulation_steps: 1
 max_steps: 30
 report_to: none
 """
+AXOLOTL_FILE = """\
+base_model: model
+datasets: [{path: data/train.jsonl, ds_type: json, type: completion}]
+dataset_prepared_path: prepared
+dataset_num_proc: 1
+output_dir: out
+sequence_len: 64
+micro_batch_size: 1
+gradient_accumulation_steps: 4
+max_steps: 30
+learning_rate: 0.001
+optimizer: adamw_torch
+bf16: false
+ddp_backend: gloo
+"""
 TRAINER = "train.py --output_dir out --max_steps 30 --per_device_train_batch_size 1 --gradient_accumulation_steps 4"
 WITH_DEEPSPEED = """--accelerator_config '{"use_configured_state": true}'"""
 OFFLOAD = {
@@ -99,6 +114,29 @@ def test_llamafactory(tmp_path):
     ]
     user.type(best["shell_command"])
     assert json.loads((tmp_path / "out/adapter_config.json").read_text())["r"] == 2
+
+
+@pytest.mark.parametrize("launcher", ["axolotl train", "torchrun --nproc_per_node 2 -m axolotl.cli.train"])
+def test_axolotl(tmp_path, launcher):
+    user = with_model(tmp_path, "axolotl", AXOLOTL_DO_NOT_TRACK="1", ACCELERATE_USE_CPU="true")
+    (tmp_path / "sft.yaml").write_text(AXOLOTL_FILE)
+    model, history, _, best = user.tune(f"--gpus-per-node 2 -- {launcher} sft.yaml", "use_recompute=false")
+    assert (model["global_batch_size"], model["seq_length"], best["observed"]["samples_per_step"]) == (8, 64, 8)
+    assert len(history) == 2 and best["candidate"]["micro_batch_size"] == 4
+    user.type(best["shell_command"])
+    assert (tmp_path / "out/model.safetensors").is_file()
+
+
+def test_grpo_is_timed_over_whole_cycles_and_always_generates_as_much(tmp_path):
+    user = with_model(tmp_path, "frameworks")
+    shutil.copy(Path(__file__).parent / "projects/grpo.py", tmp_path)
+    command = (
+        "python grpo.py --output_dir out --use_cpu --bf16 false --max_steps 60 --max_completion_length 32 "
+        "--num_generations 4 --per_device_train_batch_size 1 --gradient_accumulation_steps 4 --steps_per_generation 16"
+    )
+    model, _, logs, _ = user.tune(f"--gpus-per-node 1 --model model -- {command}", "use_recompute=false")
+    assert model["generation_cycle_steps"] == 4 and len(logs) == 2
+    assert {count for log in logs for count in re.findall(r"generated (\d+)", log)} == {"16"}
 
 
 def test_swift(tmp_path):
