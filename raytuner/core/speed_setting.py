@@ -8,6 +8,9 @@ from typing import Any
 Change = tuple[str, Any]
 """A setting's name, with another value than its reference."""
 
+LOADER_WORKERS = "loader_workers"
+"""Every trainer's setting has this name, so that a user's own placeholder is treated alike."""
+
 _LEAST_DOUBT, _DOUBT_PER_GAIN = 0.04, 0.7
 
 

@@ -121,7 +121,7 @@ the CUDA context takes its share, and its pipeline stages are balanced by time r
 
 
 UNKNOWN_MODEL_PRIORS = tuple(
-    TrainerPrior(chance, np.array([state, state, state, 1 / state, 1, 1 / state]), 0, 0, level_width=0.8)
+    TrainerPrior(chance, np.array([state, state, state, 2 / state, 1, 1 / state]), 0, 0, level_width=0.8)
     for state, chance in ((0.25, 0.3), (1, 0.4), (2.5, 0.3))
 )
 """For a stand-in: from a model whose memory is nearly all activations, to one that is mostly weights and state."""

@@ -6,7 +6,7 @@ from raytuner.job.settings import SpaceSettings
 from raytuner.model.blocks import Attention, Mlp
 from raytuner.model.description import Layers, Model
 
-_LAYERS, _HIDDEN, _TOKENS_PER_MICRO_BATCH, _USUAL_MICRO_BATCH = 24, 1024.0, 12_000, 4
+_LAYERS, _HIDDEN, _TOKENS_PER_MICRO_BATCH, _USUAL_MICRO_BATCH = 24, 1024.0, 4_000, 4
 
 
 def model_to_go_by(settings: SpaceSettings) -> Model:

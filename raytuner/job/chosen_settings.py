@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from raytuner.core.errors import InputError, brief, did_you_mean, logger
-from raytuner.core.speed_setting import Option, Setting, value_text
+from raytuner.core.speed_setting import LOADER_WORKERS, Option, Setting, value_text
 from raytuner.core.values import parse_bool, parse_whole
 from raytuner.job.schema import Job
 from raytuner.job.settings import ChosenSettings, JobFile, LeftOut
@@ -56,7 +56,7 @@ def _placeholder(job: Job, name: str, values: Any, rows: Collection[str], placeh
             f"setting of your own, write `{name}: [your value, another]` under settings, and {{{name}}} in the command"
         )
     options = [Option(value, changes_numerics=name in job.allow_numerics) for value in values]
-    is_loader = name == "loader_workers"
+    is_loader = name == LOADER_WORKERS
     return Setting(
         name, values[0], options, doubt=_DOUBT_OF_A_PLACEHOLDER * (1 + 2 * is_loader), hides_data_wait=is_loader
     )

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from raytuner.core.candidate import Candidate, identity
-from raytuner.core.speed_setting import Change
+from raytuner.core.speed_setting import LOADER_WORKERS, Change
 from raytuner.results.measurement import Measurement
 
 _FEWEST_STEPS = 2
@@ -111,7 +111,9 @@ class TrainingCheck:
         rounding = _ROUNDING_WITH_EXPERTS if has_experts else _ROUNDING
         if not gap.exceeds(rounding):
             return Verdict.SAME
-        if _drew_other_numbers(reference, run) and gap.loss < _GAP_BEYOND_CHANCE:
+        # Each loader worker has a seed of its own, so another number of them augments the data differently.
+        has_other_workers = LOADER_WORKERS in dict(run.layout.changed_settings)
+        if (has_other_workers or _drew_other_numbers(reference, run)) and gap.loss < _GAP_BEYOND_CHANCE:
             return Verdict.OTHER_RANDOM_NUMBERS
         spread = self.spread or Gap(0, 0)
         if gap.exceeds(Gap(*(max(least, _TIMES_THE_SPREAD * own) for least, own in zip(rounding, spread)))):

@@ -91,7 +91,7 @@ def test_the_tolerance_follows_how_well_the_reference_repeats_itself():
 @pytest.mark.parametrize(
     ("keys", "has_loss", "why"),
     [
-        ({"model": {"has_dropout": True}}, True, "as dropout does"),
+        ({"model": {"has_dropout": True}}, True, "as dropout and"),
         ({}, False, "no loss was observed"),
         ({"allow_numerics": ["a"]}, True, "allow_numerics lets a=true change"),
     ],
@@ -194,3 +194,10 @@ def test_a_search_with_settings_resumes_and_keeps_its_results_when_they_are_turn
     assert first + finish(stored_queue(job, tmp_path)[0], speed) == whole
     history = stored_queue(job_with(settings=False), tmp_path)[0].engine.history
     assert len(history.measurements) == sum(not each.changed_settings for each in whole) > 0
+
+
+@pytest.mark.parametrize(("shift", "is_kept"), [(1.05, True), (1.5, False)])
+def test_other_loader_workers_may_augment_the_data_differently(shift, is_kept):
+    job = job_with("loader_workers")
+    search, _, findings = tuned(job, {"loader_workers": 1.5}, {"loader_workers": shift})
+    assert bool(changed(search.best)) == is_kept and bool(findings["dropped"]) != is_kept
