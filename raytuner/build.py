@@ -140,8 +140,10 @@ class JobParts:
                 )
         text = " ".join([*settings.words, (self.sources.script and self.sources.script.text) or ""])
         caches = (self.framework or Framework()).cache_folders(self.call())
-        is_required = self.job.isolation == "required"
-        return Isolation(is_required, (*self.job.writable, *caches), bool(_CONTAINER.search(text)))
+        is_required, container = self.job.isolation == "required", settings.container
+        by_engine = bool(container and container.has_engine)
+        is_descendant = not by_engine and bool(container or _CONTAINER.search(text))
+        return Isolation(is_required, (*self.job.writable, *caches), is_descendant, by_engine)
 
     @property
     def is_timed_by_observer(self) -> bool:

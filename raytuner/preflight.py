@@ -8,11 +8,13 @@ from pathlib import Path
 
 from raytuner.build import JobParts
 from raytuner.command.builder import CommandBuilder
+from raytuner.command.containers import container_options, is_in_container, srun_line
 from raytuner.command.placeholders import passed_names
 from raytuner.core.errors import InputError, logger
 from raytuner.frameworks.adaptation import unwired_degrees
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.training import Training
+from raytuner.job.schema import Job
 from raytuner.job.settings import Isolation
 from raytuner.model.config_keys import model_shape
 from raytuner.node.isolation import NO_FENCE
@@ -66,7 +68,8 @@ def check_program_exists(builder: CommandBuilder) -> None:
 
 def scripts_of(builder: CommandBuilder) -> tuple[str, ...]:
     """The files that the command's program is given to run, as far as they are known before a trial."""
-    words = builder.settings.parts.script[:2]
+    # A container may bring its own.
+    words = [] if builder.settings.container else builder.settings.parts.script[:2]
     return tuple(word for word in words if word.endswith((".py", ".sh")) and "{" not in word)
 
 
@@ -146,3 +149,11 @@ def _local_shape(training: Training, cwd: Path) -> dict[str, Fact]:
     except InputError:
         return {}
     return {key: Fact(shape[key], f"{training.model.value}/config.json") for key in _SIZES if key in shape}
+
+
+def missing_container(job: Job) -> str | None:
+    """What to say if the job names a container for srun, but this process is outside it."""
+    if (options := container_options(job.srun_options or ())) and not is_in_container():
+        line = srun_line(options, str(job.source or "job.yaml"))
+        return f"the job trains in a container, but raytuner is running outside it, and so would the trials; use {line}"
+    return None

@@ -10,6 +10,7 @@ from rich.console import Console
 from raytuner.api import load_job
 from raytuner.build import JobParts
 from raytuner.cli.job_flags import flag_overrides
+from raytuner.command.sources import python_in_container
 from raytuner.core.candidate import Candidate
 from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError, RunError, counted
@@ -18,8 +19,10 @@ from raytuner.frameworks.registry import BUILT_IN, find_framework
 from raytuner.job.schema import Job
 from raytuner.job.settings import Isolation
 from raytuner.job.splitting import cluster_request
+from raytuner.node.gpus import slices_problem
 from raytuner.node.inspection import Needs, NodeFindings, Problem, inspect_node
-from raytuner.preflight import check_launchable, scripts_of
+from raytuner.node.slurm import idle_nodes_problem
+from raytuner.preflight import check_launchable, missing_container, scripts_of
 from raytuner.report.terminal import make_console
 from raytuner.session.options import Options
 from raytuner.tune.site import Site
@@ -56,6 +59,10 @@ def examine(job: Job, has_job: bool, options: Options) -> bool:
             versions = ", ".join(f"{name} {version}" for name, version in node.versions.items())
             fence = f"; isolation by {node.fence}" if node.fence else ""
             console.print(f"{node.host}: {gpus}; {versions}{fence}", soft_wrap=True)
+            for note in node.notes:
+                console.print(f"    {note}", soft_wrap=True)
+        if (allocation := options.allocation()) and (idle := idle_nodes_problem(allocation)):
+            problems.append(Problem(idle, "start it with `srun --ntasks-per-node=1`"))
         problems += [Problem(f"{node.host}: {what}", fix) for node in nodes for what, fix in node.problems]
         problems += differences(nodes)
         # These are shown at once, as the all-reduce takes a while.
@@ -87,7 +94,14 @@ def _needs_of(parts: JobParts) -> tuple[Needs, list[Problem]]:
         return Needs(), [Problem(str(error), "correct the job; `raytuner plan` shows the commands that it gives")]
     builder, words = parts.builder, parts.command.settings.words
     program = "" if "{" in words[0] else words[0]
-    return Needs(program, parts.job.env.get("PATH"), str(builder.cwd), scripts_of(builder), isolation=isolation), []
+    needs = Needs(program, parts.job.env.get("PATH"), str(builder.cwd), scripts_of(builder), isolation=isolation)
+    if builder.settings.container:
+        needs = replace(needs, container_python=tuple(python_in_container(builder.settings)))
+    problems = (
+        (missing_container(parts.job), "start the doctor and the search with that srun line"),
+        (slices_problem(parts.job.gpu_name, parts.job.gpus_per_node), "set gpus_per_node to 1, or use whole GPUs"),
+    )
+    return needs, [Problem(what, fix) for what, fix in problems if what]
 
 
 def differences(nodes: Sequence[NodeFindings]) -> Iterator[Problem]:

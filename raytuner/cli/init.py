@@ -5,6 +5,7 @@ import json
 import shlex
 from pathlib import Path
 
+from raytuner.command.containers import srun_line
 from raytuner.core.documents import parse_yaml
 from raytuner.core.errors import InputError, counted
 from raytuner.core.values import whole_flag
@@ -31,7 +32,12 @@ def main(arguments: argparse.Namespace) -> int:
     for advice in job.advice:
         print(advice)
     name = shlex.quote(str(out))
-    print(f"  raytuner plan {name}    # what should fit and be fastest\n  raytuner run {name}     # measure it")
+    print(f"  raytuner plan {name}    # what should fit and be fastest")
+    if options := job.trainer.get("srun_options"):
+        print("Install raytuner in the container. Then measure on all nodes of an allocation:")
+        print(f"  {srun_line(options, str(out))}")
+    else:
+        print(f"  raytuner run {name}     # measure it")
     return 0
 
 

@@ -22,11 +22,11 @@ class ConfigEditor(CommandEditor):
             if (path := next((each for each in choices if each.is_file()), None)) is None:
                 self.missing_files.append(f"the file {spelling!r} in config_edits does not exist in {self._cwd}")
                 continue
-            file = ConfigFile.read(path.resolve())
+            file = ConfigFile.read(path.resolve()).named_in(settings.texts, self._cwd)
             # This raises now for a key that cannot be set, and not in the middle of a search.
             file.edited((key, 0) for key in keys)
             self._edits.setdefault(file, {}).update(keys)
-            if settings.words and all(file.repoint(text, self._cwd, "\0") == text for text in settings.texts):
+            if settings.words and not file.spellings:
                 self.obstacles.append(
                     f"config_edits: the command does not name {spelling}, so the trainer cannot see a trial's copy of "
                     "it; pass the file as an argument or in a variable"

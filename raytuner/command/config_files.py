@@ -20,6 +20,8 @@ _PATH_IN_TEXT = re.compile(r"""[^\s'"=@,;:]+|(?<=')[^']+(?=')|(?<=")[^"]+(?=")""
 class ConfigFile:
     path: Path
     text: str
+    spellings: frozenset[str] = frozenset()
+    """Those that are known to name it. A trial may be rendered on a node where the file cannot be looked for."""
 
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
@@ -47,6 +49,10 @@ class ConfigFile:
             raise InputError(f"{self.path}: cannot set {dotted_key}, as what should hold it has no keys")
         node[last] = value
 
+    def named_in(self, texts: Iterable[str], cwd: Path) -> "ConfigFile":
+        spellings = frozenset(name for text in texts for name in paths_in(text) if self._is_at(name, cwd))
+        return ConfigFile(self.path, self.text, spellings)
+
     def repoint(self, word: str, cwd: Path, copy_path: str) -> str:
         """`word` with every mention of this file, however it is spelled, replaced by `copy_path`."""
         if self._is_at(word, cwd):
@@ -57,6 +63,8 @@ class ConfigFile:
         return _PATH_IN_TEXT.sub(lambda match: copy_path if self._is_at(match[0], cwd) else match[0], word)
 
     def _is_at(self, spelling: str, cwd: Path) -> bool:
+        if spelling in self.spellings:
+            return True
         try:
             return bool(spelling) and (cwd / os.path.expanduser(spelling)).samefile(self.path)  # noqa: PTH111
         except (OSError, ValueError):

@@ -12,6 +12,7 @@ from raytuner.command.flags import OVERRIDE, flag_name
 from raytuner.command.launchers import split_command
 from raytuner.command.rendered import Command, Purpose
 from raytuner.command.scripts import text_of
+from raytuner.command.wrappers import split_at_container
 from raytuner.core.candidate import Candidate
 from raytuner.core.documents import parse_config
 
@@ -72,7 +73,7 @@ def command_changes(
 def _arguments(builder: CommandBuilder, command: Command) -> dict[str, str]:
     """Each flag with its values, each override and each variable that the layout sets, by name."""
     parts, found, name = split_command(command.argv, builder.settings.launchers), dict[str, list[str]](), ""
-    for word in (*parts.program, "", *parts.options, "", *parts.script):
+    for word in (*split_at_container(parts.program)[2], "", *parts.options, "", *parts.script):
         if word.startswith("--") or (word[:1] == "-" and word[1:].isalpha()):
             found[name := flag_name(word)] = [word]
         elif (override := OVERRIDE.fullmatch(word)) and not (

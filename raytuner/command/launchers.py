@@ -12,6 +12,7 @@ from raytuner.command.wrappers import split_wrappers
 
 _COMMAND_START = r"""(?:^|[;&|("']|\b(?:exec|nohup|time|run|then|else|do)\s)\s*(?:\w+=\S*\s+)*(?:\S*/)?"""
 _CLUSTER_LAUNCHER_IN_SHELL = re.compile(rf"{_COMMAND_START}(srun|sbatch|mpirun|mpiexec)\s", re.MULTILINE)
+_ENGINE_IN_SHELL = re.compile(rf"{_COMMAND_START}(?:sudo\s+)?(docker|podman)\s+(?:run|exec|compose)\s", re.MULTILINE)
 
 
 class LauncherSyntax:
@@ -98,6 +99,12 @@ def _shell_patterns(launcher: LauncherSyntax) -> Iterator[str]:
 def cluster_launcher_in(shell_text: str) -> str | None:
     """srun or its like, which would start processes outside the trial's GPUs."""
     match = _CLUSTER_LAUNCHER_IN_SHELL.search(_without_messages(shell_text))
+    return match[1] if match else None
+
+
+def container_engine_in(shell_text: str) -> str | None:
+    """docker or podman, whose container would get no ranks from a trial, and would outlive it."""
+    match = _ENGINE_IN_SHELL.search(_without_messages(shell_text))
     return match[1] if match else None
 
 

@@ -11,6 +11,7 @@ from raytuner.command.flags import Flags
 from raytuner.command.rendered import Command, late
 from raytuner.command.scripts import LaunchScript, launch_script, shell_line
 from raytuner.command.sources import CommandSettings
+from raytuner.command.wrappers import split_at_container
 from raytuner.core.candidate import Candidate, safe_name
 
 _PLACE = r"(?:dir|directory|folder|path|root)"
@@ -37,7 +38,12 @@ def is_output_flag(name: str, only_of_checkpoints: bool = False) -> bool:
 
 def named_values(words: list[str] | tuple[str, ...]) -> Iterator[tuple[int, str, str]]:
     """For each `--flag value`, `--flag=value` and `key=value`: the value's position, the name and the value."""
+    in_front, container, inside = split_at_container(words)
+    of_container = range(len(in_front), len(words) - len(inside))
     for index, word in enumerate(words):
+        # A container's options, such as --workdir, are none of the trainer's. The variables that it sets are.
+        if container and index in of_container and not (words[index - 1] in ("-e", "--env") and "=" in word):
+            continue
         if match := _WITH_VALUE.fullmatch(word):
             yield index, match["name"], match["value"]
         elif index and words[index - 1].startswith("--") and "=" not in words[index - 1] and not word.startswith("-"):

@@ -1,16 +1,20 @@
 """A job's command, and what it takes from this machine: its files, its variables and the releases of its packages."""
 
+import contextlib
+import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from raytuner.command.config_files import ConfigFile
+from raytuner.command.containers import Container, container_obstacle, container_options, is_in_container, srun_line
 from raytuner.command.launchers import Parts, has_rank_starter, programs_of, split_command
 from raytuner.command.scripts import launch_script, shell_line, text_of
 from raytuner.command.wrappers import (
@@ -18,12 +22,19 @@ from raytuner.command.wrappers import (
     PLACEMENT_VARIABLES,
     assigned_variables,
     run_script_advice,
+    split_at_container,
     split_wrappers,
     without_variables,
 )
 from raytuner.job.settings import JobFile
 
 Version = tuple[int, ...]
+
+_CONTAINER_LIMIT_S = 60
+_LIST_PACKAGES = (
+    "import importlib.metadata as m, json; "
+    "print('packages', json.dumps({str(d.metadata['Name']): d.version for d in [*m.distributions()][::-1]}))"
+)
 
 
 @dataclass(frozen=True)
@@ -66,8 +77,9 @@ class CommandSettings:
         script = launch_script(self.words, self.working_directory)
         return bool(re.search(r"(?<!\|)\|(?!\|)", shell_line(self.words) or (script and script.text) or ""))
 
-    @property
+    @cached_property
     def working_directory(self) -> Path:
+        """It is kept, as a trial is rendered in a Ray worker, which has another."""
         return self.file.find("cwd", self.cwd).resolve() if self.cwd else Path.cwd()
 
     @property
@@ -79,6 +91,10 @@ class CommandSettings:
     @property
     def parts(self) -> Parts:
         return split_command([*self.words], self.launchers)
+
+    @property
+    def container(self) -> Container | None:
+        return split_at_container(self.words)[1]
 
     @property
     def starts_own_ranks(self) -> bool:
@@ -108,14 +124,61 @@ def programs_folder(settings: CommandSettings) -> Path | None:
 def installed_version(settings: CommandSettings, package: str) -> Version | None:
     from importlib.metadata import distributions
 
-    if (programs := programs_folder(settings)) is None:
+    if settings.container:
+        found = _packages_in_container(settings).get(_plain_name(package))
+    elif programs := programs_folder(settings):
+        folders = [*filter(None, command_environment(settings).get("PYTHONPATH", "").split(":"))]
+        folders += map(str, programs.parent.glob("lib/python3*/*-packages"))
+        folders += sys.path if programs == Path(sys.executable).parent else []
+        found = next((each.version for each in distributions(name=package, path=folders)), None)
+    else:
         return None
-    folders = [*filter(None, command_environment(settings).get("PYTHONPATH", "").split(":"))]
-    folders += map(str, programs.parent.glob("lib/python3*/*-packages"))
-    folders += sys.path if programs == Path(sys.executable).parent else []
-    found = next(iter(distributions(name=package, path=folders)), None)
-    numbers = re.match(r"\d+(\.\d+)*", found.version or "") if found else None
+    numbers = re.match(r"\d+(\.\d+)*", found or "")
     return tuple(map(int, numbers[0].split("."))) if numbers else None
+
+
+def are_packages_known(settings: CommandSettings) -> bool:
+    return bool(_packages_in_container(settings) if settings.container else programs_folder(settings))
+
+
+def python_in_container(settings: CommandSettings) -> list[str]:
+    """The words that start the Python of the command's container. They never download an image."""
+    in_front, container, inside = split_at_container(settings.words)
+    assert container
+    container = container.for_one_short_run()
+    container = container.with_options(("--pull", "never")) if container.has_engine else container
+    wrappers, (program, *_) = split_wrappers(inside or ["python3"])
+    python = str(Path(program).with_name("python3")) if program.startswith("/") else "python3"
+    return [*in_front, *container.words, *(word for each in wrappers for word in each.words), python]
+
+
+def _packages_in_container(settings: CommandSettings) -> dict[str, str]:
+    """Empty if the image is not on this machine, or has no Python."""
+    container = settings.container
+    if container is None or "://" in container.image or container_obstacle(container, ["python3"]):
+        return {}
+    return _listed_packages(tuple(python_in_container(settings)), settings.working_directory)
+
+
+@cache
+def _listed_packages(python: tuple[str, ...], cwd: Path) -> dict[str, str]:
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        done = subprocess.run(
+            [*python, "-c", _LIST_PACKAGES],
+            cwd=cwd,
+            input=b"",
+            capture_output=True,
+            timeout=_CONTAINER_LIMIT_S,
+            check=True,
+        )
+        # An image's entrypoint may print a banner first.
+        listed = json.loads(done.stdout.rpartition(b"packages {")[2].partition(b"}")[0].join([b"{", b"}"]))
+        return {_plain_name(name): version for name, version in listed.items()}
+    return {}
+
+
+def _plain_name(package: str) -> str:
+    return re.sub(r"[_.]", "-", package.lower())
 
 
 class Sources:
@@ -123,7 +186,8 @@ class Sources:
 
     def __init__(self, settings: CommandSettings) -> None:
         self.settings, self.cwd = settings, settings.working_directory
-        self.python_path = command_environment(settings).get("PYTHONPATH", "")
+        self._container = settings.container
+        self.python_path = "" if self._container else command_environment(settings).get("PYTHONPATH", "")
         self.script = launch_script(settings.words, self.cwd)
         self.files: dict[str, ConfigFile | None] = {}
         """By the user's spelling; None for a file that does not exist."""
@@ -132,12 +196,12 @@ class Sources:
 
     def read(self, spelling: str) -> ConfigFile | None:
         if spelling not in self.files:
-            path = self.cwd / Path(spelling).expanduser()
+            path = self._on_host(spelling)
             self.files[spelling] = ConfigFile.read(path.resolve()) if path.is_file() else None
         return self.files[spelling]
 
     def text(self, spelling: str) -> str | None:
-        return self._once("text", spelling, lambda: text_of(self.cwd / Path(spelling).expanduser()))
+        return self._once("text", spelling, lambda: text_of(self._on_host(spelling)))
 
     def version(self, package: str) -> Version | None:
         return self._once("version", package, lambda: installed_version(self.settings, package))
@@ -149,6 +213,13 @@ class Sources:
         """A message for each."""
         absent = [spelling for spelling, file in self.files.items() if file is None]
         return [f"the file {spelling!r} in the command does not exist in {self.cwd}" for spelling in absent]
+
+    def _on_host(self, spelling: str) -> Path:
+        path = Path(spelling).expanduser()
+        if self._container:
+            flags = ("-w", "--workdir") if self._container.has_engine else ("--pwd", "--cwd")
+            path = self._container.on_host(Path(*self._container.values(*flags)[-1:]) / path)
+        return self.cwd / path
 
     def _once(self, kind: str, name: str, look_up: Callable[[], Any]) -> Any:
         if (kind, name) not in self._answers:
@@ -170,15 +241,21 @@ def runnable(settings: CommandSettings) -> Runnable:
     dropped = [each for each in wrappers if each.name in CLUSTER_LAUNCHERS and not settings.launcher]
     for name, words in dropped:
         warnings.append(f"`{' '.join(words)}` is left out, as raytuner starts each trial on its own nodes and GPUs")
-        if any(word.startswith("--container") for word in words):
+        if (options := container_options(words)) and not is_in_container():
             obstacles.append(
-                f"{name} starts a container, which trials would lack; start Ray inside it, and drop {name}"
+                f"{name} starts a container, which trials would lack. Run raytuner inside it: "
+                f"{srun_line(options, str(settings.file))}"
             )
     if rest and Path(rest[0]).name == "sbatch":
         obstacles.append(f"sbatch would only put each trial in Slurm's queue; {run_script_advice(rest)}")
     words = [*(word for each in wrappers if each not in dropped for word in each.words), *rest]
-    fixed = [
-        name for name, value in assigned_variables(words).items() if name in PLACEMENT_VARIABLES and "{" not in value
-    ]
+    in_front, container, inside = split_at_container(words)
+    if container and (entrypoint := "".join(container.values("--entrypoint")[-1:])):
+        # The trial's own script has to come first, so the entrypoint becomes the command's program.
+        container, inside = container.with_options(("--entrypoint", "")), [entrypoint, *inside]
+        words = [*in_front, *container.words, *inside]
+    obstacles += filter(None, [container_obstacle(container, split_wrappers(inside)[1])])
+    own = assigned_variables([*in_front, "true"]) | assigned_variables(inside)
+    fixed = [name for name, value in own.items() if name in PLACEMENT_VARIABLES and "{" not in value]
     warnings += [f"{name} in the command is left out, as each trial sets its own" for name in fixed]
     return Runnable(replace(settings, words=tuple(without_variables(words, fixed))), warnings, obstacles)

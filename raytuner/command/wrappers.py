@@ -1,4 +1,4 @@
-"""What may stand in front of a training command: variables, `env`, `uv run` and its like, `srun` and `mpirun`."""
+"""What may stand in front of a training command: variables, `uv run` and its like, `srun`, or a container."""
 
 import re
 import shlex
@@ -6,10 +6,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from raytuner.command.containers import Container, container_at_start
 from raytuner.core.secrets import hide_secrets
 
 PLACEMENT_VARIABLES = (
-    *("CUDA_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NNODES"),
+    *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "NNODES"),
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
 )
 """Each trial sets these for itself."""
@@ -24,7 +25,9 @@ _OPTIONS_WITH_A_VALUE = {
 }
 _MAY_TAKE_A_VALUE = re.compile(r"-[^luKv]|-[a-z]{2,}|--(?!label$|unbuffered$|exclusive$|overlap$|exact$)[\w-]+")
 _NAMING_OPTIONS = ("-J", "--job-name", "-p", "--partition", "-A", "--account")
-_PROGRAM = re.compile(r"python[\d.]*|torchrun|(ba|z)?sh|env|uv|conda|numactl|singularity|apptainer|.*\.(py|sh)")
+_PROGRAM = re.compile(
+    r"python[\d.]*|torchrun|(ba|z)?sh|env|uv|conda|numactl|singularity|apptainer|docker|podman|.*\.(py|sh)"
+)
 
 
 class Wrapper(NamedTuple):
@@ -47,6 +50,8 @@ def _wrapper_length(words: list[str], programs: Collection[str]) -> int:
     if ASSIGNMENT.fullmatch(words[0]) or name == "env":
         end = _after_options(words, 1) if name == "env" else 0
         return next((index for index in range(end, len(words)) if not ASSIGNMENT.fullmatch(words[index])), 0)
+    if found := container_at_start(words):
+        return found[1]
     if name in ("nohup", "time"):
         return _after_options(words, 1)
     if name in _RUNNERS and words[1:2] == ["run"]:
@@ -70,6 +75,17 @@ def _after_options(words: list[str], index: int) -> int:
     return index
 
 
+def split_at_container(words: Sequence[str]) -> tuple[list[str], Container | None, list[str]]:
+    """What stands in front of the command's container, that container, and the command inside it."""
+    wrappers, rest = split_wrappers(words)
+    start = 0
+    for own in (*(wrapper.words for wrapper in wrappers), rest):
+        if found := container_at_start(own):
+            return [*words[:start]], found[0], [*words[start + found[1] :]]
+        start += len(own)
+    return [], None, [*words]
+
+
 def run_script_advice(words: Sequence[str]) -> str:
     return f"`raytuner init --run-script -- {hide_secrets(shlex.join(words))}` writes a job for the command inside it"
 
@@ -77,7 +93,9 @@ def run_script_advice(words: Sequence[str]) -> str:
 def assigned_variables(words: Sequence[str]) -> dict[str, str]:
     """Those that the command sets in front of its program."""
     in_front = [word for wrapper in split_wrappers(words)[0] if wrapper.name == "env" for word in wrapper.words]
-    return {match["name"]: match["value"] for match in map(ASSIGNMENT.fullmatch, in_front) if match}
+    container = split_at_container(words)[1]
+    assigned = {match["name"]: match["value"] for match in map(ASSIGNMENT.fullmatch, in_front) if match}
+    return assigned | (container.variables if container else {})
 
 
 def without_variables(words: Sequence[str], names: Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from raytuner.command.builder import CommandEditor
 from raytuner.command.flags import Flags
-from raytuner.command.launchers import cluster_launcher_in, other_subcommand
+from raytuner.command.launchers import cluster_launcher_in, container_engine_in, other_subcommand
 from raytuner.command.placeholders import BRACES, filled_command, passed_names
 from raytuner.command.rendered import Command, Purpose
 from raytuner.command.scripts import line_end_problem, shell_line
@@ -65,9 +65,13 @@ class LauncherEditor(CommandEditor):
             return [problem]
         if subcommand := other_subcommand([*settings.words], settings.launchers):
             return [f"`{subcommand}` does not train, so it has no layout to tune; give the command that trains"]
-        if (script := self._sources.script) is None or settings.launcher:
+        script, advice = self._sources.script, run_script_advice(settings.words)
+        if settings.launcher:
             return []
-        advice = run_script_advice(settings.words)
+        if name := container_engine_in(shell_line(settings.words) or (script and script.text) or ""):
+            return [f"a shell starts {name}, whose container would get no ranks and outlive its trial; {advice}"]
+        if script is None:
+            return []
         if name := cluster_launcher_in(script.text or ""):
             return [f"{script.name} calls {name}, which would start trainers outside a trial's GPUs; {advice}"]
         gpus = settings.constants.get("gpus_per_node")

@@ -12,7 +12,14 @@ from raytuner.command.flags import Flags, flag_name
 from raytuner.command.launchers import LauncherSyntax, split_command
 from raytuner.command.rendered import Command, late
 from raytuner.command.scripts import python_source
-from raytuner.command.sources import CommandSettings, Sources, command_environment, programs_folder
+from raytuner.command.sources import (
+    CommandSettings,
+    Sources,
+    are_packages_known,
+    command_environment,
+    programs_folder,
+    python_in_container,
+)
 from raytuner.command.wrappers import assigned_variables, without_variables
 from raytuner.core.cluster import LOGICAL_GPU_NAME
 from raytuner.core.documents import is_yaml, parse_config
@@ -53,6 +60,8 @@ class Invocation(Flags):
         """Stands for the trial's folder, in words, variables and files."""
         self.rendezvous = {name: late(name) for name in ("node_rank", "master_addr", "master_port")}
         """What stands for each of these values, which only the node knows."""
+        self.devices = late("devices")
+        """Stands for the numbers of the trial's GPUs on its node, with commas between them."""
         self._files: dict[str, Any] = {}
         self._copies: dict[Path, str] = {}
         self._originals: dict[str, dict[str, Any]] = {}
@@ -86,7 +95,7 @@ class Invocation(Flags):
         has_gpu = self.job.gpu_name != LOGICAL_GPU_NAME and not self.arguments.switched_on("use_cpu")
         if gpu is not None and not (has_gpu and (self.compute_capability or gpu) >= gpu):
             return f"use a GPU of compute capability {gpu:g} or more" if gpu else "use a GPU"
-        for package in packages if programs_folder(self._sources.settings) else ():
+        for package in packages if are_packages_known(self._sources.settings) else ():
             names, _, oldest = package.partition(">=")
             found = next(filter(None, map(self.version, names.split("|"))), None)
             if found is None or found < tuple(map(int, filter(None, oldest.split(".")))):
@@ -149,10 +158,11 @@ class Invocation(Flags):
 
     def run_python(self, source: str, *arguments: str) -> str:
         """Returns what the code prints under the trainer's interpreter, or raises InputError with its last words."""
-        programs = programs_folder(self._sources.settings)
+        settings, programs = self._sources.settings, programs_folder(self._sources.settings)
+        python = python_in_container(settings) if settings.container else [str((programs or Path()) / "python3")]
         try:
             return subprocess.run(
-                [str(programs / "python3") if programs else "python3", "-c", source, *arguments],
+                [*python, "-c", source, *arguments],
                 cwd=self._sources.cwd,
                 env=command_environment(self._sources.settings),
                 capture_output=True,

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from raytuner.command.flags import Flags
 from raytuner.command.launchers import LauncherSyntax, programs_of
-from raytuner.command.wrappers import split_wrappers
+from raytuner.command.wrappers import split_at_container, split_wrappers
 from raytuner.core.candidate import Candidate
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.invocation import Invocation, launcher_of
@@ -73,7 +73,7 @@ class Launcher(LauncherSyntax):
 
 class Torchrun(Launcher):
     name = "torchrun"
-    commands = ("torchrun", "tune run", "-m torch.distributed.run", "-m torch.distributed.launch")
+    commands = ("torchrun", "-m torch.distributed.run", "-m torch.distributed.launch")
 
     def standalone_options(self, ranks: Ranks) -> list[str]:
         meeting = [f"--{name.replace('_', '-')}={{{name}}}" for name in ("master_addr", "master_port", "node_rank")]
@@ -106,7 +106,11 @@ def stated_resources(call: Invocation) -> dict[str, Fact]:
     if not gpus and (devices := call.arguments.get("trainer.devices")):
         gpus = _counted(devices) if re.search(r"[,\[]", str(devices.value)) else devices.whole()
     gpus = gpus or _counted(Fact(call.launcher.get("--gpus", "--devices"), "the launcher's devices"))
-    gpus = gpus or _counted(variable("CUDA_VISIBLE_DEVICES"))
+    gpus = gpus or _counted(variable("CUDA_VISIBLE_DEVICES")) or _counted(variable("HIP_VISIBLE_DEVICES"))
+    container = split_at_container(words)[1]
+    for given in container.values("--gpus")[-1:] if container else ():
+        count, listed = (Fact(text, "the container's --gpus") for text in (given, given.partition("device=")[2]))
+        gpus = gpus or count.whole() or _counted(listed)
     found = {"nodes": nodes, "gpus_per_node": gpus or slurm.get("gpus_per_node")}
     return {key: fact for key, fact in found.items() if fact}
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.invocation import Invocation
-from raytuner.frameworks.launcher import Launcher, Ranks
+from raytuner.frameworks.launcher import Launcher, Ranks, Torchrun
 
 
 class ColossalAi(Launcher):
@@ -54,4 +54,16 @@ class Deepy(Launcher):
         return
 
 
-OTHER_LAUNCHERS = (ColossalAi(), Composer(), Deepy())
+class TuneRun(Torchrun):
+    """torchtune's. It starts ranks only if it has an option of torchrun's, which a recipe for one device refuses."""
+
+    name, commands, takes_all_gpus = "tune run", ("tune run",), False
+
+    def standalone_options(self, ranks: Ranks) -> list[str]:
+        return super().standalone_options(ranks) if ranks.total > 1 else []
+
+    def is_placed(self, call: Invocation, ranks: Ranks) -> bool:
+        return super().is_placed(call, ranks) and (ranks.total == 1 or call.launcher.has("--nproc-per-node"))
+
+
+OTHER_LAUNCHERS = (ColossalAi(), Composer(), Deepy(), TuneRun())

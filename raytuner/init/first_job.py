@@ -5,16 +5,20 @@ import shlex
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from raytuner.build import JobParts
+from raytuner.command.containers import container_options, with_folder_mounted
+from raytuner.command.flags import Flags
 from raytuner.command.placeholders import passed_names
-from raytuner.command.wrappers import run_script_advice
+from raytuner.command.wrappers import run_script_advice, split_wrappers
 from raytuner.core.cluster import Cluster, ClusterRequest
 from raytuner.core.errors import InputError, logger, short_path
 from raytuner.estimate.hardware import hardware_of
 from raytuner.frameworks import BUILT_IN, find_framework
 from raytuner.frameworks.arguments import Fact
 from raytuner.frameworks.invocation import launcher_of
+from raytuner.frameworks.launcher import slurm_resources
 from raytuner.frameworks.registry import known_launchers, named_adapters, recognized_framework
 from raytuner.frameworks.training import Training
 from raytuner.init.first_space import offered_axes, settle_space
@@ -114,7 +118,13 @@ def _with_command(wishes: Wishes) -> tuple[JobDraft, dict[str, Fact]]:
         # A command that was put in quotes as a whole is one word.
         is_one_line = len(wishes.command) == 1 and not Path(wishes.command[0][:250]).exists()
         line = wishes.command[0] if is_one_line else shlex.join(wishes.command)
-        return JobDraft({"command": without_secrets(line, {}) or None}), {}
+        draft = JobDraft({"command": without_secrets(line, {}) or None})
+        words = draft.parts().job.command or ()
+        srun_words = [word for each in split_wrappers(words)[0] if each.name == "srun" for word in each.words]
+        if not (options := container_options(srun_words)):
+            return draft, {}
+        command = shlex.join(words).replace(f"{shlex.join(srun_words)} ", "", 1)
+        return JobDraft({"command": command, **_srun_keys(options, wishes)}), slurm_resources(Flags(srun_words))
     learned = learn_command(wishes.command, known_launchers(*named_adapters(wishes.framework)))
     _keep_passing_files(learned, wishes.out)
     for note in learned.notes:
@@ -125,8 +135,13 @@ def _with_command(wishes: Wishes) -> tuple[JobDraft, dict[str, Fact]]:
             name: without_secrets(text, learned.secret_env, is_command=False) for name, text in learned.env.items()
         },
         "cwd": learned.cwd != Path.cwd() and str(learned.cwd),
+        **_srun_keys(container_options(learned.srun_words), wishes),
     }
     return JobDraft({key: value for key, value in trainer.items() if value}), learned.resources
+
+
+def _srun_keys(options: list[str], wishes: Wishes) -> dict[str, Any]:
+    return {"srun_options": with_folder_mounted(options, wishes.out.absolute().parent)} if options else {}
 
 
 def _keep_passing_files(learned: LearnedCommand, job_file: Path) -> None:

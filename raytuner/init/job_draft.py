@@ -19,6 +19,7 @@ from raytuner.logs.follower import printable
 _REMARKS = {
     "isolation": "trials cannot change your files; list the folders that they may under `writable`",
     "settings": "the trainer's speed settings are searched too; `raytuner plan` lists them",
+    "srun_options": "raytuner and the real training both run in this container",
     "ambiguous_batch": "its meaning is a guess, which the first trial checks",
     "enable_pp_prune": "pipelines of any depth",
     "uneven_pipeline": "also pipelines that do not divide the layers",

@@ -70,7 +70,7 @@ import os, sys
 from raytuner.command.wrappers import split_wrappers
 wrappers, words = split_wrappers(sys.argv[1:], {programs})
 with open(os.path.join({folder}, "cluster-options"), "a") as options:
-    print(*(wrappers[0].words if wrappers else ()), file=options)
+    print(*(wrappers[0].words if wrappers else ()), sep=chr(0), file=options)
 words = sys.argv[1 + len(wrappers[0].words) :] if wrappers else ["true"]
 os.execvpe(words[0], words, os.environ | {{"SLURM_PROCID": "0", "SLURM_LOCALID": "0"}})
 ' {name} "$@"
@@ -86,6 +86,8 @@ class LearnedCommand:
     cwd: Path
     resources: dict[str, Fact] = field(default_factory=dict)
     """What it asks Slurm for."""
+    srun_words: list[str] = field(default_factory=list)
+    """The options of sbatch, and of the srun that started the training."""
     notes: list[str] = field(default_factory=list)
     passing_files: dict[str, str | None] = field(default_factory=dict)
     """What the script made for this one launch, by the command's spelling. None stands for a folder or a pipe."""
@@ -142,8 +144,10 @@ def _run_isolated(
     watcher = _Watcher(folder, launchers, programs, expects_launcher, confinement)
     learned = watcher.run([*map(confinement.in_mirror, words)], env)
     options = folder / "cluster-options"
-    if options.exists() and "--container" in options.read_text():
-        learned.notes.append("the script trains inside a container, which raytuner and Ray have to run in too")
+    if options.exists():
+        # The last srun is the one that started the training.
+        learned.srun_words = confinement.outside_mirror(options.read_text().splitlines()[-1]).split("\0")
+    learned.srun_words[:0] = slurm_options.words
     real = confinement.outside_mirror
     learned.env = {name: real(value) for name, value in _set_by_script(learned, env, str(folder), launchers).items()}
     learned.words, learned.cwd = [*map(real, learned.words)], Path(real(str(learned.cwd)) or "/")
@@ -320,7 +324,7 @@ class _Watcher:
     def _is_training(self, name: str, words: list[str]) -> bool:
         parts = split_command(words, self._launchers)
         prepares = any(_PREPARES.match(Path(word).name) for word in parts.script[: 2 + ("-m" in parts.script[:2])])
-        if prepares or name in ("ssh", "pdsh", "sbatch", "docker", "podman"):
+        if prepares or name in ("ssh", "pdsh", "sbatch"):
             return False
         runs_python = any(word == "-m" or word.endswith(".py") for word in parts.script[:3])
         return bool(parts.launcher) or (runs_python and not self._expects_launcher)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,15 @@ from torch.distributed import distributed_c10d as c10d
 
 _TYPICAL_VALUE = 0.02
 _FEW_VALUES = 64
+_PATTERN_LENGTH = 1021
+"""A prime, so that no two tokens of a tensor get the same values and go to the same experts."""
+_FIRST_TORCH_THAT_COPIES = "2.13"
+_COLLECTIVES_WITH_OUTPUTS = (
+    *("reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_", "alltoall_", "alltoall_base_"),
+    *("gather_", "allgather_", "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
+)
+_libraries: list[Any] = []
+"""A library's kernels go when it does."""
 
 
 def fake_peers(rank: int, world_size: int, joined: Callable[[], None]) -> None:
@@ -36,6 +46,8 @@ def fake_peers(rank: int, world_size: int, joined: Callable[[], None]) -> None:
     for name in ("monitored_barrier", "broadcast_object_list", "_store_based_barrier"):
         _replace(name, lambda *args, **keys: None)
     _fill_what_is_received()
+    if torch.__version__ < _FIRST_TORCH_THAT_COPIES:
+        _copy_inputs_to_outputs()
     _finish_ddp_buckets_at_once()
 
 
@@ -55,13 +67,46 @@ def _with_arguments(function: Callable[..., Any], edit: Callable[[dict[str, Any]
     return edited
 
 
+def _repeat_into(tensor: Any, values: Any) -> None:
+    """Without a copy of either, which would count towards the peak."""
+    if not (tensor.is_contiguous() and values.is_contiguous() and values.numel()):
+        tensor.zero_()
+        return
+    flat, values = tensor.view(-1), values.view(-1)
+    whole = flat.numel() - flat.numel() % values.numel()
+    flat[:whole].view(whole // values.numel(), values.numel()).copy_(values)
+    flat[whole:].copy_(values[: flat.numel() - whole])
+
+
+def _copy_inputs_to_outputs() -> None:
+    """Older fake backends leave outputs unwritten. DTensor bypasses the Python methods, so this is at the operators."""
+    key = torch.DispatchKey.BackendSelect
+
+    def tensors_in(nested: Any) -> list[Any]:
+        return [each for part in nested for each in tensors_in(part)] if isinstance(nested, list) else [nested]
+
+    def copying(operator: Any, keys: Any, outputs: Any, inputs: Any, *args: Any, **named: Any) -> Any:
+        for output, source in zip(tensors_in(outputs), itertools.cycle(tensors_in(inputs))):
+            # In place, the rank's own share is there already, and an overlapping copy would be refused.
+            if output.untyped_storage().data_ptr() != source.untyped_storage().data_ptr():
+                _repeat_into(output.data, source.data)
+        return operator.redispatch(keys.remove(key), outputs, inputs, *args, **named)
+
+    _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+    for name in _COLLECTIVES_WITH_OUTPUTS:
+        library.impl(
+            name, functools.partial(copying, getattr(torch.ops.c10d, name).default), key.name, with_keyset=True
+        )
+
+
 def _fill_what_is_received() -> None:
     """An unwritten buffer may hold NaN, and a trainer that sees NaN may skip its steps and so need less memory."""
 
     def make_up(tensor: Any) -> None:
         if tensor.is_floating_point():
-            # The same numbers each time, or gathered weights would look as if they had been updated.
-            tensor.normal_(std=_TYPICAL_VALUE, generator=torch.Generator(tensor.device).manual_seed(0))
+            # No generator can be made while a CUDA graph is captured. And with other numbers each time, gathered
+            # weights would look as if they had been updated.
+            _repeat_into(tensor, torch.arange(_PATTERN_LENGTH, device=tensor.device).square().sin() * _TYPICAL_VALUE)
         else:
             tensor.zero_()
 

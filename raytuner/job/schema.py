@@ -187,6 +187,8 @@ class Job(_AxisKeys):
     """The argument whose meaning `init` had to guess. The search stops if the first trial counts another batch."""
     trial_args: f.CommandLine | None = None
     """Arguments that are added to the command in trials, but not in the real training."""
+    srun_options: f.CommandLine | None = None
+    """Words for the srun of best/train.sbatch, such as a container's options."""
     isolation: Annotated[_Isolation, BeforeValidator(_isolation)] | None = None
     """auto: trials cannot change your files, where the kernel allows. required: or else refuse. Default: none."""
     writable: f.Words = ()

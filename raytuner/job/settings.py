@@ -144,6 +144,8 @@ class Isolation:
     writable: tuple[str, ...] = ()
     """The job's, and the caches that its command names. They are relative to the command's working directory."""
     starts_containers: bool = False
+    is_by_engine: bool = False
+    """Docker's or Podman's read-only mounts take the place of the fence."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from typing import Any
 _PR_SET_CHILD_SUBREAPER = 36
 _TERM_GRACE_S = 0.25
 _LOOK_INTERVAL_S = 1.0
+_ENDING_LIMIT_S = 60
 _DATA_INDEX = re.compile(r"(?:index|idx|indexmap\w*)\.npy$")
 
 
@@ -128,6 +129,13 @@ class Guardian:
                 os.kill(pid, number)
 
 
+def run_ending(ending: dict[str, Any] | None) -> None:
+    if ending:
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+            subprocess.run(**ending, **quiet, timeout=_ENDING_LIMIT_S, check=False)
+
+
 def _start_all(processes: list[dict[str, Any]], fence: list[Any] | None, pids_fd: int) -> None:
     # These are held to the end, as a Popen that is dropped may reap its process.
     started: list[subprocess.Popen[bytes]] = []
@@ -197,7 +205,10 @@ def main() -> None:
             # An owner that is still alive may want to look at the folders, and then removes them itself.
             orders["scratch"] *= sys.stdin.buffer.read(1) != b"k"
     finally:
-        guardian.kill_all()
+        # An engine ends its container best while its helpers live. A client may still be making one, so it runs twice.
+        for _ in range(2 if orders["ending"] else 1):
+            run_ending(orders["ending"])
+            guardian.kill_all()
         for folder in orders["scratch"]:
             shutil.rmtree(folder, ignore_errors=True)
 

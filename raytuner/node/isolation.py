@@ -26,7 +26,7 @@ _CACHE_VARIABLE = re.compile(
     r"\w+_CACHE_(?:DIR|PATH|ROOT)|(?:HF_\w+|HUGGINGFACE_HUB|TRANSFORMERS|MODELSCOPE)_CACHE|TORCH_EXTENSIONS_DIR|PPNLP_HOME"
 )
 _CACHES_OF_ANY_MACHINE = ("torch_extensions", "uv", "pip", "modelscope", "paddle", "vllm", "flashinfer", "miopen")
-_CACHES_IN_HOME = (".triton", ".nv", ".deep_gemm", ".tilelang", ".cupy")
+_CACHES_IN_HOME = (".triton", ".nv", ".deep_gemm", ".tilelang", ".cupy", ".apptainer/cache", ".singularity/cache")
 _MADE_IF_MISSING = ("torch_extensions", "modelscope", "paddle", ".triton", ".nv")
 """Their packages make them when they are first used, which a fenced trial could not."""
 
@@ -52,13 +52,13 @@ def available_fence(starts_containers: bool = False, folder: str | None = None) 
 
 def host_without_fence(isolation: Isolation) -> str | None:
     """This machine's name, if it has none."""
-    return None if available_fence(isolation.starts_containers) else socket.gethostname()
+    return None if isolation.is_by_engine or available_fence(isolation.starts_containers) else socket.gethostname()
 
 
 class Confinement:
     def __init__(self, isolation: Isolation, cwd: Path, env: Mapping[str, str], scratch: Path) -> None:
         """`scratch` is an empty folder of the command's own. Until `use_mirror`, it runs in `cwd` itself."""
-        self._original = self.cwd = cwd.resolve()
+        self.original = self.cwd = cwd.resolve()
         self.mirror: Mirror | None = None
         self.mirror_root: Path | None = None
         (temp := scratch / "t").mkdir()
@@ -68,15 +68,15 @@ class Confinement:
         self.env = dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(temp))
         self.env["TORCHINDUCTOR_CACHE_DIR"] = env.get("TORCHINDUCTOR_CACHE_DIR") or _usual_inductor_cache(env)
         wanted = [*map(Path, isolation.writable), *_cache_folders({**env, **self.env})]
-        paths = {(self._original / path.expanduser()).resolve() for path in wanted}
+        paths = {(self.original / path.expanduser()).resolve() for path in wanted}
         # A fence has no exceptions within a folder.
-        self._shared = {path for path in paths if not self._original.is_relative_to(path) and _is_or_gets_made(path)}
+        self.shared = {path for path in paths if not self.original.is_relative_to(path) and _is_or_gets_made(path)}
         self._own = [scratch]
-        self._kind = available_fence(isolation.starts_containers)
+        self._kind = None if isolation.is_by_engine else available_fence(isolation.starts_containers)
 
     @property
     def fence(self) -> Fence | None:
-        return Fence(self._kind, sorted(map(str, {*self._own, *self._shared}))) if self._kind else None
+        return Fence(self._kind, sorted(map(str, {*self._own, *self.shared}))) if self._kind else None
 
     def allow(self, folder: Path) -> None:
         self._own.append(folder.resolve())
@@ -86,20 +86,25 @@ class Confinement:
         for path in re.findall(r"(?<![\w.])/[\w./+-]+", " ".join(texts)):
             # An automount that came only after the fence of mounts would be writable.
             os.path.exists(path)  # noqa: PTH110
-        if not can_be_mirrored(self._original):
+        if not can_be_mirrored(self.original):
             return
         if not is_made:
             shutil.rmtree(root, ignore_errors=True)
             names = {name for name in re.findall(r"[\w.+-]+", " ".join(texts)) if len(name) < 200}
-            self.mirror = Mirror(self._original, root, {*self._shared, *self._own}, names)
+            self.mirror = Mirror(self.original, root, {*self.shared, *self._own}, names)
         self.allow(root)
-        self.mirror_root, self.cwd = root, root / self._original.relative_to("/")
+        self.mirror_root, self.cwd = root, root / self.original.relative_to("/")
         self.env["PWD"] = str(self.cwd)
+
+    def twin_of(self, path: Path) -> Path | None:
+        """The mirror's own folder or copy for a path in the working directory. None where it has only a link."""
+        twin = self.mirror_root and path.is_relative_to(self.original) and self.cwd / path.relative_to(self.original)
+        return twin if twin and twin.exists() and twin.resolve() == twin else None
 
     def in_mirror(self, word: str) -> str:
         """A launch script is run from the mirror, as many begin by changing to their own folder."""
-        is_ours = word.endswith((".sh", ".bash")) and Path(word).is_relative_to(self._original)
-        return str(self.cwd / Path(word).relative_to(self._original)) if is_ours else word
+        is_ours = word.endswith((".sh", ".bash")) and Path(word).is_relative_to(self.original)
+        return str(self.cwd / Path(word).relative_to(self.original)) if is_ours else word
 
     def outside_mirror(self, text: str) -> str:
         """With each path in the mirror put back to the original's."""

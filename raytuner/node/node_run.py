@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from raytuner.command.rendered import Purpose
 from raytuner.core.secrets import secrets_in
 from raytuner.logs.follower import Findings, LogFollower
-from raytuner.node.gpus import Gpu, find_gpus, installed_uuids
+from raytuner.node.gpus import Gpu, device_variables, find_gpus, installed_uuids
 from raytuner.node.orders import NodeOrders
-from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable, read_output
+from raytuner.node.processes import ProcessTree, is_readable, read_output
 from raytuner.node.ranks import Rendezvous, launched_ranks, mismatch, process_environments
 from raytuner.node.step_records import RecordFiles, Records
 from raytuner.node.workspace import Workspace
@@ -107,21 +107,27 @@ class NodeRun:
         self._node_gpus, self._all_gpus = len(devices), len(devices) * len(meeting.hosts)
         self._ranks_counted_at, self._has_counted_training_ranks = time.monotonic(), False
         self._changes: tuple[str, ...] = ()
-        place = self._workspace = Workspace(orders, meeting, node_rank)
+        # DeepSpeed parses the list as numbers, so it has NVML's, and CUDA is told to count as NVML does.
+        numbers = [str(gpu.index) if gpu.index is not None else gpu.uuid for gpu in self._gpus] or devices
+        place = self._workspace = Workspace(orders, meeting, node_rank, numbers)
         self._records, argv = RecordFiles(place.records), place.command.argv
-        base = (
-            place.env | self._device_variables(devices, place.env) | (_PLAIN_TERMINAL if orders.has_terminals else {})
+        own = self._device_variables(numbers, place.env) | (_PLAIN_TERMINAL if orders.has_terminals else {})
+        # Without the user's variables, these are what a container has to be told.
+        of_slurm = {name: place.env[name] for name in ("SLURM_JOB_ID",) if name in place.env}
+        environments, placements = (
+            process_environments(each | own, meeting, node_rank, orders.per_node, str(place.trial_dir))
+            for each in (place.env, of_slurm)
         )
-        environments = process_environments(base, meeting, node_rank, orders.per_node, str(place.trial_dir))
         self._ranks = [node_rank * len(environments) + index for index in range(len(environments))]
         log_format = replace(
-            orders.log_format, secrets=secrets_in(argv, base), is_live=True, is_fenced=bool(place.fence)
+            orders.log_format, secrets=secrets_in(argv, place.env), is_live=True, is_fenced=bool(place.fence)
         )
         ranks = len(devices) // len(environments)
         self._followers = [LogFollower(log_format, ranks=ranks, shown_path=place.outside_mirror) for _ in environments]
         self._outputs = [_Output(orders.command.is_final) for _ in environments]
-        specs = [ProcessSpec(argv, env, str(place.cwd)) for env in environments]
-        self._tree = ProcessTree(specs, place.scratch, not orders.command.is_final, place.fence, orders.has_terminals)
+        specs = [*map(place.process, environments, placements)]
+        is_trial = not orders.command.is_final
+        self._tree = ProcessTree(specs, place.scratch, is_trial, place.fence, orders.has_terminals, place.ending)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
@@ -155,13 +161,9 @@ class NodeRun:
 
     def _device_variables(self, devices: list[str], base: dict[str, str]) -> dict[str, str]:
         if self._orders.logical_gpus:
-            return {
-                "CUDA_VISIBLE_DEVICES": "" if installed_uuids() else ",".join(devices),
-                "PADDLE_DISTRI_BACKEND": base.get("PADDLE_DISTRI_BACKEND", "gloo"),
-            }
-        # DeepSpeed parses the list as numbers, so it has NVML's, and CUDA is told to count as NVML does.
-        numbers = [str(gpu.index) if gpu.index is not None else gpu.uuid for gpu in self._gpus]
-        return {"CUDA_VISIBLE_DEVICES": ",".join(numbers or devices), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            shown = device_variables([] if installed_uuids() else devices)
+            return shown | {"PADDLE_DISTRI_BACKEND": base.get("PADDLE_DISTRI_BACKEND", "gloo")}
+        return device_variables(devices) | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
     def _needs_attention(self) -> bool:
         out_of_memory = any(follower.is_out_of_memory for follower in self._followers)

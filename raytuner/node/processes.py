@@ -18,6 +18,8 @@ from typing import NamedTuple
 
 import psutil
 
+from raytuner.node.guardian import run_ending
+
 _MARKER = "RAYTUNER_PROCESS_TREE"
 _GUARDIAN = Path(__file__).with_name("guardian.py")
 _KILL_WAIT_S = 30.0
@@ -40,6 +42,7 @@ class ProcessTree:
 
     At the end the guardian removes the folders `scratch`, and with `is_trial` also a data index that was cut off.
     With `has_terminals` they write to pseudo-terminals, as a filter such as grep holds its lines back from a pipe.
+    `ending` is a command that ends what is no descendant, such as a container. It runs as the first process does.
     """
 
     def __init__(
@@ -49,7 +52,9 @@ class ProcessTree:
         is_trial: bool = False,
         fence: Fence | None = None,
         has_terminals: bool = False,
+        ending: Sequence[str] = (),
     ) -> None:
+        self._ending = {"args": [*ending], "env": specs[0].env, "cwd": specs[0].cwd} if ending else None
         self.exit_codes: dict[int, int] = {}
         """By position in `specs`, in order of exit. Processes that `kill` ended are not listed."""
         self.guardian_gone = False
@@ -82,7 +87,7 @@ class ProcessTree:
             for spec, fd in zip(specs, write_fds)
         ]
         with os.fdopen(self._orders_fd, "w", closefd=False) as orders:
-            settings = {"scratch": [*map(str, scratch)], "is_trial": is_trial, "fence": fence}
+            settings = {"scratch": [*map(str, scratch)], "is_trial": is_trial, "fence": fence, "ending": self._ending}
             orders.write(json.dumps({"processes": processes, **settings}) + "\n")
 
     def read_events(self) -> None:
@@ -127,6 +132,7 @@ class ProcessTree:
         os.close(self.events_fd)
         if was_lost or not self.guardian_gone:
             self._kill_by_marker()
+            run_ending(self._ending)
 
     def _kill_by_marker(self) -> None:
         for process in psutil.process_iter():

@@ -2,12 +2,13 @@
 
 import os
 import re
-import shutil
 import socket
 import subprocess
 import time
 from dataclasses import dataclass
+from itertools import product
 
+from raytuner.command.containers import is_in_container
 from raytuner.core.errors import RunError
 
 _COMMAND_LIMIT_S = 60
@@ -18,11 +19,13 @@ class Allocation:
     job_id: str
     hosts: tuple[str, ...]
     gpus_per_node: int | None
+    is_step: bool = False
+    """srun is out of reach, as in a container. Only the running step's own tasks then reach the nodes."""
 
     @property
     def is_only_this_host(self) -> bool:
         own = {os.environ.get("SLURMD_NODENAME"), socket.gethostname(), socket.gethostname().partition(".")[0]}
-        return len(self.hosts) == 1 and self.hosts[0] in own
+        return len(self.hosts) == 1 and (self.is_step or self.hosts[0] in own)
 
     def seconds_left(self) -> float | None:
         """None without a time limit. Slurm itself is asked, as the limit may have changed since the job began."""
@@ -36,16 +39,53 @@ class Allocation:
 
 
 def current_allocation() -> Allocation | None:
-    """None outside one. Also None in a container that has Slurm's variables, but not its commands."""
     job_id, nodes = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_NODELIST")
-    if not (job_id and nodes and shutil.which("srun") and shutil.which("scontrol")):
+    if not (job_id and nodes):
         return None
     # The count may follow a type, as in `h100:8`.
     counts = (
         re.search(r"(?:^|:)(\d+)$", os.environ.get(name, "")) for name in ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE")
     )
-    gpus = next((int(match[1]) for match in counts if match), None)
-    return Allocation(job_id, tuple(_slurm("scontrol", "show", "hostnames", nodes).split()), gpus or None)
+    gpus = next((int(match[1]) for match in counts if match), None) or None
+    if is_in_container():
+        of_step = os.environ.get("SLURM_STEP_NODELIST") or socket.gethostname()
+        return Allocation(job_id, host_names(of_step), gpus, is_step=True)
+    return Allocation(job_id, host_names(nodes), _gpus_of_each_node(job_id) or gpus if has_gpus_per_task() else gpus)
+
+
+def host_names(node_list: str) -> tuple[str, ...]:
+    """For Slurm's short form, such as `a[01-03,7],b`."""
+
+    def choices(part: str) -> list[str]:
+        ranges = (entry.partition("-") for entry in part[1:-1].split(","))
+        return [f"{n:0{len(low)}}" for low, _, high in ranges for n in range(int(low), int(high or low) + 1)]
+
+    names: list[str] = []
+    for entry in re.findall(r"(?:[^,\[]|\[[^]]*\])+", node_list):
+        parts = [choices(part) if part.startswith("[") else [part] for part in re.split(r"(\[[^]]*\])", entry)]
+        names += map("".join, product(*parts))
+    return tuple(names)
+
+
+def has_gpus_per_task() -> bool:
+    """A step that names no GPUs then gets only one task's on each node, whatever its environment says."""
+    return bool({"SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU"} & os.environ.keys()) or "gpu" in os.environ.get(
+        "SLURM_TRES_PER_TASK", ""
+    )
+
+
+def _gpus_of_each_node(job_id: str) -> int | None:
+    """The fewest that any node has. On a login node, no variable tells."""
+    counts = re.findall(r"Nodes=.*GRES=\S*?gpu\S*?:(\d+)\(IDX", _slurm("scontrol", "--details", "show", "job", job_id))
+    return min(map(int, counts), default=None)
+
+
+def idle_nodes_problem(allocation: Allocation) -> str | None:
+    """For a container that was started on only some of the job's nodes."""
+    count = len(host_names(os.environ["SLURM_JOB_NODELIST"]))
+    if allocation.is_step and len(allocation.hosts) < count:
+        return f"raytuner's container is on only {len(allocation.hosts)} of the job's {count} nodes"
+    return None
 
 
 def task_variables(rank: int, local_rank: int, node_rank: int, nodes: int, tasks_per_node: int) -> dict[str, object]:

@@ -195,7 +195,10 @@ class RunCmdEditor(CommandEditor):
     def _load(self, spelling: str) -> bool:
         """Returns whether the file exists, but the trainer will not see its copy."""
         choices = [*self._command.file.path_choices(spelling), self._cwd / spelling]
-        files = [ConfigFile.read(path) for path in dict.fromkeys(path.resolve() for path in choices if path.is_file())]
+        files = [
+            ConfigFile.read(path).named_in(command.texts, self._cwd)
+            for path in dict.fromkeys(path.resolve() for path in choices if path.is_file())
+        ]
         if not files:
             tried = " and ".join(dict.fromkeys(map(str, choices)))
             self.missing_files.append(f"the file {spelling!r} in run_cmd does not exist; tried {tried}")

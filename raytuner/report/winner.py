@@ -84,7 +84,7 @@ def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirm
             f"the winner's memory was still growing by {growth_mib:,.1f} MiB a step when its run ended, so it may run "
             "out later. Raise confirm_steps to see whether it levels off"
         )
-    found += _of_observed_steps(winner)
+    found += [*_of_observed_steps(winner), *_of_unchanged_accumulation(ran)]
     metric = history.objective.metric
     accumulations = {each.layout.gradient_accumulation_steps for each in history.ranking()}
     if metric.is_per_in_doubt and len(accumulations) > 1 and counted_unit(history) is None:
@@ -107,6 +107,18 @@ def _of_observed_steps(winner: Standing) -> Iterator[str]:
         yield (
             f"the winner reads {samples:,} samples in each step, but model_cfg.global_batch_size is {batch:,}. Packing "
             "can cause that; if it is not the reason, correct the job or its command"
+        )
+
+
+def _of_unchanged_accumulation(ran: list[Standing]) -> Iterator[str]:
+    """The same backward passes under different accumulations show that the trainer never saw the layouts."""
+    runs = [each.measurements[-1] for each in ran if each.layout.vpp_degree == 1]
+    passes = {(run.outcome.observed or {}).get("micro_batches") for run in runs}
+    asked = {run.trial.launched_layout.gradient_accumulation_steps for run in runs}
+    if len(passes) == 1 < len(asked) and (count := passes.pop()):
+        yield (
+            f"the layouts differ in their accumulation, but the trainer accumulated {count} in every one, "
+            "so it seems to ignore the micro batch that it is given. Check a trial's command.txt"
         )
 
 

@@ -170,7 +170,7 @@ class SettingRuns:
         if not check.checked_changes(layout):
             why = f"allow_numerics lets {exempt} change the training"
         elif found and found.verdict == Verdict.OTHER_RANDOM_NUMBERS:
-            why = f"the training draws random numbers, as dropout and augmentation do, and the settings draw others ({found})"
+            why = f"the training draws random numbers, as for dropout, and the settings draw others ({found})"
         elif found:
             why = f"the reference does not repeat its own loss; give the trainer a fixed seed ({found})"
         elif not any(map(has_losses, winner.runs)):

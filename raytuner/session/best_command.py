@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from raytuner.command.builder import CommandBuilder
+from raytuner.command.containers import Mount
 from raytuner.command.flags import flag_name
 from raytuner.command.launchers import Parts, split_command
 from raytuner.command.placeholders import BRACES, is_placeholder
 from raytuner.command.rendered import Purpose
 from raytuner.command.scripts import launch_script
+from raytuner.command.wrappers import split_at_container
 from raytuner.core.candidate import Candidate
 from raytuner.frameworks.launcher import Ranks, Torchrun, ranks_of
 from raytuner.paddle.launch_flags import under_paddles_launcher
@@ -40,6 +42,9 @@ def export_command(
     if builder.is_per_node and script and "torch" in (script.text or "") and not script.has("--nproc-per-node"):
         needed_env |= _torchrun_defaults(ranks)
     assignments = [f"{name}={_quote(value)}" for name, value in needed_env.items()]
+    if builder.settings.container:
+        given = {name: f"{{env.{name}}}" for name in command.env if name.isidentifier()} | needed_env
+        words, assignments = _in_container(words, given, files_dir if resolved.files else None, ranks), []
     return {
         "command": resolved.argv,
         "launcher": "per_node" if builder.is_per_node else "per_rank",
@@ -50,6 +55,18 @@ def export_command(
         **({"env": needed_env} if needed_env else {}),
         **({"removed_settings": removed} if (removed := builder.removed_settings(candidate)) else {}),
     }
+
+
+def _in_container(words: list[str], variables: dict[str, str], files_dir: Path | None, ranks: Ranks) -> list[str]:
+    """It gets the job's variables, the folder of the edited files, and on several nodes the host's network."""
+    in_front, container, inside = split_at_container(words)
+    assert container
+    if files_dir:
+        container = container.with_mounts([*container.mounts, Mount(str(files_dir), str(files_dir))])
+    if container.has_engine and ranks.nodes > 1:
+        container = container.on_the_hosts_network()
+    handed_on = [f"{name}={value}" for name, value in variables.items()]
+    return [*in_front, *container.words, *(["env", *handed_on] if handed_on else []), *inside]
 
 
 def _completed(parts: Parts, ranks: Ranks) -> list[str]:

@@ -25,6 +25,7 @@ from raytuner.preflight import (
     check_isolation,
     check_launchable,
     check_program_exists,
+    missing_container,
     warn_of_command,
     warn_of_contradictions,
 )
@@ -77,13 +78,16 @@ def tune_job(
 
     `callbacks` are Ray Tune callbacks, such as its TensorBoard, MLflow and W&B loggers.
     """
-    return run_session(job, Options(Path(out) if out else None, cpu, address, callbacks=callbacks))
+    options = Options(Path(out) if out else None, cpu, address, callbacks=callbacks)
+    return None if options.is_left_to_another_task() else run_session(job, options)
 
 
 def run_session(job: Job, options: Options) -> dict[str, Any] | None:
     # A bad command is to be refused before Ray is started or joined, which takes seconds.
     check_launchable(parts := JobParts(job, is_launched=True))
     if not (options.cluster_address or is_ray_running()):
+        if problem := missing_container(job):
+            logger.warning("%s", problem)
         check_program_exists(parts.builder)
     files = output_files(job, options)
     files.folder.require_no_foreign_files(_tables_written_unasked(job, files))
@@ -134,8 +138,8 @@ class _Session:
         self.terminal.show_best(winner.layout, winner.entry, winner.margins)
         for sentence in winner.costs:
             self.terminal.say(sentence)
-        if winner.entry["nodes"] > 1:
-            script = write_sbatch(self._folder.best_files, winner.entry)
+        if winner.entry["nodes"] > 1 or job.srun_options:
+            script = write_sbatch(self._folder.best_files, winner.entry, job.srun_options or ())
             self.terminal.say(f"Under Slurm, add your time limit and partition to {short_path(script)}, and submit it")
         self.terminal.say(f"Results are in {short_path(self._folder.root)}")
         if job.tuner_save_path:

@@ -1,5 +1,6 @@
 """How a run is to be made, apart from its job, and where it then writes."""
 
+import atexit
 import os
 import socket
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ from raytuner.paddle.output_files import PaddleFiles
 from raytuner.report.costs import CostBasis
 from raytuner.store.folder import OutputFolder
 from raytuner.tune.site import Site
+from raytuner.tune.step_meeting import StepMeeting
+
+_RESULTS = "raytuner-results"
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Options:
     retry_failed: bool = False
     cost_basis: CostBasis = field(default_factory=CostBasis)
     callbacks: Sequence[Any] = ()
+    _meeting: StepMeeting | None = field(default=None, init=False)
 
     @property
     def cluster_address(self) -> str | None:
@@ -40,12 +45,24 @@ class Options:
         return None if self.address or os.environ.get("RAY_ADDRESS") or self.like_paddle else current_allocation()
 
     def site(self, cluster: ClusterRequest, limits: Limits) -> Site:
-        return Site(cluster, limits, self.cpu, self.cluster_address, self.devices, self.allocation())
+        return Site(cluster, limits, self.cpu, self.cluster_address, self.devices, self.allocation(), self._meeting)
 
     def is_left_to_another_task(self) -> bool:
-        """Under `srun raytuner ...` on several nodes, every task would take the same GPUs. Says so if this is one."""
-        task = os.environ.get("SLURM_PROCID", "0")
-        if task == "0" or self.devices or not (allocation := self.allocation()) or len(allocation.hosts) == 1:
+        """Under `srun raytuner ...`, every task would take the same GPUs, so only task 0 goes on.
+
+        In a container, the first task of each other node offers that node, and this returns when task 0 has ended.
+        """
+        task, allocation = os.environ.get("SLURM_PROCID", "0"), None if self.devices else self.allocation()
+        if allocation is None or len(allocation.hosts) == 1:
+            return False
+        if allocation.is_step:
+            self._meeting = StepMeeting(self.out or Path(_RESULTS))
+            if task == "0":
+                atexit.register(self._meeting.call_off)
+            elif os.environ.get("SLURM_LOCALID", "0") == "0":
+                self._meeting.join()
+            return task != "0"
+        if task == "0":
             return False
         logger.warning(
             "task %s ends, as task 0 uses the whole allocation. Leave srun out, or pass --address local "
@@ -56,7 +73,7 @@ class Options:
 
 
 def output_files(job: Job, options: Options) -> PaddleFiles:
-    name = Path("raytuner-results", job.source.stem if job.source else "job")
+    name = Path(_RESULTS, job.source.stem if job.source else "job")
     # `ray job submit` unpacks the working directory there, and removes it some time after the job.
     is_temporary = "working_dir_files" in Path.cwd().parts
     root = options.out or (Path.home() / name if is_temporary else None)

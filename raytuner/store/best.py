@@ -33,10 +33,9 @@ _SCRIPT = """#!/bin/bash
 #SBATCH --mem=0
 set -euo pipefail
 {needed_variables}
-cd {cwd}
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
-srun --kill-on-bad-exit=1 --cpu-bind=none bash -c {command}
+srun --kill-on-bad-exit=1 --cpu-bind=none {options}bash -c {command}
 """
 
 FORMAT_VERSION = 1
@@ -90,15 +89,18 @@ def _hidden_in(value: Any, secrets: Sequence[str]) -> Any:
     return hide_secrets(value, secrets) if isinstance(value, str) else value
 
 
-def write_sbatch(folder: Path, best: dict[str, Any]) -> Path:
+def write_sbatch(folder: Path, best: dict[str, Any], srun_options: Sequence[str] = ()) -> Path:
     """`best` is the content of best.json. The job's `env` may hold secrets, so the script only asks for it."""
     names = [name for name in best["env_names"] if name.isidentifier() and name.isascii()]
     text = _SCRIPT.format(
         nodes=best["nodes"],
         gpus_per_node=math.prod(best["mesh"]["shape"]) // best["nodes"],
         needed_variables="".join(f': "${{{name}?export it as in the job file, and submit again}}"\n' for name in names),
-        cwd=shlex.quote(best["cwd"]),
-        command=shlex.quote(f'export NODE_RANK="$SLURM_NODEID"; {best["shell_command"]}'),
+        options="".join(f"{shlex.quote(word)} " for word in srun_options),
+        # The folder may exist only inside a container.
+        command=shlex.quote(
+            f'cd {shlex.quote(best["cwd"])} && export NODE_RANK="$SLURM_NODEID" && {best["shell_command"]}'
+        ),
     )
     replace_file(path := folder / "train.sbatch", text)
     return path

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 from raytuner.core.errors import InputError, logger
+from raytuner.node.gpus import ray_device_list
 
 _HEAD_CHECK_INTERVAL_S = 1
 
@@ -65,7 +66,8 @@ def connected(address: str, **options: str) -> Iterator[None]:
     # Even without log_to_driver, Ray prints pages about each lost worker. We report the loss ourselves.
     ray._private.worker._worker_logs_enabled = False
     try:
-        ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
+        with environment(ray_device_list()):
+            ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
         # Ray installs a handler of its own.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)

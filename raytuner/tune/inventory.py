@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytuner.core.errors import InputError, RunError, counted
-from raytuner.node.gpus import find_gpus, visible_devices
+from raytuner.node.gpus import find_gpus, of_main_model, visible_devices
 
 _TYPE_RESOURCE = "accelerator_type:"
 _RACK_LABEL = "ray.io/gpu-domain"
@@ -61,7 +61,7 @@ def may_grow() -> bool:
 
 
 def _described_by_nvml(node: GpuNode) -> GpuNode:
-    if not (gpus := find_gpus(visible_devices()[:1])):
+    if not (gpus := of_main_model(find_gpus(visible_devices()))):
         return node
     memory_gib = round(gpus[0].memory_mib / 1024, 1) or None
     return replace(node, name=gpus[0].name, memory_gib=memory_gib, rack=node.rack or gpus[0].rack())

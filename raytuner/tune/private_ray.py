@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raytuner.core.errors import RunError, logger
-from raytuner.node.gpus import visible_devices
+from raytuner.logs.follower import printable
+from raytuner.node.gpus import device_variables, visible_devices
 from raytuner.node.isolation import scratch_folder
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 from raytuner.tune.connection import connected, environment
@@ -26,6 +27,15 @@ _PRIVATE = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": _TOKEN,
+}
+NODE_VARIABLES = _PRIVATE | {
+    "RAY_worker_niceness": "0",
+    # Ray's memory monitor would kill our agent for the trainer's memory, even in the final training.
+    "RAY_memory_monitor_refresh_ms": "0",
+    # Ray's own limits are too short for a loaded machine, or for packages on a slow network file system.
+    "RAY_raylet_start_wait_time_s": str(_START_LIMIT_S),
+    "RAY_worker_register_timeout_seconds": str(_START_LIMIT_S),
+    "RAY_agent_register_timeout_ms": str(_START_LIMIT_S * 1000),
 }
 
 _user_environment: dict[str, str] | None = None
@@ -52,7 +62,7 @@ class Service:
             self._tree.read_events()
         if self._tree.exit_codes or time.monotonic() > deadline:
             self._reader.join(1)
-            raise RunError(f"{self._name} did not start. Its last output:\n{self.last_output}")
+            raise start_failure(self._name, self.last_output)
 
     def close(self) -> None:
         self._tree.kill()
@@ -61,6 +71,27 @@ class Service:
         with os.fdopen(self._tree.output_fds[0], "rb") as output:
             for line in output:
                 self._last_lines.append(line)
+
+
+def start_failure(name: str, output: str) -> RunError:
+    """`output` may end in a traceback, of which only the error itself is of use."""
+    lines = [line for line in output.splitlines() if line[:1].strip() and not line.startswith("Traceback")]
+    last_words = f" Its last words: {printable(' '.join(lines[-3:]))[-600:]}" * bool(lines)
+    return RunError(
+        f"{name} did not start, or took too long. This machine has a load of {os.getloadavg()[0]:.0f} on "
+        f"{len(os.sched_getaffinity(0))} cores. Finished trials are kept, so run the same command again.{last_words}"
+    )
+
+
+@contextlib.contextmanager
+def _joined(address: str, **options: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(connected(address, **options))
+        # Ray raises errors of many kinds here, a bare Exception among them.
+        except Exception as error:
+            raise start_failure("Ray", str(error)) from None
+        yield
 
 
 def user_environment() -> dict[str, str] | None:
@@ -75,15 +106,13 @@ def private_head_environment(home: Path) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     # Packages installed with --user are found through HOME.
     user_base = {"PYTHONUSERBASE": site.getuserbase()}
-    # Ray's memory monitor would kill our agent for the trainer's memory, even in the final training.
-    workers = {"RAY_worker_niceness": "0", "RAY_memory_monitor_refresh_ms": "0"}
-    return inherited | _PRIVATE | user_base | workers | {"HOME": str(home)}
+    return inherited | NODE_VARIABLES | user_base | {"HOME": str(home)}
 
 
 @contextlib.contextmanager
 def own_cluster(address: str) -> Iterator[None]:
     """Joins a head that this process started on this machine's own address, with `private_head_environment`."""
-    joined = connected(address, _node_ip_address=address.rpartition(":")[0])
+    joined = _joined(address, _node_ip_address=address.rpartition(":")[0])
     with environment(_PRIVATE), _driver_settings(), joined:
         yield
 
@@ -97,13 +126,13 @@ def local_ray(gpus: int | None = None, devices: list[str] | None = None) -> Iter
     global _user_environment
     scratch = str(scratch_folder())
     devices = devices or ([str(index) for index in range(gpus)] if gpus else visible_devices())
-    env = private_head_environment(Path(scratch)) | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    env = private_head_environment(Path(scratch)) | device_variables(devices)
     script = Path(__file__).with_name("head.py")
     argv = [sys.executable, "-P", str(script), str(len(devices)), scratch]
     head = Service("Ray", argv, env, scratch)
     _user_environment = dict(os.environ)
     try:
-        with environment(_PRIVATE), _driver_settings(), connected(_await_address(head)):
+        with environment(_PRIVATE), _driver_settings(), _joined(_await_address(head)):
             yield
     finally:
         _user_environment = None

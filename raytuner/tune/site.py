@@ -11,12 +11,13 @@ from raytuner.core.candidate import Candidate
 from raytuner.core.cluster import LOGICAL_GPU_NAME, ClusterRequest
 from raytuner.core.errors import InputError, RunError, counted, logger
 from raytuner.job.settings import Isolation, Limits
-from raytuner.node.gpus import find_gpus, visible_devices, with_local_gpus
+from raytuner.node.gpus import find_gpus, of_main_model, slices_problem, visible_devices, with_local_gpus
 from raytuner.node.inspection import pyarrow_problem
 from raytuner.node.isolation import host_without_fence
-from raytuner.node.slurm import Allocation
+from raytuner.node.slurm import Allocation, idle_nodes_problem
 from raytuner.tune.connection import attached_ray, watching_the_head
 from raytuner.tune.private_ray import local_ray, user_environment
+from raytuner.tune.step_meeting import StepMeeting
 
 NodeIds = tuple[str, ...]
 
@@ -64,8 +65,10 @@ class Site(contextlib.ExitStack):
         address: str | None,
         devices: list[str] | None,
         allocation: Allocation | None = None,
+        meeting: StepMeeting | None = None,
     ) -> None:
         super().__init__()
+        self._meeting = meeting
         self.limits = limits
         self.cpu = cpu
         self.placement = Placement()
@@ -91,6 +94,8 @@ class Site(contextlib.ExitStack):
             self._cluster = with_local_gpus(self._cluster, self._devices)
             if self._cluster.gpus_per_node is None:
                 self.check_capacity()
+        if problem := slices_problem(self._cluster.gpu_name, self._cluster.gpus_per_node):
+            logger.warning("%s; set gpus_per_node to 1, or use whole GPUs", problem)
         if self.cpu and not self._cluster.gpu_name:
             self._cluster = replace(self._cluster, gpu_name=LOGICAL_GPU_NAME)
         return self._cluster
@@ -103,7 +108,8 @@ class Site(contextlib.ExitStack):
         elif not self.cpu:
             if not (gpus := len(self._local_devices())):
                 raise InputError(
-                    "no NVIDIA GPU was found here; pass --address for a cluster, or --cpu to try things out"
+                    "no NVIDIA GPU was found here, and no AMD GPU by amdsmi; "
+                    "pass --address for a cluster, or --cpu to try things out"
                 )
             if largest and (largest.nodes > 1 or largest.num_gpus > gpus):
                 raise InputError(
@@ -158,7 +164,7 @@ class Site(contextlib.ExitStack):
             from raytuner.tune.slurm_ray import slurm_ray
 
             logical_gpus = max(self._allocation.gpus_per_node or 1, self._cluster.gpus_per_node or 1) * self.cpu
-            self.enter_context(slurm_ray(self._allocation, logical_gpus))
+            self.enter_context(slurm_ray(self._allocation, logical_gpus, self._meeting))
         elif not is_ray_running():
             self.enter_context(
                 attached_ray(self._address) if self._address else local_ray(devices=self._local_devices())
@@ -193,6 +199,8 @@ class Site(contextlib.ExitStack):
             yield
 
     def _take_allocation(self, allocation: Allocation) -> None:
+        if problem := idle_nodes_problem(allocation):
+            logger.warning("%s; start it with `srun --ntasks-per-node=1`", problem)
         if self._spans_allocation and (self._cluster.nodes or 1) > len(allocation.hosts):
             raise InputError(
                 f"a trial wants {self._cluster.nodes} nodes, but the allocation has {len(allocation.hosts)}; "
@@ -209,7 +217,7 @@ class Site(contextlib.ExitStack):
             )
             return devices[:wanted] if len(devices) >= wanted else [str(index) for index in range(wanted)]
         gpus = find_gpus(devices)
-        alike = {device: gpu for device, gpu in zip(devices, gpus) if gpu.name == gpus[0].name}
+        alike = {device: gpu for device, gpu in zip(devices, gpus) if gpu in of_main_model(gpus)}
         free = [device for device, gpu in alike.items() if not gpu.is_busy()]
         return free if len(free) >= (self._cluster.gpus_per_node or len(alike)) else [*alike]
 

@@ -1,11 +1,11 @@
-"""Joins one node of an allocation to the search's Ray: `HEAD_ADDRESS TEMP_DIR LOGICAL_GPUS`. srun starts this."""
+"""Joins one node of an allocation to the search's Ray: `HEAD_ADDRESS TEMP_DIR LOGICAL_GPUS`."""
 
 import os
 import socket
 import sys
 from pathlib import Path
 
-from raytuner.node.gpus import visible_devices
+from raytuner.node.gpus import device_variables, main_devices
 from raytuner.node.processes import ProcessSpec, ProcessTree, is_readable
 from raytuner.tune.connection import has_head_ended
 
@@ -31,12 +31,12 @@ def ray_start(ip: str, gpus: int, temp_dir: str) -> list[str]:
 
 def main(address: str, temp_dir: str, logical_gpus: str) -> int:
     host = address.rpartition(":")[0]
-    devices = [str(index) for index in range(int(logical_gpus))] or visible_devices()
+    devices = [str(index) for index in range(int(logical_gpus))] or main_devices()
     Path(temp_dir).mkdir(mode=0o700, exist_ok=True)
     if Path(temp_dir).stat().st_uid != os.getuid():
         sys.exit(f"{temp_dir} on {socket.gethostname()} is someone else's")
     argv = [*ray_start(address_towards(host), len(devices), temp_dir), f"--address={address}"]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    env = os.environ | device_variables(devices)
     # Below a guardian, Ray ends with this process however Slurm ends it.
     ray = ProcessTree([ProcessSpec(argv, env, str(Path.cwd()))], [temp_dir])
     (output,) = ray.output_fds

@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raytuner.core.errors import RunError, logger
+from raytuner.node.gpus import ray_device_list
 from raytuner.node.isolation import scratch_folder
 from raytuner.node.node_run import free_ports
-from raytuner.node.slurm import Allocation
+from raytuner.node.slurm import Allocation, has_gpus_per_task
 from raytuner.tune import private_ray
 from raytuner.tune.connection import has_head_ended, watching
 from raytuner.tune.slurm_node import address_towards, ray_start
+from raytuner.tune.step_meeting import StepMeeting
 
 _START_LIMIT_S = 300
 _TIME_TO_STOP_S = 30
@@ -28,8 +30,11 @@ _OF_THE_JOBS_TASKS = (
 
 
 @contextlib.contextmanager
-def slurm_ray(allocation: Allocation, logical_gpus: int) -> Iterator[None]:
-    """The head runs beside the driver, which may be on a login node, and offers no GPU. `logical_gpus` may be 0."""
+def slurm_ray(allocation: Allocation, logical_gpus: int, meeting: StepMeeting | None) -> Iterator[None]:
+    """The head runs beside the driver, which may be on a login node, and offers no GPU. `logical_gpus` may be 0.
+
+    With a `meeting`, the other nodes are offered by the tasks that wait there. Otherwise srun starts Ray on them.
+    """
     scratch, deadline = str(scratch_folder()), time.monotonic() + _START_LIMIT_S
     ip, (port, client_port) = _own_address(allocation), free_ports(2)
     head_env = private_ray.private_head_environment(Path(scratch))
@@ -38,26 +43,44 @@ def slurm_ray(allocation: Allocation, logical_gpus: int) -> Iterator[None]:
     # Trainers inherit the nodes' environment, so that keeps the user's HOME. Only a head would probe for a cloud.
     node_env = {name: value for name, value in head_env.items() if name not in _OF_THE_JOBS_TASKS}
     node_env |= {"HOME": str(Path.home())}
-    count = len(allocation.hosts)
-    srun = ["srun", "--overlap", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--cpu-bind=none"]
-    srun += ["--export=ALL", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--job-name=raytuner-ray"]
-    srun += [sys.executable, "-P", "-m", "raytuner.tune.slurm_node", f"{ip}:{port}", scratch, str(logical_gpus)]
+    count, node_arguments = len(allocation.hosts), [f"{ip}:{port}", scratch, str(logical_gpus)]
+    node = [sys.executable, "-P", "-m", "raytuner.tune.slurm_node", *node_arguments]
     with contextlib.ExitStack() as stack:
-        head = private_ray.Service("Ray's head", [*ray_start(ip, 0, scratch), *head_flags], head_env, scratch)
+        head = private_ray.Service(
+            "Ray's head", [*ray_start(ip, 0, scratch), *head_flags], head_env | ray_device_list(), scratch
+        )
         stack.callback(head.close)
         while has_head_ended(f"{ip}:{port}"):
             head.require_running(deadline)
             time.sleep(0.2)
-        nodes = private_ray.Service("Ray on the allocation's nodes", srun, node_env)
+        if meeting:
+            stack.callback(meeting.withdraw)
+            meeting.invite(node_arguments, private_ray.NODE_VARIABLES)
+        argv = node if meeting else [*_srun(allocation), *node]
+        nodes = private_ray.Service("Ray on the allocation's nodes", argv, node_env)
         stack.callback(nodes.close)
         stack.enter_context(private_ray.own_cluster(f"{ip}:{port}"))
         import ray
 
-        while sum(node["Alive"] for node in ray.nodes()) <= count:
+        while (joined := sum(each["Alive"] for each in ray.nodes()) - 1) < count:
+            if meeting and time.monotonic() > deadline:
+                raise RunError(
+                    f"only {joined} of {count} nodes joined within {_START_LIMIT_S} s. All have to share "
+                    f"{meeting.path.parent}; mount it in the container, and name it with --out"
+                )
             head.require_running(deadline)
             nodes.require_running(deadline)
             time.sleep(0.2)
+        if meeting:
+            meeting.withdraw()
         yield
+
+
+def _srun(allocation: Allocation) -> list[str]:
+    count = len(allocation.hosts)
+    srun = ["srun", "--overlap", f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--cpu-bind=none"]
+    srun += [f"--gpus-per-node={allocation.gpus_per_node}"] * bool(has_gpus_per_task() and allocation.gpus_per_node)
+    return [*srun, "--export=ALL", "--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--job-name=raytuner-ray"]
 
 
 @contextlib.contextmanager

@@ -54,7 +54,9 @@ def test_someone_elses_process_and_a_gpu_that_is_listed_twice(monkeypatch):
         "nvmlSystemGetDriverVersion": "580",
         "nvmlDeviceGetMemoryInfo": SimpleNamespace(used=2**35),
     }
-    for name, answer in (answers | {"nvmlDeviceGetComputeRunningProcesses": [SimpleNamespace(pid=77)]}).items():
+    for name, answer in (
+        answers | {"nvmlDeviceGetComputeRunningProcesses": [SimpleNamespace(pid=77, usedGpuMemory=2**35)]}
+    ).items():
         monkeypatch.setattr(pynvml, name, lambda *handle, answer=answer: answer)
     monkeypatch.setattr(inspection, "visible_devices", lambda: ["0", "0"])
     monkeypatch.setattr(inspection, "find_gpus", lambda devices: [Gpu("GPU-a", "H100", 81559, None, 0)] * 2)

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +13,7 @@ import time
 import psutil
 import pytest
 
+from tests.containers import container_words
 from tests.support import ROOT, is_alive, read_csv, wait_until
 
 ALLOCATE = ["sbatch", "--parsable", "--nodes=2", "--gpus-per-node=2", "--mem=0"]
@@ -233,3 +236,65 @@ def test_a_link_that_is_cut_for_good_ends_the_search_and_blames_no_layout(folder
     output = (folder / f"slurm-{job_id}.out").read_text()
     assert "the same command resumes" in output and "exit 1" in output, output
     assert [row["status"] for row in read_csv(folder / "out/history.csv")] == ["ok"]
+
+
+def test_each_node_offers_the_gpus_of_all_its_tasks(folder):
+    """Under --cpu Ray is given logical GPUs, so this reads what Slurm itself gave the step."""
+    words = ["sbatch", "--parsable", "--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1", "--mem=0", "--wrap"]
+    output = output_when_ended(folder, slurm(*words, "raytuner run job.json --cpu --out out"))
+    assert "dp4 mbs2" in output and {rank["SLURM_STEP_GPUS"] for rank in ranks(folder)} == {"0,1"}, output
+
+
+@pytest.fixture
+def pyxis(folder):
+    """A stand-in for pyxis: each task gets a /tmp of its own, and none of Slurm's commands."""
+    if not shutil.which("bwrap"):
+        pytest.skip("bwrap is not on PATH")
+    hidden = " ".join(f"--ro-bind /dev/null {shutil.which(name)}" for name in ("srun", "scontrol", "squeue"))
+    return f"srun --ntasks-per-node=1 bwrap --dev-bind / / --tmpfs /tmp {hidden}"
+
+
+def test_a_search_inside_a_container_on_each_node_uses_them_all(folder, pyxis):
+    line = f"{pyxis} raytuner run job.json --cpu --out out --set isolation=required --set writable=[ranks.jsonl]"
+    (folder / "ranks.jsonl").touch()
+    output = output_when_ended(folder, submit(f"{line}; echo exit $?"))
+    assert "dp4 mbs2" in output and "exit 0" in output and {rank["host"] for rank in ranks(folder)} == {"h1", "h2"}, (
+        output
+    )
+    assert not [*folder.glob("out/.raytuner-meeting-*")]
+
+
+def test_bad_input_inside_containers_ends_every_task(folder, pyxis):
+    output = output_when_ended(folder, submit(f"{pyxis} raytuner run absent.json --cpu; echo exit $?"))
+    assert output.count("error: absent.json") == 1 and "exit 2" in output, output
+
+
+def trainers():
+    return [each for each in psutil.process_iter(["cmdline"]) if "train.py" in (each.info["cmdline"] or ())]
+
+
+@pytest.mark.parametrize("engine", ["pyxis", "podman", "apptainer"])
+def test_a_search_in_containers_that_is_killed_leaves_nothing_and_resumes(folder, engine, request):
+    line = "raytuner run job.json --cpu --out out"
+    if engine == "pyxis":
+        line = f"{request.getfixturevalue('pyxis')} {line}"
+    else:
+        options = (
+            ["-v", f"{folder}:/w", "-w", "/w"] if engine == "podman" else ["-C", "-B", f"{folder}:/w", "--pwd", "/w"]
+        )
+        words = container_words(engine, folder, *options)
+        line += f" -- {shlex.join(words)} {sys.executable} train.py {{micro_batch_size}}"
+    (folder / "hold").touch()
+    # The job outlives the search, so that it is not Slurm that cleans up.
+    job_id = submit(f"{line}; sleep 600")
+    wait_until(lambda: len(ranks(folder)) == 8, 300)
+    (driver,) = (p for p in psutil.process_iter(["open_files"]) if "out/.lock" in str(p.info["open_files"]))
+    driver.kill()
+    wait_until(lambda: not ray_processes() and not trainers(), 60)
+    if engine == "podman":
+        wait_until(lambda: not slurm(*words[: words.index("run")], "ps", "--all", "--quiet"), 30)
+    slurm("scancel", job_id)
+    (folder / "hold").unlink()
+    output = output_when_ended(folder, submit(line))
+    assert "Resuming after 1 finished trial" in output and "dp4 mbs2" in output, output
+    assert {rank["host"] for rank in ranks(folder)} == {"h1", "h2"}

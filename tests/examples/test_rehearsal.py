@@ -1,6 +1,7 @@
 """One rank alone against the same rank among real peers, and the verdicts of `raytuner rehearse`."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -111,3 +112,40 @@ def test_a_rehearsal_has_the_layouts_settings_but_one_rank(tmp_path):
     job = job_for("megatron", "torchrun --nnodes 4 --nproc-per-node 8 p.py --save out", nodes=4)
     words = JobParts(job).builder.render(layout, Purpose.REHEARSAL).argv
     assert {"--nnodes=1", "--nproc_per_node=1", "--fake-process-group"} <= {*words} and "out" not in words
+
+
+COLLECTIVES = """
+import sys, torch, torch.distributed as dist, torch.distributed._functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+# This fills every new tensor with NaN. And no generator can be made while a CUDA graph is captured.
+torch.use_deterministic_algorithms(True)
+torch.__version__, torch.Generator = type(torch.__version__)("2.12"), None
+sys.path.insert(0, sys.argv[1])
+import rehearsal_peers
+rehearsal_peers.fake_peers(1, 4, lambda: None)
+dist.init_process_group("gloo")
+model = fully_shard(torch.nn.Linear(64, 64), mesh=init_device_mesh("cpu", (4,)))
+model(torch.ones(2, 64)).sum().backward()
+counts, first, second = torch.empty(4, dtype=torch.long), torch.empty(300, 16), torch.empty(300, 16)
+dist.all_to_all_single(counts, torch.full((4,), 5))
+for received in (first, second):
+    dist.recv(received, 0)
+scattered = functional.reduce_scatter_tensor(torch.ones(8), "sum", 0, dist.group.WORLD)
+assert model.weight.grad.to_local().isfinite().all() and counts.tolist() == [5] * 4 and scattered.tolist() == [1, 1]
+assert first.equal(second) and len(first.unique(dim=0)) == 300
+"""
+
+
+def test_what_a_single_rank_receives_is_written_without_a_generator():
+    """RAYTUNER_OLD_TORCH_PYTHON may name a Python with a torch before 2.13, whose fake backend writes nothing."""
+    python = os.environ.get("RAYTUNER_OLD_TORCH_PYTHON", sys.executable)
+    subprocess.run([python, "-c", COLLECTIVES, ROOT / "raytuner/injected"], check=True)
+
+
+@pytest.mark.parametrize(("minor", "flag"), [(14, "--disable-gloo-process-groups"), (16, "--fake-process-group")])
+def test_megatron_is_rehearsed_with_the_flags_of_its_release(tmp_path, minor, flag):
+    (tmp_path / "megatron/core").mkdir(parents=True)
+    (tmp_path / "megatron/core/package_info.py").write_text(f"MAJOR = 0\nMINOR = {minor}\n")
+    builder = JobParts(job_for("megatron", cwd=str(tmp_path))).builder
+    assert [word for word in builder.render(Candidate(), Purpose.REHEARSAL).argv if "process-group" in word] == [flag]

@@ -155,14 +155,14 @@ def test_paddlenlp_runs_per_rank_and_is_exported_with_its_launcher(folder):
         (
             "deepspeed --no_local_rank --num_gpus 1 -H hosts",
             "deepspeed --hostfile=/t/hostfile --node_rank={node_rank} --master_addr={master_addr} "
-            "--master_port={master_port} --no_ssh --no_local_rank",
+            "--master_port={master_port} --include=node0:{devices}@node1:{devices} --no_ssh --no_local_rank",
         ),
     ],
 )
 def test_a_launcher_gets_the_trials_shape_and_the_script_keeps_its_flags(launcher, expected):
     command = render(job_for("huggingface", f"{launcher} train --num_gpus 5 --nnodes 7"), dp_degree=8, nodes=2)
     assert line(command).startswith(f" {expected} train --num_gpus 5 --nnodes 7 --per_device")
-    assert command.files.get("hostfile") == ("node0 slots=4\nnode1 slots=4\n" if "-H" in launcher else None)
+    assert command.files.get("hostfile") == ("node0 slots=128\nnode1 slots=128\n" if "-H" in launcher else None)
 
 
 def test_only_the_exported_deepspeed_launcher_is_told_the_gpu_count(folder):

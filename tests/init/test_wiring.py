@@ -1,6 +1,7 @@
 """Trainers without an adapter, whose arguments `init` finds by their usual names."""
 
 import json
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from raytuner.build import JobParts
 from raytuner.cli import main
 from raytuner.command.rendered import Purpose
 from raytuner.core.documents import parse_config
+from raytuner.session.best_command import export_command
 
 IMAGE_TRAINER = """
 import argparse, torch
@@ -168,3 +170,19 @@ def test_every_layout_of_grpo_generates_as_much_at_a_time(init):
     for layout, command in commands(job).items():
         assert int(command.argv[command.argv.index("--steps_per_generation") + 1]) * layout.micro_batch_size == 32
     assert job.model_cfg.generation_cycle_steps == 2
+
+
+def test_the_copy_is_named_also_where_the_trial_is_rendered_without_the_users_files(init, folder, monkeypatch):
+    (folder / "run.yaml").write_text(FILES["run.yaml"])
+    job = init("--", "torchrun", "--nproc_per_node", "4", "train.py", "--config", "./run.yaml")
+    layout, sent = raytuner.Search(job).candidates[0], pickle.dumps(JobParts(job).builder)
+    (folder / "run.yaml").unlink()
+    monkeypatch.chdir("/")
+    assert pickle.loads(sent).render(layout).resolve(trial_dir="/t").argv[-1] == "/t/run.yaml"
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(1, "tune run recipe"), (2, "tune run --nproc_per_node=2 ")])
+def test_torchtune_gets_torchruns_options_only_on_several_gpus(init, folder, gpus, expected):
+    job = init("--gpus-per-node", str(gpus), "--", "tune", "run", "recipe", "micro_batch_size=2", "accum_steps=2")
+    best = export_command(JobParts(job).builder, raytuner.Search(job).candidates[0], folder)
+    assert best["shell_command"].startswith(expected)

@@ -50,6 +50,7 @@ def fake_nvml(monkeypatch):
     functions = {
         "nvmlDeviceGetNumaNodeId": unsupported,
         "nvmlDeviceGetGpuFabricInfoV": unsupported,
+        "nvmlDeviceGetMigMode": unsupported,
         "nvmlInit": lambda: None,
         "nvmlDeviceGetCount": lambda: len(used_mib),
         "nvmlDeviceGetHandleByIndex": lambda index: [*used_mib][index],
@@ -244,3 +245,32 @@ def test_a_scripts_pipe_holds_no_line_back(tmp_path):
     (tmp_path / "train.sh").write_text("{ echo tps: 5; sleep 600; } | grep -v noise")
     job = make_job(command="bash train.sh", cwd=str(tmp_path), gpus_per_node=1)
     assert launches.launch(job, tmp_path / "trial", until=lambda text: "\n" in text).outcome.metric == 5
+
+
+@pytest.mark.parametrize(
+    ("computing_mib", "has_desktop", "is_busy"), [([], True, False), ([30_000], True, True), ([], False, True)]
+)
+def test_a_desktop_is_nobodys_work_but_a_hidden_process_is(fake_nvml, monkeypatch, computing_mib, has_desktop, is_busy):
+    fake_nvml["GPU-aaa1"] = 40_000
+    computing = [SimpleNamespace(usedGpuMemory=mib * MIB) for mib in computing_mib]
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda handle: computing)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetGraphicsRunningProcesses", lambda handle: [object()] * has_desktop)
+    assert gpus.find_gpus(["0"])[0].is_busy() == is_busy
+
+
+def test_a_display_card_in_the_first_place_displaces_no_compute_card(fake_nvml, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,0,1")
+    assert gpus.with_local_gpus(ClusterRequest()).gpus_per_node == 2 and gpus.main_devices() == ["0", "1"]
+
+
+def test_mig_slices_are_found_and_a_trial_takes_one(fake_nvml, monkeypatch):
+    fake_nvml.clear()
+    fake_nvml["GPU-aaa1"] = 0
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMigMode", lambda handle: [1, 1])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxMigDeviceCount", lambda handle: 2)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMigDeviceHandleByIndex", lambda handle, index: f"MIG-{index}")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda handle: "NVIDIA A100-SXM4-40GB MIG 3g.20gb")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda handle: SimpleNamespace(total=20480 * MIB))
+    found = gpus.with_local_gpus(ClusterRequest())
+    assert (gpus.visible_devices(), found.gpus_per_node, found.gpu_memory_gib) == (["MIG-0", "MIG-1"], 1, 20)
+    assert gpus.slices_problem(found.gpu_name, 2) and not gpus.slices_problem(found.gpu_name, 1)

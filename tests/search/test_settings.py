@@ -91,7 +91,7 @@ def test_the_tolerance_follows_how_well_the_reference_repeats_itself():
 @pytest.mark.parametrize(
     ("keys", "has_loss", "why"),
     [
-        ({"model": {"has_dropout": True}}, True, "as dropout and"),
+        ({"model": {"has_dropout": True}}, True, "as for dropout"),
         ({}, False, "no loss was observed"),
         ({"allow_numerics": ["a"]}, True, "allow_numerics lets a=true change"),
     ],

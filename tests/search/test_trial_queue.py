@@ -1,6 +1,7 @@
 import pytest
 
 from raytuner.report.costs import cost_sentences
+from raytuner.report.winner import caveats
 from raytuner.results.measurement import Outcome
 from raytuner.store.entries import RunEntry
 from tests.simulated_runs import simulate
@@ -132,3 +133,14 @@ def test_a_batch_name_that_was_read_rightly_does_not(play):
     keys = {"ambiguous_batch": "--batch", "task_limit": 3}
     queue, trials = play(lambda c: Outcome("ok", 1.0, observed={"samples_per_step": 16}), **keys)
     assert len(trials) == 3 and not queue.failure
+
+
+@pytest.mark.parametrize("is_ignored", [True, False])
+def test_a_trainer_that_ignores_its_micro_batch_gets_a_warning(play, is_ignored):
+    def answer(c):
+        passes = 8 if is_ignored else c.gradient_accumulation_steps
+        return Outcome("ok", 1.0, settled_readings=9, observed={"micro_batches": passes})
+
+    queue, _ = play(answer, task_limit=3, vpp_degree=1)
+    warnings = caveats(history := queue.engine.history, history.contenders()[0], queue.limits, False)
+    assert any("ignore the micro batch" in warning for warning in warnings) == is_ignored

@@ -36,6 +36,7 @@ _MICRO_BATCH_FLAGS = (
     "--train_micro_batch_size_per_gpu",
 )
 _GLOBAL_BATCH_FLAGS = ("--train_batch_size", "--global_batch_size")
+_MORE_SLOTS_THAN_ANY_NODE = 128
 
 
 class DeepSpeedLauncher(Launcher):
@@ -57,8 +58,12 @@ class DeepSpeedLauncher(Launcher):
             self.set_options(call, hostfile="/dev/null", master_port=call.rendezvous["master_port"])
             return
         # Without ssh, DeepSpeed only counts the hosts, so their names do not matter.
-        hosts = "".join(f"node{rank} slots={ranks.per_node}\n" for rank in range(ranks.nodes))
-        self.set_options(call, "--no_ssh", hostfile=call.write("hostfile", hosts), **call.rendezvous)
+        hosts = [f"node{rank}" for rank in range(ranks.nodes)]
+        slots = ranks.per_node if is_final else _MORE_SLOTS_THAN_ANY_NODE
+        hostfile = call.write("hostfile", "".join(f"{host} slots={slots}\n" for host in hosts))
+        # With a hostfile it would take each node's first GPUs. A node uses its own list, and only counts the others'.
+        devices = {} if is_final else {"include": "@".join(f"{host}:{call.devices}" for host in hosts)}
+        self.set_options(call, "--no_ssh", hostfile=hostfile, **call.rendezvous, **devices)
 
     def standalone_options(self, ranks: Ranks) -> list[str]:
         return [f"--num_gpus={ranks.per_node}"] * (ranks.nodes == 1)

@@ -89,6 +89,14 @@ class Lightning(Framework):
             call.remove("--ckpt_path")
             settings.set("ckpt_path", "null")
 
+    def fake_peers(self, call: Invocation, layout: Candidate) -> None:
+        # Lightning refuses more devices than it sees, so each rank is a node of its own.
+        settings = LightningSettings(call)
+        settings.set("trainer.devices", 1)
+        settings.set("trainer.num_nodes", layout.num_gpus)
+        # Under this name it takes the job for an interactive one, and does not compare its counts with Slurm's.
+        call.env["SLURM_JOB_NAME"] = "bash"
+
     def cautions(self, call: Invocation, layout: Candidate) -> Iterator[str]:
         settings = LightningSettings(call)
         # Lightning's usual FSDP checkpoint is one whole file, as under DDP.

@@ -52,6 +52,7 @@ _DATA_FLAGS = ("--data-path", "--train-data-path", "--valid-data-path", "--test-
 _BATCH_SCHEDULES = ("--rampup-batch-size", "--step-batch-size-schedule")
 _SCRIPT_OUTPUTS = ("--tensorboard-dir", "--non-persistent-global-ckpt-dir", "--non-persistent-local-ckpt-dir")
 _OF_THE_DEEPSPEED_FORK = ("--deepspeed", "--deepspeed_config", "--zero-stage", "--checkpoint-activations")
+_FIRST_WITH_FAKE_GROUPS = (0, 16)
 
 
 class Megatron(Framework):
@@ -226,7 +227,12 @@ class Megatron(Framework):
             _override_outputs(call, script)
 
     def fake_peers(self, call: Invocation, layout: Candidate) -> None:
-        call.switch("--fake-process-group", True)
+        # Megatron-LM is often run from a clone, which no package list knows of.
+        clone = re.search(r"MAJOR = (\d+)\s+MINOR = (\d+)", call.text("megatron/core/package_info.py") or "")
+        release = tuple(map(int, clone.groups())) if clone else call.version("megatron-core")
+        # Older releases lack that flag. The rehearsal's own fakes are enough there.
+        is_old = release is not None and release < _FIRST_WITH_FAKE_GROUPS
+        call.switch("--disable-gloo-process-groups" if is_old else "--fake-process-group", True)
         # Made-up activations give a made-up loss, which must not end the run.
         call.switch("--no-check-for-nan-in-loss-and-grad", True)
         if call.job.model_cfg.num_experts:

@@ -1,9 +1,12 @@
 """Real trainers as one rank alone, against the same rank among real gloo peers."""
 
+import subprocess
+
 import pytest
 
 import raytuner
 from raytuner import Candidate
+from raytuner.build import JobParts
 from tests.rehearsals import real_peaks_bytes, rehearsed
 from tests.support import ROOT
 
@@ -54,3 +57,23 @@ def test_zero_3_on_512_ranks_under_each_launcher(tmp_path, launcher):
     layout = Candidate(sharding_degree=512, sharding_stage=3, nodes=64, global_batch_size=512)
     report, exit_code, output = rehearsed(job, layout, tmp_path)
     assert (exit_code, report and (report.steps, report.has_joined)) == (0, (5, True)), output
+
+
+@pytest.mark.parametrize("slurm", [{}, {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "1", "SLURM_NTASKS_PER_NODE": "1"}])
+def test_lightning_on_one_device(tmp_path, slurm):
+    job = {"framework": "lightning", "command": "python main.py fit --config config.yaml", "env": slurm}
+    job |= {"cwd": str(ROOT / "examples/lightning"), "model_cfg": {"num_layers": 2}}
+    layout = Candidate(dp_degree=16, nodes=2, global_batch_size=16)
+    report, exit_code, output = rehearsed(raytuner.load_job(job), layout, tmp_path)
+    assert (exit_code, report and (report.steps, report.has_joined)) == (0, (5, True)), output
+
+
+def test_deepspeeds_launcher_keeps_to_the_trials_devices_on_each_node(tmp_path):
+    (tmp_path / "t.py").write_text("import os; print('devices', os.environ['CUDA_VISIBLE_DEVICES'])")
+    job = raytuner.load_job({"command": f"deepspeed {tmp_path}/t.py", "model_cfg": {"num_layers": 1}})
+    command = JobParts(job).builder.render(Candidate(dp_degree=4, nodes=2))
+    (tmp_path / "hostfile").write_text(command.files["hostfile"])
+    for rank, devices in enumerate(["2,3", "4,7"]):
+        late = {"trial_dir": tmp_path, "master_addr": "127.0.0.1", "master_port": 29500, "node_rank": rank}
+        output = subprocess.check_output(command.resolve(devices=devices, **late).argv, text=True)
+        assert output.count(f"devices {devices}") == 2
