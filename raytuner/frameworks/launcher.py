@@ -73,7 +73,7 @@ class Launcher(LauncherSyntax):
 
 class Torchrun(Launcher):
     name = "torchrun"
-    commands = ("torchrun", "-m torch.distributed.run", "-m torch.distributed.launch")
+    commands: ClassVar[tuple[str, ...]] = ("torchrun", "-m torch.distributed.run", "-m torch.distributed.launch")
 
     def standalone_options(self, ranks: Ranks) -> list[str]:
         meeting = [f"--{name.replace('_', '-')}={{{name}}}" for name in ("master_addr", "master_port", "node_rank")]

@@ -196,7 +196,7 @@ class RunCmdEditor(CommandEditor):
         """Returns whether the file exists, but the trainer will not see its copy."""
         choices = [*self._command.file.path_choices(spelling), self._cwd / spelling]
         files = [
-            ConfigFile.read(path).named_in(command.texts, self._cwd)
+            ConfigFile.read(path).named_in(self._command.texts, self._cwd)
             for path in dict.fromkeys(path.resolve() for path in choices if path.is_file())
         ]
         if not files:

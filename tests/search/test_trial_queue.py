@@ -141,6 +141,6 @@ def test_a_trainer_that_ignores_its_micro_batch_gets_a_warning(play, is_ignored)
         passes = 8 if is_ignored else c.gradient_accumulation_steps
         return Outcome("ok", 1.0, settled_readings=9, observed={"micro_batches": passes})
 
-    queue, _ = play(answer, task_limit=3, vpp_degree=1)
+    queue, _ = play(answer, mp_degree=8, use_recompute=False)
     warnings = caveats(history := queue.engine.history, history.contenders()[0], queue.limits, False)
     assert any("ignore the micro batch" in warning for warning in warnings) == is_ignored
