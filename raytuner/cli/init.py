@@ -23,7 +23,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise InputError(
             "end the line with the command that you train with, as in `raytuner init -- torchrun train.py`"
         )
-    job = first_job(_wishes(arguments))
+    job = first_job(wishes_from_flags(arguments, out))
     text = job_text(job)
     if out.suffix == ".json":
         text = json.dumps({"$schema": SHIPPED_SCHEMA.as_uri(), **parse_yaml(text, str(out))}, indent=2) + "\n"
@@ -41,11 +41,11 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _wishes(arguments: argparse.Namespace) -> Wishes:
+def wishes_from_flags(arguments: argparse.Namespace, out: Path) -> Wishes:
     sizes = {key: getattr(arguments, key) for key in ("nodes", "gpus_per_node")}
     return Wishes(
         command=arguments.command,
-        out=Path(arguments.out),
+        out=out,
         runs_script=arguments.run_script,
         framework=arguments.framework,
         model=arguments.model,

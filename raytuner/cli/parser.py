@@ -54,6 +54,32 @@ def _add_cost_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--price", metavar="P", help="of one GPU for one hour, in any currency")
 
 
+def _add_reading_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("for making a job from COMMAND")
+    group.add_argument(
+        "--run-script",
+        action="store_true",
+        help="COMMAND is a launch script: run it up to its training command, with stand-ins for the launchers",
+    )
+    group.add_argument(
+        "--model", metavar="X", help="a Hugging Face name, a folder or a config.json (default: the command's)"
+    )
+    group.add_argument(
+        "--framework",
+        metavar="F",
+        help="a built-in adapter such as megatron, your own as file.py or file.py:Class, or none (default: recognised)",
+    )
+    group.add_argument(
+        "--global-batch-size",
+        metavar="B",
+        type=_positive,
+        help="samples per step on all GPUs together (default: the command's)",
+    )
+    group.add_argument(
+        "--seq-length", metavar="S", type=_positive, help="tokens (default: the command's, or the model's up to 4096)"
+    )
+
+
 def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="raytuner", description="Finds the fastest parallel layout that fits, for any training command."
@@ -71,17 +97,20 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
 
-    run = command("run", "Search for the best layout with real trials.", "JOB [options] [-- COMMAND...]", _EXIT_CODES)
+    run = command("run", "Search for the best layout with real trials.", "[JOB] [options] [-- COMMAND...]", _EXIT_CODES)
     if takes_script:
         run.add_argument("script", nargs=argparse.REMAINDER, help="the training script and its arguments")
     else:
-        run.add_argument("job", metavar="JOB", help="a JSON or YAML job file; -- COMMAND replaces its command")
+        summary = "a JSON or YAML job file, whose command COMMAND replaces; without one, the job is made from COMMAND"
+        run.add_argument("job", metavar="JOB", nargs="?", help=summary)
     _add_job_flags(run)
     _add_cost_flags(run)
     run.add_argument("--out", metavar="DIR", help="output folder (default: raytuner-results/<job>); reuse it to resume")
     run.add_argument("--cpu", action="store_true", help="use logical GPUs, to try things out without any")
     _add_address_flag(run)
     run.add_argument("--retry-failed", action="store_true", help="on resume, try the failed layouts again")
+    run.add_argument("--json", action="store_true", help="print best.json, and all else to standard error")
+    _add_reading_flags(run)
     add_paddle_flags(run)
 
     plan = command(
@@ -94,6 +123,8 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     _add_cost_flags(plan)
     plan.add_argument("--top", metavar="N", type=_positive, default=8, help="how many layouts to show (default: 8)")
     plan.add_argument("--why", metavar="LAYOUT", help='explain one layout, such as "mp4 pp2 mbs1" or mp_degree=16')
+    plan.add_argument("--rules", action="store_true", help="list the rules, with how many combinations each removed")
+    plan.add_argument("--json", action="store_true", help="print the plan as JSON, for scripts")
     plan.add_argument("--csv", metavar="FILE", help="write every valid candidate, in grid order")
 
     rehearse = command(
@@ -140,30 +171,9 @@ def build_parser(takes_script: bool = False) -> argparse.ArgumentParser:
     report.add_argument("folder", metavar="DIR", help="the output folder of a run")
 
     init = command("init", "Write a job file for the command that you train with.", "[options] -- COMMAND...")
-    init.add_argument(
-        "--run-script",
-        action="store_true",
-        help="COMMAND is a launch script: run it up to its training command, with stand-ins for the launchers",
-    )
-    init.add_argument(
-        "--model", metavar="X", help="a Hugging Face name, a folder or a config.json (default: the command's)"
-    )
-    init.add_argument(
-        "--framework",
-        metavar="F",
-        help="a built-in adapter such as megatron, your own as file.py or file.py:Class, or none (default: recognised)",
-    )
+    _add_reading_flags(init)
     _add_cluster_flags(init)
     init.add_argument("--gpu-name", metavar="NAME", help="such as H100 or A100-40GB (default: detected)")
-    init.add_argument(
-        "--global-batch-size",
-        metavar="B",
-        type=_positive,
-        help="sequences per step (default: the command's, or 8 per GPU)",
-    )
-    init.add_argument(
-        "--seq-length", metavar="S", type=_positive, help="tokens (default: the command's, or the model's up to 4096)"
-    )
     init.add_argument("--out", metavar="FILE", default="job.yaml", help="default: job.yaml")
 
     command("schema", "Print the JSON Schema of job files.", "")

@@ -54,6 +54,8 @@ class Wishes:
     gpu_name: str | None
     cluster: dict[str, int]
     model_cfg: dict[str, int]
+    may_assume_one_gpu: bool = False
+    """For a try on the CPU, where there is no GPU to count."""
 
 
 def first_job(wishes: Wishes) -> JobDraft:
@@ -183,6 +185,8 @@ def _cluster(wishes: Wishes, stated: dict[str, Fact]) -> dict[str, Fact]:
     facts = stated | {key: Fact(value, f"--{key.replace('_', '-')}") for key, value in wishes.cluster.items()}
     facts |= {"gpu_name": Fact(wishes.gpu_name, "--gpu-name")} if wishes.gpu_name else {}
     detected = with_local_gpus(ClusterRequest(**{key: fact.value for key, fact in facts.items()}))
+    if detected.gpus_per_node is None and wishes.may_assume_one_gpu:
+        detected = replace(detected, gpus_per_node=1)
     if detected.gpus_per_node is None:
         raise InputError(
             "the command does not say how many GPUs it uses, and none was found here; pass --gpus-per-node"

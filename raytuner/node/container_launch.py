@@ -12,6 +12,15 @@ from raytuner.command.wrappers import split_at_container
 from raytuner.node.isolation import Confinement
 
 _DEVICE_LIST = "NVIDIA_VISIBLE_DEVICES"
+# Slurm may kill all of ours at once, and a daemon's container would train on. So it ends itself when the pipe has no
+# writer left. Opening that for writing first keeps the open for reading from blocking.
+_WHILE_THE_OWNER_LIVES = """\
+"$@" &
+trainer=$!
+(exec 8<>{pipe} 9<{pipe} 8>&-; read -r _ <&9; kill -KILL $trainer) >/dev/null 2>&1 &
+trap 'kill $trainer; wait $trainer; exit' TERM INT
+wait $trainer
+"""
 
 
 class ContainerLaunch:
@@ -23,7 +32,16 @@ class ContainerLaunch:
         self._cwd, self._scratch, self._is_final = cwd, scratch, is_final
         self._names: list[str] = []
         self._own_variables: dict[str, str] = {}
-        self._container = self._for_an_engine(container, logical_gpus) if container.has_engine else container
+        self._container, self._start, self._lifeline = container, 'exec "$@"\n', None
+        if container.has_engine:
+            self._container = self._for_an_engine(container, logical_gpus)
+            os.mkfifo(pipe := scratch / f"lifeline-{uuid.uuid4().hex[:6]}")
+            self._lifeline = os.fdopen(os.open(pipe, os.O_RDWR), "wb")
+            self._start = _WHILE_THE_OWNER_LIVES.format(pipe=shlex.quote(str(pipe)))
+
+    def close(self) -> None:
+        if self._lifeline:
+            self._lifeline.close()
 
     def mount(self, trial_dir: Path, confinement: Confinement | None) -> None:
         """Our folders get the paths that they have on the host, so that arguments and files stay valid."""
@@ -46,9 +64,7 @@ class ContainerLaunch:
         lines += [f"unset {name}" for name in unset]
         lines += [f'export PYTHONPATH={shlex.quote(python_path)}"${{PYTHONPATH:+:$PYTHONPATH}}"'] * bool(python_path)
         self._names.append(name := f"raytuner-{uuid.uuid4().hex[:12]}")
-        (script := self._scratch / f"{name}.sh").write_text(
-            "\n".join([*lines, 'exec "$@"\n']), errors="surrogateescape"
-        )
+        (script := self._scratch / f"{name}.sh").write_text("\n".join([*lines, self._start]), errors="surrogateescape")
         container = self._container.with_options(("--name", name)) if self._container.has_engine else self._container
         return [*self._in_front, *container.words, "sh", str(script), *self._inside]
 

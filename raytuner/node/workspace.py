@@ -75,6 +75,8 @@ class Workspace:
         return self._confinement.outside_mirror(text) if self._confinement else text
 
     def remove(self) -> None:
+        if self._container:
+            self._container.close()
         for folder in self.scratch:
             shutil.rmtree(folder, ignore_errors=True)
 

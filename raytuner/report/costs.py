@@ -62,7 +62,7 @@ def cost_sentences(history: History, run: RunEntry) -> Iterator[str]:
             f", which cost {rough(gpu_hours * cost_basis.price)}" if cost_basis.price else ""
         )
 
-    yield f"The search's trials took {spent(history.gpu_hours)}.{_payback_of(history)}"
+    yield f"The search's trials took {spent(history.gpu_hours)}.{payback(payback_of_search(history))}"
     if not (cost_basis.tokens and history.contenders()) or run.conversion:
         return
     winner = history.contenders()[0]
@@ -87,21 +87,24 @@ def cost_sentences(history: History, run: RunEntry) -> Iterator[str]:
         yield "With a current_layout in the job, this would also say what the winner saves."
 
 
-def payback(gpu_hours: float, gpus: int, time_share: float) -> str:
-    """`time_share` is the winner's step time over that of the user's current layout."""
-    if time_share > 1 - _SMALLEST_SAVING:
+def payback_hours(gpu_hours: float, gpus: int, time_share: float) -> float | None:
+    """Of training. `time_share` is the winner's step time over that of the user's current layout."""
+    return None if time_share > 1 - _SMALLEST_SAVING else gpu_hours / gpus / (1 - time_share)
+
+
+def payback(hours: float | None) -> str:
+    if hours is None:
         return ""
-    hours = gpu_hours / gpus / (1 - time_share)
     span = f"{rough(hours)} hours" if hours >= 1 else f"{rough(hours * 60)} minutes"
     return f" Against your current layout, that is paid back after {span} of training."
 
 
-def _payback_of(history: History) -> str:
+def payback_of_search(history: History) -> float | None:
     current = next((each for each in history.ranking() if each.layout.as_dict() == history.current_layout), None)
     if not (current and (winners := history.contenders())):
-        return ""
+        return None
     slowdown = history.objective.metric.slowdown(winners[0].metric or 0, current.metric or 0)
-    return payback(history.gpu_hours, current.layout.num_gpus, math.exp(slowdown))
+    return payback_hours(history.gpu_hours, current.layout.num_gpus, math.exp(slowdown))
 
 
 def _training_hours(history: History, standing: Standing, cost_basis: CostBasis) -> float | None:

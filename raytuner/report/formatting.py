@@ -63,8 +63,6 @@ def confidence_notes(best: dict[str, Any]) -> list[str]:
     notes = [f"{chance}."]
     if ends := sure["metric_interval"]:
         notes = [f"{chance}, and its true metric should be {metric(ends[0])} to {metric(ends[1])} (90% interval)."]
-    if gain := sure.get("gain_interval"):
-        notes.append(f"Its true gain over your current layout should be {gain[0]:+.1%} to {gain[1]:+.1%}.")
     if tied := ", ".join(f"#{number}" for number in sure["tied_with"]):
         notes.append(f"It cannot be told apart from {tied}. Your current layout comes first, then spare memory.")
     return notes

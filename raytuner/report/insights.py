@@ -12,6 +12,7 @@ from raytuner.space.variants import VariantRules
 _UNTRIED_SHOWN = 5
 
 _LEADERS_SHOWN = 5
+_NOT_PROFILED = "The parts are estimates, calibrated on the trials. They were not profiled."
 _SMALLEST_SHARE_SHOWN = 0.005
 
 
@@ -34,6 +35,7 @@ def explanation(engine: SearchEngine) -> dict[str, Any] | None:
             share = own.step_time_s / other.step_time_s
             untried.append([layout_label(layout), share, other.step_time_uncertainty, other.chance_to_fit])
     return {
+        "step_time_s": own.step_time_s,
         "time_shares": {name: seconds / own.step_time_s for name, seconds in own.step_time_parts_s.items()},
         "memory_shares": {name: mib / own.memory_mib for name, mib in own.memory_parts_mib.items()},
         "mfu": estimator.mfu(winner, step_s) if step_s and estimator.hardware.is_known else None,
@@ -42,18 +44,26 @@ def explanation(engine: SearchEngine) -> dict[str, Any] | None:
     }
 
 
-def insights(history: History, explanation: dict[str, Any] | None) -> str:
-    """`explanation` is the journal's, which a run that has not ended lacks."""
-    cards = [_leaders(history)] if history.contenders() else []
+def insights(history: History, explanation: dict[str, Any] | None, observed: dict[str, Any] | None) -> str:
+    """`explanation` is the journal's, which a run that has not ended lacks. `observed` is the winner's."""
+    cards = [_step_time(explanation or {}, observed)] if explanation or observed else []
     if explanation:
-        mfu = "" if explanation["mfu"] is None else f" The measured speed is an MFU of {explanation['mfu']:.0%}."
-        note = "By the estimates, calibrated on the trials. It was not profiled."
-        cards += [
-            _certainty(explanation),
-            _shares("Where the winner's step time goes", explanation["time_shares"], note + mfu),
-            _shares("Where its memory goes", explanation["memory_shares"], note),
-        ]
-    return "".join(cards)
+        cards.append(_card("Where its memory goes", _NOT_PROFILED, _share_rows(explanation["memory_shares"])))
+    cards += [_leaders(history)] if history.contenders() else []
+    return "".join([*cards, *([_certainty(explanation)] if explanation else [])])
+
+
+def _step_time(explanation: dict[str, Any], observed: dict[str, Any] | None) -> str:
+    step_s = explanation.get("step_time_s")
+    rows = _share_rows(explanation.get("time_shares", {}), step_s)
+    rows += [["<b>estimated step</b>", "", f"{step_s:.3g} s"]] if step_s else []
+    if observed:
+        seconds, waiting = observed["step_time_s"], observed["data_wait_share"] or 0
+        rows.append(["<b>observed step</b>", "", f"{seconds:.3g} s"])
+        rows.append(["observed wait for data", f"{waiting:.0%}", f"{waiting * seconds:.3g} s"])
+    note = _NOT_PROFILED if explanation else "The model has no estimates, so only the observer's times are known."
+    mfu = "" if explanation.get("mfu") is None else f" The measured speed is an MFU of {explanation['mfu']:.0%}."
+    return _card("Where the winner's step time goes", note + mfu, rows)
 
 
 def _card(title: str, note: str, rows: list[list[str]]) -> str:
@@ -83,10 +93,10 @@ def _certainty(explanation: dict[str, Any]) -> str:
     return _card("The best untried layouts", note, [["layout", "speed", "fits"], *cells] if cells else [])
 
 
-def _shares(title: str, shares: dict[str, float], note: str) -> str:
+def _share_rows(shares: dict[str, float], total_s: float | None = None) -> list[list[str]]:
     shown = sorted(((share, name) for name, share in shares.items() if share >= _SMALLEST_SHARE_SHOWN), reverse=True)
-    rows = [
+    return [
         [f'{escape(name.replace("_", " "))}<div class="bar" style="width: {share:.1%}"></div>', f"{share:.0%}"]
+        + ([f"{share * total_s:.3g} s"] if total_s else [])
         for share, name in shown
     ]
-    return _card(title, note, rows)

@@ -1,6 +1,7 @@
-"""What `raytuner plan` shows: the space, and the estimates for its best layouts."""
+"""What `raytuner plan` shows: the likely gain, the cost of a search, the best layouts, and the space."""
 
 import math
+from typing import Any, NamedTuple
 
 from rich.console import Console
 
@@ -11,8 +12,9 @@ from raytuner.estimate.estimator import Estimate
 from raytuner.job.settings import ChosenSettings, Limits
 from raytuner.model.description import model_size
 from raytuner.report import formatting
-from raytuner.report.costs import payback
-from raytuner.report.terminal import print_table
+from raytuner.report.answer import diff_lines
+from raytuner.report.costs import payback, payback_hours
+from raytuner.report.terminal import DIFF_STYLES, print_table
 from raytuner.search.engine import SearchEngine
 from raytuner.search.run_costs import USUAL_LAUNCH_S, likely_search_s
 
@@ -24,35 +26,89 @@ _MEMORY_HEADERS = {
     "logits": "logits",
     "workspace": "work",
 }
-_NUMBERS_WIDTH = 96
+_NUMBERS_WIDTH, _PARTS_WIDTH = 50, 54
+_SMALLEST_GAIN = 0.02
 
 
-def show_space(console: Console, engine: SearchEngine) -> None:
+def show_space(console: Console, engine: SearchEngine, lists_rules: bool) -> None:
     cluster, tally, count = engine.space.settings.cluster, engine.space.tally, len(engine.space.candidates)
     console.print(
-        f"{counted(count, 'valid candidate')} of {tally.total:,} combinations, on "
+        f"\n{counted(count, 'valid candidate')} of {tally.total:,} combinations, on "
         f"{counted(cluster.nodes, 'node')} x {counted(cluster.gpus_per_node, 'GPU')}; strategy {engine.settings.name}"
     )
     if (distinct := engine.availability.is_distinct.sum()) < count:
         console.print(f"Only {distinct:,} of them differ in something that the trainer sees.")
-    if tally.removed:
+    if tally.removed and not lists_rules:
+        console.print('--rules lists what removed the others, and --why "mp2 mbs4" explains one layout.')
+    elif tally.removed:
         console.print()
         rows = [[name, f"{removed:,}", tally.reasons[name]] for name, removed in tally.removed.items()]
         print_table(console, ["rule", "removed", "why"], rows, {1})
 
 
-def show_search_cost(console: Console, engine: SearchEngine, limits: Limits, may_shorten: bool) -> None:
+class SearchCost(NamedTuple):
+    runs: int
+    gpu_hours: float | None = None
+    """None for a model that has no estimates."""
+    minutes: float | None = None
+    payback_hours: float | None = None
+
+
+def search_cost(engine: SearchEngine, limits: Limits, may_shorten: bool) -> SearchCost:
     runs, seconds = likely_search_s(engine, limits, may_shorten)
-    gpus, current = engine.space.settings.cluster.gpus, engine.phase.current_layout
+    gpus = engine.space.settings.cluster.gpus
+    if engine.space.settings.model.missing:
+        return SearchCost(runs)
     gpu_hours = min(seconds * gpus / 3600, limits.gpu_hours or math.inf, (limits.search_s or math.inf) * gpus / 3600)
-    text = (
-        f"A search should take about {formatting.rough(gpu_hours)} GPU-hours: some {counted(runs, 'run')} in "
-        f"{formatting.rough(gpu_hours / gpus * 60)} minutes, if a launch takes {USUAL_LAUNCH_S:g} s."
+    hours = payback_hours(gpu_hours, gpus, 1 / (1 + (likely_gain(engine) or 0)))
+    return SearchCost(runs, gpu_hours, gpu_hours / gpus * 60, hours)
+
+
+def search_cost_sentence(cost: SearchCost, on_cpu: bool = False) -> str:
+    """The estimates are those of a GPU, so they say nothing of the time on a CPU."""
+    if on_cpu or cost.gpu_hours is None or cost.minutes is None:
+        return f"A search should take some {counted(cost.runs, 'run')}, each of one launch and a few steps."
+    return (
+        f"A search should take about {formatting.rough(cost.gpu_hours)} GPU-hours: some {counted(cost.runs, 'run')} in "
+        f"{formatting.rough(cost.minutes)} minutes, if a launch takes {USUAL_LAUNCH_S:g} s."
+        f"{payback(cost.payback_hours)}"
     )
-    if current:
-        best_s, current_s = (engine.estimate(each).step_time_s for each in (engine.ranked_by_estimate()[0], current))
-        text += payback(gpu_hours, gpus, best_s / current_s) or " By the estimates, it may find nothing faster."
-    console.print(f"\n{text}")
+
+
+def likely_gain(engine: SearchEngine) -> float | None:
+    """Of the best layout by estimate over the user's current one, under the user's own settings."""
+    if (current := engine.phase.current_layout) is None or engine.space.settings.model.missing:
+        return None
+    return engine.estimate(current).step_time_s / engine.estimate(engine.ranked_by_estimate()[0]).step_time_s - 1
+
+
+def is_worth_a_change(engine: SearchEngine) -> bool:
+    """Unless the user's own layout should fit, and is about as fast as any."""
+    if (current := engine.phase.current_layout) is None or (likely_gain(engine) or 0) >= _SMALLEST_GAIN:
+        return True
+    return bool(engine.estimator().hardware.memory_mib) and engine.estimate(current).chance_to_fit < 0.5
+
+
+def show_likely_gain(console: Console, engine: SearchEngine, best: Candidate) -> None:
+    current, gain = engine.phase.current_layout, likely_gain(engine)
+    if current is None or gain is None:
+        text = f"The likely best layout is {layout_label(best)}. Add `current_layout` to see its gain."
+    elif gain >= _SMALLEST_GAIN:
+        size = f"{gain:.0%} faster than" if gain < 1 else f"{1 + gain:.1f} times as fast as"
+        text = f"{layout_label(best)} should be about {size} your {layout_label(current)}."
+    elif is_worth_a_change(engine):
+        text = f"Your {layout_label(current)} may not fit. The likely best layout is {layout_label(best)}."
+    else:
+        text = f"By the estimates, no layout is clearly faster than your {layout_label(current)}."
+    more = " Speed settings may gain more." * bool(engine.space.free_settings)
+    console.print(text + more, style="bold")
+
+
+def show_diff(console: Console, changes: dict[str, Any]) -> None:
+    if lines := [*diff_lines(changes)]:
+        console.print("\nThe likely best layout would change your command like this:")
+    for line in lines:
+        console.print(f"  {line}", style=DIFF_STYLES.get(line[0]), soft_wrap=True)
 
 
 def show_basis(console: Console, engine: SearchEngine) -> None:
@@ -71,33 +127,32 @@ def show_basis(console: Console, engine: SearchEngine) -> None:
 
 
 def show_estimates(console: Console, engine: SearchEngine, ranked: list[Candidate]) -> None:
+    """The user's current layout is marked. On a narrow terminal, only the first layout's memory is split up."""
     show_basis(console, engine)
-    estimator = engine.estimator()
+    estimator, current = engine.estimator(), engine.phase.current_layout
     estimates, hardware = [estimator.estimate(candidate) for candidate in ranked], estimator.hardware
     unit, unit_mib = ("GiB", 1024) if estimates[0].memory_mib >= 2048 else ("MiB", 1)
-    rows = [
-        [
-            layout_label(candidate),
-            f"{estimate.step_time_s:.3g}",
-            f"{candidate.global_batch_size * estimator.model.tokens / estimate.step_time_s / candidate.num_gpus:,.0f}",
-            f"{estimate.mfu:.0%}",
-            f"{estimate.chance_to_fit:.0%}" if hardware.memory_mib else "?",
-            f"{estimate.memory_mib / unit_mib:.1f}",
-            *(f"{estimate.memory_parts_mib[part] / unit_mib:.1f}" for part in _MEMORY_HEADERS),
-        ]
-        for candidate, estimate in zip(ranked, estimates)
-    ]
-    headers = ["layout", "s/step", "tok/s/GPU", "MFU", "fits", unit, *_MEMORY_HEADERS.values()]
-    if console.width >= max(len(row[0]) for row in rows) + _NUMBERS_WIDTH:
-        print_table(console, headers, rows, set(range(1, len(headers))))
-    else:
-        for label, seconds, tokens, mfu, fits, total, *parts in rows:
-            console.print(label, style="bold")
-            console.print(f"  {seconds} s/step, {tokens} tok/s/GPU, MFU {mfu}, {total} {unit}, fits: {fits}")
-            console.print(
-                "  " + ", ".join(f"{name} {size}" for name, size in zip(_MEMORY_HEADERS.values(), parts)), style="dim"
+    labels = [layout_label(candidate) + " (yours)" * (candidate == current) for candidate in ranked]
+    spare_width = console.width - max(map(len, labels)) - _NUMBERS_WIDTH
+    rows = []
+    for label, candidate, estimate in zip(labels, ranked, estimates):
+        tokens_per_s = candidate.global_batch_size * estimator.model.tokens / estimate.step_time_s
+        row = {"layout": label, "s/step": f"{estimate.step_time_s:.3g}"}
+        row |= {"tok/s/GPU": f"{tokens_per_s / candidate.num_gpus:,.0f}", "MFU": f"{estimate.mfu:.0%}"}
+        row["fits"] = f"{estimate.chance_to_fit:.0%}" if hardware.memory_mib else "?"
+        row[unit] = f"{estimate.memory_mib / unit_mib:.1f}"
+        if spare_width >= _PARTS_WIDTH:
+            row |= {name: f"{estimate.memory_parts_mib[part] / unit_mib:.1f}" for part, name in _MEMORY_HEADERS.items()}
+        if current:
+            row["gain"] = f"{estimator.estimate(current).step_time_s / estimate.step_time_s - 1:+.0%}" * (
+                candidate != current
             )
+        rows.append(row)
+    print_table(console, [*rows[0]], [[*row.values()] for row in rows], set(range(1, len(rows[0]))))
     console.print(f"\nThe first one's step: {describe_time(estimates[0])}")
+    if spare_width < _PARTS_WIDTH:
+        parts = (f"{part} {estimates[0].memory_parts_mib[part] / unit_mib:.1f}" for part in _MEMORY_HEADERS)
+        console.print(f"Its memory in {unit}: {', '.join(parts)}")
 
 
 def show_settings(console: Console, engine: SearchEngine, chosen: ChosenSettings, layout: Candidate) -> None:

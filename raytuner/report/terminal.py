@@ -17,10 +17,12 @@ from raytuner.core.candidate import Candidate, layout_label
 from raytuner.core.errors import counted, short_path
 from raytuner.core.secrets import hide_secrets
 from raytuner.report import formatting
-from raytuner.report.changes import diff_lines, settings_lines
-from raytuner.report.winner import Margin
+from raytuner.report.answer import gain_sentence, settings_lines, shown_diff
+from raytuner.report.winner import CURRENT_LAYOUT, Margin
 from raytuner.results.history import History
 from raytuner.results.measurement import Measurement, Trial
+
+DIFF_STYLES = {"+": "green", "-": "red"}
 
 _STYLES = {"ok": "green", "oom": "yellow"}
 _EXHAUSTED = {"gpu": "out of GPU memory", "host": "out of host memory", "killed": "killed, as when out of host memory"}
@@ -155,33 +157,42 @@ class Terminal:
             )
         else:
             self.say(f"  {self._metric_name}: {formatting.with_spread(best['metric'], best.get('measurements', []))}")
-        for margin in margins:
+        for margin in (each for each in margins if each.rival != CURRENT_LAYOUT):
             self.say(f"  over {margin.rival} ({margin.rival_label}): {margin.lead}")
         if best.get("longest_run_steps"):
             spare = best.get("memory_to_spare_mib")
             room = "" if spare is None else f", with {formatting.memory(spare)} of memory to spare"
-            self.say(f"  Its longest run was {counted(best['longest_run_steps'], 'step')}{room}")
+            self.say(f"  Its longest run was {counted(best['longest_run_steps'], 'step')}{room}.")
         for note in filter(None, [*formatting.confidence_notes(best), formatting.observation_note(best)]):
             self.say(f"  {note}")
-        for line in settings_lines(best):
-            self.say(f"  {hide_secrets(line, self._secrets)}")
-        for warning in best.get("warnings", ()):
-            self.say(f"  warning: {warning}", "yellow")
-        if over := best.get("over_memory_limit"):
-            self.say(
-                f"  No layout kept within the memory limit; this one is the smallest, {over:,.0f} MiB over", "yellow"
-            )
         where = f" on each of {best['nodes']} nodes" if best["nodes"] > 1 else ""
         where += f" in {best['cwd']}" if best["cwd"] != str(Path.cwd()) else ""
         where += f", with {', '.join(best['env_names'])} set as in the job" if best["env_names"] else ""
         self.say(f"Its command, to run{where}:" if where else "Its command:")
-        self.say(f"  {best['shell_command']}", "bold")
+        self.say(f"  {best['shell_command']}")
         if note := formatting.removal_note(best):
             self.say(note, "yellow")
-        if lines := [*diff_lines(best["changes"])]:
-            self.say("Or change your own command:")
+
+    def show_answer(self, best: dict[str, Any], margins: Sequence[Margin], costs: Sequence[str]) -> None:
+        """What a run ends with. `costs` is empty where no trial was needed."""
+        self.say()
+        if costs:
+            self.say(gain_sentence(best, margins), "bold")
+        for line in settings_lines(best):
+            self.say(hide_secrets(line, self._secrets))
+        if lines := shown_diff(best, margins):
+            self.say("Change your command like this:")
         for line in lines:
-            self.say(f"  {line}", {"+": "green", "-": "red"}.get(line[0]))
+            self.say(f"  {line}", DIFF_STYLES.get(line[0]))
+        for sentence in costs:
+            self.say(sentence)
+        if over := best.get("over_memory_limit"):
+            self.say(
+                f"warning: No layout kept within the memory limit; this one is the smallest, {over:,.0f} MiB over",
+                "yellow",
+            )
+        for warning in best.get("warnings", ()):
+            self.say(f"warning: {warning}", "yellow")
 
     def _status_lines(self) -> list[str]:
         now = time.monotonic()

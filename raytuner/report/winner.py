@@ -12,6 +12,8 @@ from raytuner.results.history import History, Objective, Standing, counted_unit
 from raytuner.results.measurement import LONG_KINDS, Kind, Measurement, Outcome, StopReason
 from raytuner.store.entries import RunEntry
 
+CURRENT_LAYOUT = "your current layout"
+
 _FEWEST_READINGS = 3
 _MOST_TRIALS_NAMED = 5
 _LONG_WAIT_FOR_DATA = 0.1
@@ -21,6 +23,9 @@ class Margin(NamedTuple):
     rival: str
     lead: str
     rival_label: str
+    gain: float | None = None
+    """The lead as a share, if both have a speed."""
+    is_the_winner: bool = False
 
 
 def margins(history: History, run: RunEntry) -> list[Margin]:
@@ -31,25 +36,24 @@ def margins(history: History, run: RunEntry) -> list[Margin]:
     rivals = {"the runner-up": others[0]} if others else {}
     for standing in history.standings():
         if standing.layout.as_dict() == run.current_layout:
-            rivals["your current layout"] = standing
-    return [
-        Margin(name, _lead(history.objective, ranked[0], rival), layout_label(rival.layout))
-        for name, rival in rivals.items()
-    ]
+            rivals[CURRENT_LAYOUT] = standing
+    return [_margin(name, history.objective, ranked[0], rival) for name, rival in rivals.items()]
 
 
-def _lead(objective: Objective, winner: Standing, rival: Standing) -> str:
+def _margin(name: str, objective: Objective, winner: Standing, rival: Standing) -> Margin:
+    label = layout_label(rival.layout)
     if rival == winner:
-        return "it is the winner"
+        return Margin(name, "it is the winner", label, 0.0, is_the_winner=True)
     if rival.metric is None or winner.metric is None:
-        return f"which failed: {rival.status}"
+        return Margin(name, "it ran out of memory" if rival.status == "oom" else f"it failed: {rival.status}", label)
     ours, theirs = winner.metric, rival.metric
     if objective.projection:
         ours, theirs = (objective.projection.of(each.deciding) or 0 for each in (winner, rival))
     if min(ours, theirs) <= 0:
-        return f"{formatting.metric(ours)} against {formatting.metric(theirs)}"
-    lead = f"{(ours / theirs if objective.metric.maximize else theirs / ours) - 1:+.1%}"
-    return lead if rival.is_measured else f"about {lead}, going by its short steps"
+        return Margin(name, f"{formatting.metric(ours)} against {formatting.metric(theirs)}", label)
+    gain = (ours / theirs if objective.metric.maximize else theirs / ours) - 1
+    lead = f"{gain:+.1%}" if rival.is_measured else f"about {gain:+.1%}, going by its short steps"
+    return Margin(name, lead, label, gain)
 
 
 def caveats(history: History, winner: Standing, limits: Limits, is_to_be_confirmed: bool) -> list[str]:

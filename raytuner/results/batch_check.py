@@ -89,5 +89,5 @@ def misread_batch(name: str, trial: Trial, outcome: Outcome) -> str | None:
     return (
         f"{counted}, so {name} is {meaning}. In the job, give it {placeholder}, set `global_batch_size: {batch}` and "
         f"the current layout's `micro_batch_size: {max(batch // ranks // passes, 1)}`, and remove the line "
-        f"`ambiguous_batch`. Or run init again with --global-batch-size {batch}"
+        f"`ambiguous_batch`. Or start again with --global-batch-size {batch}"
     )

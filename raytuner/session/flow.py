@@ -29,12 +29,13 @@ from raytuner.preflight import (
     warn_of_command,
     warn_of_contradictions,
 )
-from raytuner.report.costs import cost_sentences
+from raytuner.report.costs import cost_sentences, payback_of_search
 from raytuner.report.formatting import isolation_note
 from raytuner.report.insights import explanation
 from raytuner.report.page import write_report
+from raytuner.report.plan_view import search_cost, search_cost_sentence
 from raytuner.report.terminal import Terminal
-from raytuner.report.winner import Margin, caveats, margins
+from raytuner.report.winner import CURRENT_LAYOUT, Margin, caveats, margins
 from raytuner.search.setting_runs import SettingRuns
 from raytuner.search.trial_queue import TrialQueue
 from raytuner.session.best_command import export_command
@@ -136,12 +137,11 @@ class _Session:
             return None
         replace_file(self._folder.best, json.dumps(winner.entry, indent=2) + "\n")
         self.terminal.show_best(winner.layout, winner.entry, winner.margins)
-        for sentence in winner.costs:
-            self.terminal.say(sentence)
         if winner.entry["nodes"] > 1 or job.srun_options:
             script = write_sbatch(self._folder.best_files, winner.entry, job.srun_options or ())
             self.terminal.say(f"Under Slurm, add your time limit and partition to {short_path(script)}, and submit it")
         self.terminal.say(f"Results are in {short_path(self._folder.root)}")
+        self.terminal.show_answer(winner.entry, winner.margins, winner.costs)
         if job.tuner_save_path:
             save_plan(self._parts.file.output_path(job.tuner_save_path), winner.entry, plan_fingerprint)
         if self._goes_on_to_train() and winner.layout.role == "layout":
@@ -187,6 +187,9 @@ class _Session:
             check_isolation(self._parts, self._site.hosts_without_fence)
             if self._job.isolation is None:
                 self.terminal.say("Trials can change your files; add `isolation: auto` to the job to prevent that")
+            if not (history.measurements or self._engine.is_probing) and self._engine.settings.name == "optuna":
+                cost = search_cost(self._engine, self._parts.limits, self._parts.batch_reaches_trainer)
+                self.terminal.say(search_cost_sentence(cost, on_cpu=self._site.cpu))
             self._folder.best.unlink(missing_ok=True)
             try:
                 self._run_trials(queue)
@@ -212,8 +215,11 @@ class _Session:
             entries = measured_entries(history, leaders[0]) | sure | {"gpu_hours": round(history.gpu_hours, 4)}
             if self._engine.space.settings.axes.speed_settings:
                 entries["settings"] = SettingRuns(self._engine, self._parts.limits.trial_steps).findings(leaders[0])
+            leads = margins(history, run)
+            entries["gain"] = next((each.gain for each in leads if each.rival == CURRENT_LAYOUT), None)
+            entries["payback_hours"] = payback_of_search(history)
             winner = self._winner(leaders[0].layout, entries | {"warnings": warnings})
-            winner = winner._replace(margins=margins(history, run), costs=[*cost_sentences(history, run)])
+            winner = winner._replace(margins=leads, costs=[*cost_sentences(history, run)])
         stored = without_secrets(winner.entry, self._secrets) if winner else None
         ending = journal.end_run(queue.ending, stored, explanation(self._engine))
         write_report(history, run, ending, self._folder.report)

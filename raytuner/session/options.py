@@ -20,7 +20,7 @@ from raytuner.store.folder import OutputFolder
 from raytuner.tune.site import Site
 from raytuner.tune.step_meeting import StepMeeting
 
-_RESULTS = "raytuner-results"
+RESULTS_FOLDER = Path("raytuner-results")
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Options:
         if allocation is None or len(allocation.hosts) == 1:
             return False
         if allocation.is_step:
-            self._meeting = StepMeeting(self.out or Path(_RESULTS))
+            self._meeting = StepMeeting(self.out or RESULTS_FOLDER)
             if task == "0":
                 atexit.register(self._meeting.call_off)
             elif os.environ.get("SLURM_LOCALID", "0") == "0":
@@ -73,7 +73,7 @@ class Options:
 
 
 def output_files(job: Job, options: Options) -> PaddleFiles:
-    name = Path(_RESULTS, job.source.stem if job.source else "job")
+    name = Path(RESULTS_FOLDER, job.source.stem if job.source else "job")
     # `ray job submit` unpacks the working directory there, and removes it some time after the job.
     is_temporary = "working_dir_files" in Path.cwd().parts
     root = options.out or (Path.home() / name if is_temporary else None)

@@ -17,9 +17,8 @@ def job(tmp_path):
 
 
 def test_plan_shows_rules_commands_and_unseen_axes(job, tmp_path, capsys):
-    assert (
-        main(["plan", job, "--gpus-per-node", "4", "--set", "mp_degree=[1,2]", "--csv", str(tmp_path / "c.csv")]) == 0
-    )
+    words = ["--gpus-per-node", "4", "--set", "mp_degree=[1,2]", "--rules", "--csv", str(tmp_path / "c.csv")]
+    assert main(["plan", job, *words]) == 0
     out, err = capsys.readouterr()
     rows = read_csv(tmp_path / "c.csv")
     assert f"{len(rows)} valid candidates" in out and {row["mp_degree"] for row in rows} == {"1", "2"}
@@ -73,3 +72,24 @@ def test_help_imports_nothing_heavy():
 def test_the_gpu_can_be_named_as_for_init(job, capsys):
     assert main(["plan", job, "--gpu-name", "A100-40GB"]) == 0
     assert "Estimates for A100-40GB, with 40.0 GiB" in capsys.readouterr().out
+
+
+OWN = ["--gpu-name", "H100", "--set", "current_layout={mp_degree: 8}"]
+
+
+def test_plan_leads_with_the_gain_and_the_cost_and_shows_the_users_layout_and_the_diff(job, capsys):
+    assert main(["plan", job, *OWN]) == 0
+    out = capsys.readouterr().out
+    first, second, *_ = out.splitlines()
+    assert re.search(r"should be about [\d.]+ times as fast as your mp8 mbs1", first) and "GPU-hours" in second
+    assert "mp8 mbs1 (yours)" in out and "  - --tp 8\n" in out and "  + --tp 2\n" in out and "gpu_count" not in out
+
+
+def test_plan_for_scripts(job, capsys):
+    assert main(["plan", job, *OWN, "--json", "--top", "3"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    current_s, best_s = (each["estimate"]["step_time_s"] for each in (plan["current"], plan["best"][0]))
+    assert plan["likely_gain"] == pytest.approx(current_s / best_s - 1) and len(plan["best"]) == 3
+    assert "--tp 8" in plan["changes"]["remove"] and plan["search"]["gpu_hours"] > 0
+    assert main(["plan", job, "--json", "--nodes", "1,2"]) == 0
+    assert [size["gpus"] for size in json.loads(capsys.readouterr().out)["sizes"]] == [8, 16]

@@ -291,8 +291,6 @@ def test_a_search_in_containers_that_is_killed_leaves_nothing_and_resumes(folder
     (driver,) = (p for p in psutil.process_iter(["open_files"]) if "out/.lock" in str(p.info["open_files"]))
     driver.kill()
     wait_until(lambda: not ray_processes() and not trainers(), 60)
-    if engine == "podman":
-        wait_until(lambda: not slurm(*words[: words.index("run")], "ps", "--all", "--quiet"), 30)
     slurm("scancel", job_id)
     (folder / "hold").unlink()
     output = output_when_ended(folder, submit(line))

@@ -56,8 +56,10 @@ def python(stub, *words):
 
 @pytest.mark.slow
 def test_a_new_row_is_enumerated_pruned_stored_and_shown(extended):
-    plan = python(extended, "-m", "raytuner", "plan", "job.json", "--set", "constraints=[packing != 'loose']")
-    assert plan.startswith("6 valid candidates") and "inert_activation_packing" in plan
+    plan = python(
+        extended, "-m", "raytuner", "plan", "job.json", "--rules", "--set", "constraints=[packing != 'loose']"
+    )
+    assert "\n6 valid candidates" in plan and "inert_activation_packing" in plan
 
     extended.script(
         {"when": {"mp": 2, "mbs": 1, "packing": "none"}, "fail": "oom"},
@@ -79,7 +81,7 @@ def test_a_new_row_is_enumerated_pruned_stored_and_shown(extended):
     (extended.out / "report.html").unlink()
     python(extended, "-m", "raytuner", "report", "out")
     page = (extended.out / "report.html").read_text()
-    assert '<h1 id="winner">mp2 mbs2 packing=tight</h1>' in page and '"title": "activation_packing"' in page
+    assert '<h1 id="winner">mp2 mbs2 packing=tight</h1>' in page and "<h3>activation_packing</h3>" in page
 
 
 def test_a_new_row_reaches_the_schema_the_study_and_the_estimates(extended):

@@ -10,7 +10,7 @@ import raytuner
 from raytuner.build import JobParts
 from raytuner.cli import main
 from raytuner.command.difference import command_changes
-from raytuner.report.changes import diff_lines
+from raytuner.report.answer import diff_lines
 from raytuner.space.variants import VariantRules, with_changes
 from tests.frameworks.support import job_for, keys_of, line, render
 

@@ -91,7 +91,8 @@ def test_a_daemons_container_gets_its_rank_and_files_and_ends_with_its_trial(doc
         assert each["PYTHONPATH"].endswith("/python:/of/the/image") and not is_alive(each["pid"])
 
 
-def test_a_daemons_container_ends_when_the_driver_is_killed(docker, tmp_path):
+@pytest.mark.parametrize("kills_guardian", [False, True])
+def test_a_daemons_container_ends_when_the_driver_is_killed(docker, tmp_path, kills_guardian):
     command = [*docker, sys.executable, "train.py", "run.json", str(tmp_path)]
     source = (
         "import pathlib; from tests.node.test_containers import job_for, launch; "
@@ -100,7 +101,14 @@ def test_a_daemons_container_ends_when_the_driver_is_killed(docker, tmp_path):
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([sys.executable, "-uc", source], env=env, stdout=subprocess.PIPE, text=True) as driver:
         pid = json.loads(next(line for line in driver.stdout if line.startswith("seen {"))[5:])["pid"]
-        driver.kill()
+        clients = (
+            p for p in psutil.process_iter(["cmdline"]) if {"run", str(tmp_path)} <= {*(p.info["cmdline"] or ())}
+        )
+        guardian = next(clients).parent()
+        for process in [guardian, *guardian.children()] * kills_guardian:
+            process.suspend() if process == guardian else process.kill()
+        for process in [driver, *[guardian] * kills_guardian]:
+            process.kill()
     wait_until(lambda: not is_alive(pid), 20)
 
 

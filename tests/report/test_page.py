@@ -33,9 +33,9 @@ def report(tmp_path):
     queue, journal = stored_queue(job, tmp_path)
     while attempt := queue.next_attempt():
         queue.complete(attempt, answer(attempt.trial.layout))
-    journal.end_run(
-        Ending(EndReason.EXHAUSTED, "done"), {"shell_command": f"train {HOSTILE}"}, explanation(queue.engine)
-    )
+    best = {"shell_command": f"train {HOSTILE}", "changes": {"remove": ["--old"], "add": [HOSTILE], "files": {}}}
+    best["observed"] = {"step_time_s": 2.0, "data_wait_share": 0.1}
+    journal.end_run(Ending(EndReason.EXHAUSTED, "done"), best, explanation(queue.engine))
     assert main(["report", str(tmp_path)]) == 0
     return tmp_path / "report.html"
 
@@ -51,17 +51,19 @@ def test_the_page_draws_sorts_and_keeps_text_as_text(report):
         assert page.inner_text("#command") == f"train {HOSTILE}"
         assert "+10.0%" in page.inner_text("dl") and "+120.0%" in page.inner_text("dl")
         assert page.locator("figure h3").all_inner_texts()[-2:] == ["micro_batch_size", "kernel"]
-        page.wait_for_function("document.querySelectorAll('figure .scatterlayer .point').length > 20")
+        assert page.locator("figure svg a").count() > 20 and report.stat().st_size < 1_500_000
+        assert "over your current layout (mp8 mbs1 kernel=plain): +120.0%" in page.inner_text("#gain")
+        assert page.inner_text("#diff") == f"- --old\n+ {HOSTILE}"
         assert page.locator("#overview figure").count() == 4
         insights = page.inner_text("#insights")
         assert all(
             text in insights for text in (f"kernel={HOSTILE}", "step time goes", "compute", "activations", "ruled out")
         )
-        failures = page.evaluate("document.querySelector('#overview .js-plotly-plot').data.at(-1)")
-        assert (failures["yaxis"], {*failures["y"]}) == ("y2", {"failed"})
+        assert "estimated step" in insights and "observed step" in insights
+        assert "failed" in page.text_content("#overview svg")
         page.set_viewport_size({"width": 375, "height": 700})
         page.wait_for_function("document.documentElement.scrollWidth <= 375")
-        assert HOSTILE in page.inner_text("#trials") and HOSTILE in page.inner_text("#axes")
+        assert HOSTILE in page.inner_text("#trials") and HOSTILE[:18] in page.text_content("#axes")
 
         def column():
             return page.locator("#trials tbody td:nth-child(4)").all_inner_texts()

@@ -10,7 +10,7 @@ import pytest
 import raytuner
 from raytuner.api import engine_of, queue_of
 from raytuner.core.candidate import layout_label
-from raytuner.report.changes import settings_lines
+from raytuner.report.answer import settings_lines
 from raytuner.results.measurement import Outcome
 from raytuner.search.setting_runs import SettingRuns
 from tests.support import make_job, stored_queue

@@ -69,7 +69,7 @@ def test_lightning_on_one_device(tmp_path, slurm):
 
 
 def test_deepspeeds_launcher_keeps_to_the_trials_devices_on_each_node(tmp_path):
-    (tmp_path / "t.py").write_text("import os; print('devices', os.environ['CUDA_VISIBLE_DEVICES'])")
+    (tmp_path / "t.py").write_text("import os; print('devices ' + os.environ['CUDA_VISIBLE_DEVICES'])")
     job = raytuner.load_job({"command": f"deepspeed {tmp_path}/t.py", "model_cfg": {"num_layers": 1}})
     command = JobParts(job).builder.render(Candidate(dp_degree=4, nodes=2))
     (tmp_path / "hostfile").write_text(command.files["hostfile"])

@@ -10,6 +10,8 @@ from pathlib import Path
 from raytuner.core.documents import read_document
 from tests.support import ROOT, read_csv
 
+_LAUNCHERS = r"torchrun|accelerate launch|^deepspeed|trl sft|swift sft|cli train"
+
 
 class User:
     """Works in a folder of their own, with one environment active."""
@@ -47,9 +49,9 @@ class User:
             next(self.folder.glob(f"results/trials/Job{row['job_id']}_*/workerlog.0")).read_text() for row in history
         ]
         best = json.loads((self.folder / "results/best.json").read_text())
-        assert best["observed"]["samples_per_step"] in (None, int(history[0]["global_batch_size"]))
-        assert (
-            len(re.findall(r"torchrun|accelerate launch|^deepspeed|trl sft|swift sft|cli train", best["shell_command"]))
-            == 1
-        )
-        return read_document(self.folder / "job.yaml")["model_cfg"], history, logs, best
+        model = read_document(self.folder / "job.yaml")["model_cfg"]
+        # GRPO's loader hands its prompts out again and again.
+        if "generation_cycle_steps" not in model:
+            assert best["observed"]["samples_per_step"] in (None, int(history[0]["global_batch_size"]))
+        assert len(re.findall(_LAUNCHERS, best["shell_command"])) == 1
+        return model, history, logs, best

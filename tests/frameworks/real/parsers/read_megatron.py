@@ -21,7 +21,9 @@ def read(case):
     argv = case["argv"][1:]
     with patch.dict(os.environ, case["env"] | {"WORLD_SIZE": str(case["gpus"])}), patch.object(sys, "argv", argv):
         args = arguments.validate_args(arguments.parse_args())
-    config = core_transformer_config_from_args(args)
+    # Transformer Engine needs a GPU, so it is taken to be there.
+    with patch("megatron.core.transformer.transformer_config.is_te_min_version", return_value=True):
+        config = core_transformer_config_from_args(args)
     if args.hybrid_layer_pattern:
         return vars(args)
     chunks = range(args.virtual_pipeline_model_parallel_size) if args.virtual_pipeline_model_parallel_size else [None]

@@ -1,12 +1,34 @@
-"""What differs from the user's own command, in words: each changed setting with its worth, and the edits to make."""
+"""The answer in words: the gain over the user's own layout, what each change is worth, and the edits to make."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from raytuner.core.errors import short_path
 from raytuner.core.speed_setting import value_text
+from raytuner.report.winner import CURRENT_LAYOUT, Margin
+
+
+def gain_sentence(best: dict[str, Any], margins: Sequence[Margin]) -> str:
+    """`best` is the content of best.json."""
+    if (own := next((each for each in margins if each.rival == CURRENT_LAYOUT), None)) is None:
+        return "Your own layout was not measured, so the gain is not known. Add `current_layout` to the job to see it."
+    if own.is_the_winner:
+        return f"Nothing that was tried beats your current layout ({own.rival_label}), so keep your command as it is."
+    if own.gain is None:
+        return f"Against your current layout ({own.rival_label}): {own.lead}."
+    ends = (best.get("confidence") or {}).get("gain_interval")
+    gain = f"over your current layout ({own.rival_label}): {own.lead}"
+    gain += f", with a 90% interval of {ends[0]:+.1%} to {ends[1]:+.1%}" if ends else ""
+    is_clear = (ends[0] if ends else own.gain) > 0
+    return f"Gain {gain}." if is_clear else f"Nothing clearly beats your own layout. The winner's lead {gain}."
+
+
+def shown_diff(best: dict[str, Any], margins: Sequence[Margin]) -> list[str]:
+    """Empty if the user's own layout has won."""
+    is_unchanged = any(each.is_the_winner for each in margins) or "changes" not in best
+    return [] if is_unchanged else [*diff_lines(best["changes"])]
 
 
 def settings_lines(best: dict[str, Any]) -> Iterator[str]:
