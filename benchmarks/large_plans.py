@@ -4,6 +4,7 @@ python benchmarks/large_plans.py
 """
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -12,11 +13,15 @@ from raytuner.core.axis_table import AXIS_BY_NAME
 
 EVERYTHING = [word for axis in AXIS_BY_NAME for word in ("--set", f"{axis}=auto")]
 EVERYTHING += ["--set", "nodes=2048", "--set", "model_cfg.global_batch_size=16384", "--set", "enable_pp_prune=false"]
+WITH_SETTINGS = ["--set", "settings=auto", "--set", "allow_numerics=[fp8,bf16_gradients]"]
+# The packages of a script that is elsewhere are unknown, so no setting is left out for want of one.
+WITH_SETTINGS += ["--", "bash", "train.sh"]
 PLANS = {
     **{
         name: [name] for name in ("llama3-70b-64gpu", "llama3-405b-1024gpu", "qwen3-235b-256gpu", "deepseek-v3-1024gpu")
     },
     "DeepSeek-V3 on 16,384 GPUs, all auto": ["deepseek-v3-1024gpu", *EVERYTHING],
+    "the same with every setting": ["deepseek-v3-1024gpu", *EVERYTHING, *WITH_SETTINGS],
     "the same with no framework": ["deepseek-v3-1024gpu", *EVERYTHING, "--set", "framework=null"]
     + ["--set", "uneven_pipeline=false", "--set", "model_cfg.num_layers=64"],
 }
@@ -30,7 +35,7 @@ def plan_once(words: list[str]) -> tuple[float, float, str]:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, words
-    return time.perf_counter() - start, usage.ru_maxrss / 1024, output.split()[0]
+    return time.perf_counter() - start, usage.ru_maxrss / 1024, re.search(r"([\d,]+) valid", output)[1]
 
 
 for name, words in PLANS.items():

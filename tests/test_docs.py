@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -17,7 +18,9 @@ from raytuner.job.schema import Job
 from raytuner.model.keys import ModelKeys
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+# Real trainers run the commands of the quick starts, in tests/frameworks/real and tests/cluster.
+OTHER_PAGES = [page for page in PAGES if not page.name.startswith("quick-start")]
 
 
 def blocks(language, pages=PAGES):
@@ -25,7 +28,9 @@ def blocks(language, pages=PAGES):
 
 
 EXAMPLE_JOB = parse_yaml(blocks("yaml", [ROOT / "docs/job.md"])[0], "job.md")
-SHELL_LINES = [line for block in blocks("sh") for line in block.replace("\\\n", " ").splitlines() if line.strip()]
+SHELL_LINES = [
+    line for block in blocks("sh", OTHER_PAGES) for line in block.replace("\\\n", " ").splitlines() if line.strip()
+]
 
 
 @pytest.fixture
@@ -81,9 +86,22 @@ def test_links(page):
     for path, _, anchor in (target.partition("#") for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text())):
         target = page.parent / path if path else page
         assert target.exists(), path
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), anchor
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower()) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], anchor
 
 
 def test_every_key_is_in_the_reference():
     reference = (ROOT / "docs/job.md").read_text()
     assert [key for key in (*Job.model_fields, *ModelKeys.model_fields) if f"`{key}`" not in reference] == ["source"]
+
+
+def test_the_command_reference_is_that_of_the_parser():
+    assert (ROOT / "docs/commands.md").read_text() == runpy.run_path(str(ROOT / "docs/write_commands.py"))["page"]()
+
+
+def test_every_message_under_troubleshooting_is_one_that_raytuner_prints():
+    source = "".join(path.read_text() for path in ROOT.glob("raytuner/**/*.py"))
+    # A long message is written in several pieces.
+    source = re.sub(r'"\n\s*f?"', "", source)
+    cells = re.findall(r"(?m)^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text())
+    assert [words for cell in cells for words in re.findall("`(.*?)`", cell) if words not in source] == []

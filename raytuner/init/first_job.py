@@ -186,6 +186,7 @@ def _cluster(wishes: Wishes, stated: dict[str, Fact]) -> dict[str, Fact]:
     facts |= {"gpu_name": Fact(wishes.gpu_name, "--gpu-name")} if wishes.gpu_name else {}
     detected = with_local_gpus(ClusterRequest(**{key: fact.value for key, fact in facts.items()}))
     if detected.gpus_per_node is None and wishes.may_assume_one_gpu:
+        facts["gpus_per_node"] = Fact(1, "--cpu, as the command names no other")
         detected = replace(detected, gpus_per_node=1)
     if detected.gpus_per_node is None:
         raise InputError(

@@ -23,7 +23,7 @@ _REMARKS = {
     "ambiguous_batch": "its meaning is a guess, which the first trial checks",
     "enable_pp_prune": "pipelines of any depth",
     "uneven_pipeline": "also pipelines that do not divide the layers",
-    "narrow_auto": "leaves out kinds of layout that seldom win; `raytuner plan` lists them",
+    "narrow_auto": "leaves out kinds of layout that seldom win; `raytuner plan --rules` lists them",
 }
 _WIDEST_FINDING_CHARS = 50
 _OFFLOADS = AXIS_BY_NAME["offload"].kind.choices

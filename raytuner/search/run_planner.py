@@ -41,6 +41,7 @@ _CRASHES_THAT_MAKE_A_PATTERN = 3
 _MOST_CONFIRMATIONS = 5
 _TIE_GAP, _TIE_CHANCE = 0.01, 0.25
 """A layout is tied with the leader if it is expected to be less behind than the first, and has this chance to lead."""
+_GAIN_WORTH_A_CHECK = 0.1
 _SHORT, _FULL = 0, 1
 
 
@@ -80,7 +81,11 @@ class RunPlanner:
             return None
         if not is_over and (plan := self._exploration(leader, budget)):
             return plan if is_idle or plan.kind == Kind.SEARCH else None
-        return (self._for_settings(leader, budget) or self._confirmation(leader, budget)) if is_idle else None
+        if not is_idle:
+            return None
+        return (
+            self._for_gain(leader, budget) or self._for_settings(leader, budget) or self._confirmation(leader, budget)
+        )
 
     def confidence(self) -> dict[str, Any]:
         """What best.json says of how sure the winner is. The intervals hold nine times in ten."""
@@ -162,6 +167,20 @@ class RunPlanner:
         steps = self._limits.steps_of_long_run(step_s) if self._limits.confirm_steps else None
         reason = "confirming the leader without the changes that gain nothing"
         return Plan(plainer, Kind.SEARCH, None, reason, None, steps) if (plainer := runs.plainer(leader)) else None
+
+    def _for_gain(self, leader: Standing, budget: Budget) -> Plan | None:
+        """A gain must not rest on the very first run alone. A second also shows if the early trials were all slowed."""
+        history, log_time = self._history, self._engine.estimator().log_time
+        own = next((each for each in history.ranking() if each.layout.as_dict() == history.current_layout), None)
+        if own is None or len(own.runs) > 1 or not self._may_repeat(own):
+            return None
+        cost_s = float(Pace.of(history).trial_s(np.array(own.first.launched_step_s or 0)))
+        reserve_s = self._confirming_s(leader) + cost_s * self._checks_kept(leader)
+        is_limited = budget.limit_on(cost_s, reserve_s, self._runs_kept(leader) + self._checks_kept(leader))
+        if is_limited or log_time(own.first) - log_time(leader.deciding) < _GAIN_WORTH_A_CHECK:
+            return None
+        plan = Plan.again(own, Kind.RECHECK, "the gain is measured against it")
+        return plan._replace(short_step=own.first.trial.short_step)
 
     def _as_before(self, layout: Candidate, short_step: ShortStep | None) -> ShortStep | None:
         """Variants of one layout get the same short steps, so that their speeds and their losses can be compared."""

@@ -1,6 +1,7 @@
 """Searches on real Slurm with two hosts that share no /tmp. `make test-cluster` runs these on the first host."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from tests.containers import container_words
+from tests.quick_starts import commands_of
 from tests.support import ROOT, is_alive, read_csv, wait_until
 
 ALLOCATE = ["sbatch", "--parsable", "--nodes=2", "--gpus-per-node=2", "--mem=0"]
@@ -296,3 +298,24 @@ def test_a_search_in_containers_that_is_killed_leaves_nothing_and_resumes(folder
     output = output_when_ended(folder, submit(line))
     assert "Resuming after 1 finished trial" in output and "dp4 mbs2" in output, output
     assert {rank["host"] for rank in ranks(folder)} == {"h1", "h2"}
+
+
+MEGATRON_SCRIPT = """#!/bin/bash
+#SBATCH --nodes=2
+#SBATCH --gpus-per-node=1
+export GLOO_SOCKET_IFNAME=eth0
+srun torchrun --nnodes $SLURM_NNODES --nproc_per_node 1 {example}/pretrain_gpt.py $(cat {example}/tiny.args)
+"""
+
+
+def test_the_quick_start_for_megatron(folder):
+    if not (programs := ROOT / ".venv-megatron/bin").exists():
+        pytest.skip("`make demo-megatron` installs Megatron-LM")
+    (folder / "train.sbatch").write_text(MEGATRON_SCRIPT.format(example=ROOT / "examples/megatron"))
+    smaller = {"--gpus-per-node=8": "--gpus-per-node=1", "doctor job.yaml": "doctor job.yaml --cpu"}
+    smaller |= {"run job.yaml": "run job.yaml --cpu --set cp_degree=1 --set settings=false --set task_limit=3"}
+    env = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "GLOO_SOCKET_IFNAME": "eth0"}
+    for block in commands_of("quick-start-megatron.md", smaller):
+        subprocess.run(["bash", "-c", block], env=env, check=True)
+    assert "your current layout" in (folder / "search.log").read_text()
+    assert re.search(r"iteration +100/", (folder / "train.log").read_text())

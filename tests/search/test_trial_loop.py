@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import random
 from dataclasses import replace
 
 import pytest
@@ -180,3 +181,16 @@ def test_a_plan_says_what_the_search_should_cost(capsys):
 )
 def test_memory_that_keeps_growing_is_seen(peak_mib, growth):
     assert memory_growth_mib({step: peak_mib(step) for step in range(61)}) == growth
+
+
+def test_the_users_layout_runs_again_if_the_machines_were_busy_when_it_first_ran():
+    keys = {"mp_degree": 8, "use_recompute": False, "current_layout": {"mp_degree": 8, "micro_batch_size": 1}}
+    search, sizes, draw = raytuner.Search(make_job(**keys)), [], random.Random(0)
+    while trial := search.next_trial():
+        sizes.append(size := trial.layout.micro_batch_size)
+        slowdown = 3 if len(sizes) <= 3 else 1
+        while not trial.should_stop():
+            trial.report(step_time_s=slowdown * (1 + 2 / size) * draw.gauss(1, 0.01))
+        search.finish(trial, duration_s=100)
+    low, high = search.confidence["gain_interval"]
+    assert (search.best.micro_batch_size, sizes.count(1)) == (16, 2) and low - 0.05 < 3 / (1 + 2 / 16) - 1 < high + 0.05

@@ -43,7 +43,9 @@ def megatron_settings(call: Invocation) -> Iterator[Setting]:
         yield from _expert_settings(call, flags, engine)
     if (release_of(call) or _FIRST_WITH_GRAPH_MODULES) >= _FIRST_WITH_GRAPH_MODULES:
         on = Option(True, physics={"has_cuda_graphs": True}, lacks=engine(), startup_s=30)
-        where = f"{_NO_FULL_RECOMPUTE} and (sharding == 1 or stage < 2)"
+        # What a graph recomputes may draw no random numbers, and Megatron has dropout unless it is told otherwise.
+        has_dropout = any((flags.get(f"--{kind}-dropout") or "1").strip("0.") for kind in ("attention", "hidden"))
+        where = f"{'not recompute' if has_dropout else _NO_FULL_RECOMPUTE} and (sharding == 1 or stage < 2)"
         options = [Option(False, physics={"has_cuda_graphs": False}), on]
         yield Setting("cuda_graphs", has_cuda_graphs(flags), options, _write_graphs, where=where, doubt=0.06)
     on = Option(True, physics={"multiplies_in_fp8": True}, lacks=engine(gpu=8.9), changes_numerics=True)

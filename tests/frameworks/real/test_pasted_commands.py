@@ -9,6 +9,7 @@ import pytest
 
 from raytuner.core.documents import read_document
 from tests.frameworks.real.user import User
+from tests.quick_starts import commands_of
 from tests.support import ROOT
 
 TRL_FILE = """\
@@ -223,3 +224,13 @@ def test_deepspeed_with_offload(tmp_path, ranks):
     assert model["global_batch_size"] == 8 and len(history) == 2
     assert all("trained with ZeRO stage 2" in log and "CPU Offload: True" in log for log in logs)
     assert "trained with ZeRO stage 2" in user.type(best["shell_command"])
+
+
+def test_the_quick_start_for_a_fine_tune(tmp_path):
+    user = with_model(tmp_path, "frameworks", OMP_NUM_THREADS="1")
+    smaller = {"--out tuning": "--out tuning --cpu --set task_limit=4", "--num_processes 8": "--num_processes 1"}
+    search, train, plan = commands_of("quick-start-fine-tune.md", smaller | {"--bf16": "--use_cpu --bf16 false"})
+    assert "Gain over your current layout" in user.type(search) and not (tmp_path / "out").exists()
+    assert "Resuming after" in user.type(search)
+    user.type(train)
+    assert (tmp_path / "out/adapter_model.safetensors").is_file() and "(yours)" in user.type(plan)

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import typing
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import typing_extensions
 
@@ -12,6 +12,7 @@ import typing_extensions
 typing.override = typing_extensions.override
 
 from megatron.core import parallel_state  # noqa: E402
+from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.transformer.transformer_block import get_num_layers_to_build  # noqa: E402
 from megatron.training import arguments  # noqa: E402
 from megatron.training.argument_utils import core_transformer_config_from_args  # noqa: E402
@@ -22,7 +23,9 @@ def read(case):
     with patch.dict(os.environ, case["env"] | {"WORLD_SIZE": str(case["gpus"])}), patch.object(sys, "argv", argv):
         args = arguments.validate_args(arguments.parse_args())
     # Transformer Engine needs a GPU, so it is taken to be there.
-    with patch("megatron.core.transformer.transformer_config.is_te_min_version", return_value=True):
+    kernels = {name: Mock() for name in vars(moe_utils) if name.startswith("fused_")}
+    has_engine = patch("megatron.core.transformer.transformer_config.is_te_min_version", return_value=True)
+    with has_engine, patch.multiple(moe_utils, **kernels):
         config = core_transformer_config_from_args(args)
     if args.hybrid_layer_pattern:
         return vars(args)
