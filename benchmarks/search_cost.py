@@ -45,6 +45,7 @@ class Sweep:
         with (folder / "results.csv").open(newline="") as file:
             self.rows = {identity(row, self.custom_axes): row for row in csv.DictReader(file)}
         self.best_step_s = min(self.step_s(row) for row in self.rows.values() if row["status"] == "ok")
+        self.median_step_s = statistics.median(self.step_s(row) for row in self.rows.values() if row["status"] == "ok")
 
     def job(self, seed, **keys):
         """A copy that has neither the sweep's name nor its results beside it."""
@@ -109,13 +110,14 @@ def replay(sweep, seed, has_trouble, has_busy_spell):
 
 
 def score(folder, has_trouble=False, seeds=1, has_busy_spell=False):
-    runs = []
+    runs, gains = [], []
     for path in sorted(Path(folder).glob("*/results.csv")):
         if len((sweep := Sweep(path.parent)).rows) < 5:
             continue
         for seed in range(seeds):
             share, seconds, launches, sure = replay(sweep, seed, has_trouble, has_busy_spell)
             runs.append((share, seconds / 60, launches, sweep.best_step_s, sure))
+            gains.append(share * sweep.median_step_s / sweep.best_step_s)
             spent = f"{launches:3} launches {seconds / 60:5.0f} min"
             print(f"{path.parent.name:36} step {sweep.best_step_s:6.1f} s {spent} {share:.3f}, {sure:.0%} sure")
     shares, minutes, launches, _, _ = zip(*runs)
@@ -127,6 +129,7 @@ def score(folder, has_trouble=False, seeds=1, has_busy_spell=False):
     return {
         "within_2_percent": round(statistics.fmean(share >= 0.98 for share in shares), 2),
         "lowest_share": round(min(shares), 3),
+        "winner_over_median_layout": [round(pick(gains), 2) for pick in (min, statistics.median, max)],
         "launches": round(statistics.fmean(launches), 1),
         "minutes": round(statistics.fmean(minutes)),
         "minutes_with_steps_over_10_s": round(statistics.fmean(long_minutes)),

@@ -31,12 +31,15 @@ def default_folder(arguments: argparse.Namespace) -> Path:
 
 
 def job_file_for(arguments: argparse.Namespace, folder: Path) -> Path:
-    """Writes it, unless it is there already for this command, these flags and the files that they name."""
+    """Writes it, unless it is there already for this command, these flags and what they say of the training."""
     path = folder / "job.yaml"
     wishes = wishes_from_flags(arguments, path)
     names = [name for word in wishes.command for name in paths_in(word)]
     texts = [text_of(Path(name)) for name in names if name.endswith((*CONFIG_SUFFIXES, *_SCRIPT_SUFFIXES))]
-    first_line = _FIRST_LINE + digest([repr(replace(wishes, out=Path())), texts])[:12]
+    draft = first_job(on_this_machine := replace(wishes, may_assume_one_gpu=arguments.cpu and not installed_uuids()))
+    # These may also come from the script itself, or from a file that only the script names.
+    read = [draft.model_cfg["global_batch_size"].value, draft.current_layout, draft.wired]
+    first_line = _FIRST_LINE + digest([repr(replace(wishes, out=Path())), texts, read])[:12]
     found = (text_of(path) or "").partition("\n")[0].strip()
     if found == first_line:
         print(f"Going on with {path}, which was written for this command.")
@@ -45,7 +48,7 @@ def job_file_for(arguments: argparse.Namespace, folder: Path) -> Path:
         raise InputError(
             f"{path} was not written for this command; run it as `raytuner run {path}`, or choose another --out"
         )
-    draft = _draft_with_a_known_batch(replace(wishes, may_assume_one_gpu=arguments.cpu and not installed_uuids()))
+    draft = _with_a_known_batch(draft, on_this_machine)
     if path.exists():
         replace_file(kept := path.with_name(f"job-{digest(text_of(path))[:6]}.yaml"), text_of(path) or "")
         print(f"The command or its files have changed, so the earlier job file is kept as {kept}.")
@@ -54,11 +57,10 @@ def job_file_for(arguments: argparse.Namespace, folder: Path) -> Path:
     return path
 
 
-def _draft_with_a_known_batch(wishes: Wishes) -> JobDraft:
+def _with_a_known_batch(draft: JobDraft, wishes: Wishes) -> JobDraft:
     """A guessed batch would change the training. One whose name is ambiguous is checked by the first trial."""
-    draft = first_job(wishes)
     batch = draft.model_cfg["global_batch_size"]
-    if not batch.is_guess or "ambiguous_batch" in draft.trainer:
+    if not batch.is_guess or draft.does_a_trial_check_the_batch:
         return draft
     problem = "the global batch could not be read from the command"
     question = f"How many samples does one optimizer step take on all GPUs together (perhaps {batch.value})? "

@@ -24,7 +24,7 @@ from raytuner.node.inspection import Needs, NodeFindings, Problem, inspect_node
 from raytuner.node.slurm import idle_nodes_problem
 from raytuner.preflight import check_launchable, missing_container, scripts_of
 from raytuner.report.terminal import make_console
-from raytuner.session.options import Options
+from raytuner.session.options import RESULTS_FOLDER, Options
 from raytuner.tune.site import Site
 
 _WAIT_FOR_GPUS_S = 10
@@ -35,7 +35,9 @@ _NETWORK_FIX = "run with NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME, GLOO_SOC
 def main(arguments: argparse.Namespace) -> int:
     overrides = flag_overrides(argparse.Namespace(**vars(arguments), search=None, gpu_name=None))
     job = load_job(arguments.job or {"model_cfg": {"num_layers": 1}}, overrides)
-    options = Options(cpu=arguments.cpu, address=arguments.address)
+    # In containers the nodes meet in this folder, and the job's is the one that all of them are known to see.
+    folder = job.source.parent / RESULTS_FOLDER if job.source else None
+    options = Options(folder, cpu=arguments.cpu, address=arguments.address)
     return 0 if options.is_left_to_another_task() or examine(job, bool(arguments.job), options) else 1
 
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from raytuner.command.builder import CommandEditor
-from raytuner.command.config_files import ConfigFile
+from raytuner.command.config_files import ConfigFile, paths_in
 from raytuner.command.placeholders import filled_value
 from raytuner.command.rendered import Command, late
 from raytuner.command.sources import CommandSettings
+from raytuner.command.wrappers import on_host
 from raytuner.core.candidate import Candidate
 
 
@@ -18,11 +19,13 @@ class ConfigEditor(CommandEditor):
         self._settings, self._cwd = settings, settings.working_directory
         self._edits: dict[ConfigFile, dict[str, Any]] = {}
         for spelling, keys in settings.config_edits.items():
-            choices = (self._cwd / spelling, *settings.file.path_choices(spelling))
+            choices = (on_host(spelling, settings.words, self._cwd), *settings.file.path_choices(spelling))
             if (path := next((each for each in choices if each.is_file()), None)) is None:
                 self.missing_files.append(f"the file {spelling!r} in config_edits does not exist in {self._cwd}")
                 continue
             file = ConfigFile.read(path.resolve()).named_in(settings.texts, self._cwd)
+            if settings.container:
+                file = _named_in_container(file, settings)
             # This raises now for a key that cannot be set, and not in the middle of a search.
             file.edited((key, 0) for key in keys)
             self._edits.setdefault(file, {}).update(keys)
@@ -38,6 +41,12 @@ class ConfigEditor(CommandEditor):
             values = ((key, filled_value(self._settings, candidate, value)) for key, value in keys.items())
             command = with_edited_copy(command, file, values, self._settings)
         return command
+
+
+def _named_in_container(file: ConfigFile, settings: CommandSettings) -> ConfigFile:
+    names = {name for text in settings.texts for name in paths_in(text) if name.endswith(file.path.suffix)}
+    own = {name for name in names if on_host(name, settings.words, settings.working_directory).resolve() == file.path}
+    return ConfigFile(file.path, file.text, file.spellings | own)
 
 
 def with_edited_copy(

@@ -24,6 +24,8 @@ _APPTAINER_OPTIONS_WITH_A_VALUE = re.compile(
 _MARKS_OF_A_CONTAINER = ("ENROOT_PID", "APPTAINER_CONTAINER", "SINGULARITY_CONTAINER")
 _BIND_OPTIONS = ("-v", "--volume", "-B", "--bind")
 _SOURCE_KEYS, _TARGET_KEYS = ("source", "src"), ("target", "destination", "dst")
+_PLAIN_MOUNT_KEYS = {*_SOURCE_KEYS, *_TARGET_KEYS, "type", "readonly", "ro", "consistency"}
+_OF_A_TERMINAL = ("-d", "--detach", "-i", "--interactive", "-t", "--tty")
 _OF_NETWORK = (
     "--network",
     "--net",
@@ -108,25 +110,48 @@ class Container:
         """Ranks have to reach each other, and NCCL needs more shared memory than an engine's 64 MB."""
         return self.without(*_OF_NETWORK).with_options(("--network", "host"), ("--ipc", "host"))
 
+    def without_terminal(self) -> Self:
+        """Under srun there is none, and a step whose container is detached would end at once."""
+        return self.without(*_OF_A_TERMINAL)
+
+    def with_other_mounts_read_only(self) -> Self:
+        """Those that `mounts` leaves out, as `-v` cannot say the same."""
+
+        def guarded(flag: str, value: str | None) -> Option:
+            if value and flag == "--volumes-from":
+                return flag, f"{value.partition(':')[0]}:ro"
+            if value and flag == "--mount" and "type=tmpfs" not in value and not [*self._mounts_of(flag, value)]:
+                keys = [part for part in value.split(",") if part.partition("=")[0] not in ("ro", "rw", "readonly")]
+                has_source = any(key.partition("=")[0] in _SOURCE_KEYS for key in keys)
+                return flag, ",".join([*keys, "readonly"]) if has_source else value
+            return flag, value
+
+        return replace(self, options=tuple(guarded(*option) for option in self.options))
+
     def for_one_short_run(self) -> Self:
         """Without a terminal, and without anything that would clash with another container or stay behind."""
         if not self.has_engine:
             return self
-        lasting = ("-d", "--detach", "-i", "--interactive", "-t", "--tty", "--name", "--restart", "--cidfile", "--rmi")
-        return self.without(*lasting).on_the_hosts_network().with_options(("--rm", None))
+        lasting = ("--name", "--restart", "--cidfile", "--rmi")
+        return self.without(*lasting).without_terminal().on_the_hosts_network().with_options(("--rm", None))
 
-    def on_host(self, path: Path) -> Path:
+    @property
+    def directory_flags(self) -> tuple[str, str]:
+        return ("-w", "--workdir") if self.has_engine else ("--pwd", "--cwd")
+
+    def on_host(self, inside: Path) -> Path:
         """Where a path of the container's lies on the host. One that no mount holds is returned as it is."""
+        path = Path(*self.values(*self.directory_flags)[-1:]) / inside
         holders = [mount for mount in self.mounts if path.is_relative_to(mount.target)]
         deepest = max(holders, key=lambda mount: len(mount.target), default=None)
-        return Path(deepest.source) / path.relative_to(deepest.target) if deepest else path
+        return Path(deepest.source) / path.relative_to(deepest.target) if deepest else inside
 
     def _mounts_of(self, flag: str, value: str | None) -> Iterator[Mount]:
         if value and flag == "--mount":
             keys = {key: text for key, _, text in (part.partition("=") for part in value.split(","))}
             source, target = (next(filter(None, map(keys.get, names)), "") for names in (_SOURCE_KEYS, _TARGET_KEYS))
             is_read_only = keys.get("readonly", keys.get("ro", "false")) not in ("false", "0")
-            if source and keys.get("type", "bind") in ("bind", "volume"):
+            if source and keys.get("type", "bind") in ("bind", "volume") and keys.keys() <= _PLAIN_MOUNT_KEYS:
                 yield Mount(source, target, ("ro",) * is_read_only)
         elif value and flag in _BIND_OPTIONS:
             for source, *rest in (text.split(":") for text in ([value] if self.has_engine else value.split(","))):

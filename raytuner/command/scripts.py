@@ -9,6 +9,7 @@ from pathlib import Path
 from string import Template
 
 from raytuner.command.flags import flag_name
+from raytuner.command.wrappers import on_host
 from raytuner.core.documents import MAX_JSON_BYTES, read_text
 from raytuner.core.errors import InputError
 
@@ -72,7 +73,7 @@ def launch_script(words: Sequence[str], cwd: Path) -> LaunchScript | None:
             index == 0 and "/" in word and _has_shell_header(cwd / word)
         )
         if follows_shell or (is_shell_file and is_program):
-            text = text_of(cwd / word)
+            text = text_of(on_host(word, words, cwd))
             return LaunchScript(word, text and re.sub(r"(?m)(^|\s)#.*", "", text))
     return None
 
@@ -89,7 +90,7 @@ def python_source(words: Sequence[str], cwd: Path) -> str:
     """The text of the Python script that the command runs. Empty if it has none on this machine."""
     for before, word in zip(["", *words], words):
         if before == "-m" or word.endswith(".py"):
-            return text_of(cwd / (f"{word.replace('.', '/')}.py" if before == "-m" else word)) or ""
+            return text_of(on_host(f"{word.replace('.', '/')}.py" if before == "-m" else word, words, cwd)) or ""
     return ""
 
 

@@ -21,6 +21,7 @@ from raytuner.command.wrappers import (
     CLUSTER_LAUNCHERS,
     PLACEMENT_VARIABLES,
     assigned_variables,
+    on_host,
     run_script_advice,
     split_at_container,
     split_wrappers,
@@ -186,8 +187,7 @@ class Sources:
 
     def __init__(self, settings: CommandSettings) -> None:
         self.settings, self.cwd = settings, settings.working_directory
-        self._container = settings.container
-        self.python_path = "" if self._container else command_environment(settings).get("PYTHONPATH", "")
+        self.python_path = "" if settings.container else command_environment(settings).get("PYTHONPATH", "")
         self.script = launch_script(settings.words, self.cwd)
         self.files: dict[str, ConfigFile | None] = {}
         """By the user's spelling; None for a file that does not exist."""
@@ -215,11 +215,7 @@ class Sources:
         return [f"the file {spelling!r} in the command does not exist in {self.cwd}" for spelling in absent]
 
     def _on_host(self, spelling: str) -> Path:
-        path = Path(spelling).expanduser()
-        if self._container:
-            flags = ("-w", "--workdir") if self._container.has_engine else ("--pwd", "--cwd")
-            path = self._container.on_host(Path(*self._container.values(*flags)[-1:]) / path)
-        return self.cwd / path
+        return on_host(str(Path(spelling).expanduser()), self.settings.words, self.cwd)
 
     def _once(self, kind: str, name: str, look_up: Callable[[], Any]) -> Any:
         if (kind, name) not in self._answers:

@@ -86,6 +86,12 @@ def split_at_container(words: Sequence[str]) -> tuple[list[str], Container | Non
     return [], None, [*words]
 
 
+def on_host(spelling: str, words: Sequence[str], cwd: Path) -> Path:
+    """Where a file that the command names lies on this machine, also if it has a container's path."""
+    container = split_at_container(words)[1]
+    return cwd / (container.on_host(Path(spelling)) if container else spelling)
+
+
 def run_script_advice(words: Sequence[str]) -> str:
     return f"`raytuner init --run-script -- {hide_secrets(shlex.join(words))}` writes a job for the command inside it"
 

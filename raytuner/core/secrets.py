@@ -1,7 +1,7 @@
 """Keeps tokens, keys and passwords out of the files that people pass on: the report, CSVs, journal and job."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 MASK = "<hidden>"
 _SHORTEST_SECRET_CHARS = 4
@@ -38,11 +38,19 @@ def _is_secret(name: str, value: str) -> bool:
     return is_secret_name(name) or bool(_SERVICE.search(name) and _LOOKS_LIKE_A_KEY.fullmatch(value))
 
 
+def _assignments_in(word: str) -> Iterator[tuple[str, str]]:
+    """Also those within another's value, as in a container's `--env=A=1,KEY=secret`."""
+    position = 0
+    while match := _ASSIGNMENT.search(word, position):
+        position, value = match.start("value"), match["value"].strip("'\"")
+        yield from ((match["name"], text) for text in (value, re.split(r",\w+=", value, maxsplit=1)[0]))
+
+
 def secrets_in(words: Iterable[str], env: Mapping[str, str]) -> tuple[str, ...]:
     """The secret values of a command and its environment, longest first."""
     words = [*words]
     pairs = [*env.items(), *((flag, value) for flag, value in zip(words, words[1:]) if flag.startswith("-"))]  # noqa: RUF007
-    pairs += [(match["name"], match["value"].strip("'\"")) for word in words for match in _ASSIGNMENT.finditer(word)]
+    pairs += [pair for word in words for pair in _assignments_in(word)]
     texts = [*words, *env.values()]
     pairs += [pair for text in texts for pair in _KEY_AND_VALUE.findall(text) if not pair[1].startswith("//")]
     found = {value for name, value in pairs if _is_secret(name, value) and not value.startswith("--")}

@@ -72,6 +72,11 @@ class LauncherEditor(CommandEditor):
             return [f"a shell starts {name}, whose container would get no ranks and outlive its trial; {advice}"]
         if script is None:
             return []
+        if script.text is None and settings.container and settings.container.has_engine:
+            return [
+                f"{script.name} is only in the image, so it is not known whether it starts the ranks itself; mount it, "
+                "or set `launcher: per_node` if it does, and `launcher: per_rank` if not"
+            ]
         if name := cluster_launcher_in(script.text or ""):
             return [f"{script.name} calls {name}, which would start trainers outside a trial's GPUs; {advice}"]
         gpus = settings.constants.get("gpus_per_node")

@@ -112,6 +112,8 @@ def _wire(draft: JobDraft, parts: JobParts, training: Training, wishes: Wishes, 
     if parts.command.obstacles:
         raise InputError(parts.command.obstacles[0])
     draft.trainer |= {"command": shlex.join(words)} | {key: value for key, value in own_keys.items() if value}
+    rests_on_ranks = training.has_batch_per_rank and _are_ranks_assumed(parts, training)
+    draft.does_a_trial_check_the_batch = bool(wiring.ambiguous_batch) and not rests_on_ranks
     draft.axes, draft.wired, draft.advice = wiring.axes, wiring.choices, draft.advice + wiring.advice
 
 

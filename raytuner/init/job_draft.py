@@ -43,6 +43,8 @@ class JobDraft:
     current_layout: dict[str, Any] = field(default_factory=dict)
     wired: list[tuple[str, str]] = field(default_factory=list)
     """For a trainer without an adapter: each of its arguments that an axis now reaches, with its placeholder."""
+    does_a_trial_check_the_batch: bool = False
+    """Only the meaning of a name was guessed, which the observer's count settles."""
     current_label: str = ""
     layouts: int = 0
     model_size: str = ""

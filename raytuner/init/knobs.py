@@ -15,6 +15,7 @@ from raytuner.command.scripts import text_of
 from raytuner.frameworks.arguments import CONFIG_SUFFIXES, config_files_in
 from raytuner.frameworks.invocation import Invocation
 
+OF_THE_PARSER = "the script's"
 _MOST_MODULES_READ = 40
 
 
@@ -118,7 +119,7 @@ def _declared(text: str) -> Iterator[tuple[Knob, list[str]]]:
 
 
 def _default(flag: str, value: Any, is_switch: bool = False, text: str = "") -> Knob:
-    return Knob(plain(flag), value, flag, f"the script's {flag}", is_switch=is_switch, is_default=True, help=text)
+    return Knob(plain(flag), value, flag, f"{OF_THE_PARSER} {flag}", is_switch=is_switch, is_default=True, help=text)
 
 
 def _in_python_configs(call: Invocation, source: TrainerSource, cwd: Path) -> Iterator[Knob]:

@@ -15,7 +15,7 @@ from raytuner.core.errors import counted
 from raytuner.core.values import parse_bool, parse_whole
 from raytuner.frameworks.arguments import Fact, is_of_something_else
 from raytuner.frameworks.training import Training
-from raytuner.init.knobs import Knob, TrainerSource, knobs_of
+from raytuner.init.knobs import OF_THE_PARSER, Knob, TrainerSource, knobs_of
 
 _PER_RANK = r"per_(?:device|gpu|rank|replica)"
 _PARALLEL = r"(?:_model)?_parallel(?:ism)?(?:_(?:size|degree|dim))?"
@@ -52,6 +52,7 @@ _SAYS_PER_RANK, _SAYS_ALL_RANKS = (
     r"(?i)\b(?:total|global|all gpus)\b",
 )
 _MORE_WORKERS = (4, 8)
+_PROGRAM_SUFFIXES = (".py", ".gin", ".jsonnet", ".cfg", ".ini", ".conf")
 
 
 @dataclass
@@ -151,6 +152,14 @@ class _Wirer:
             batch = total.value if total else (micro or Fact(1, "")).value * passes * replicas
         else:
             return self._no_batch("No batch size was found in the command, its files or its script")
+        doubt = None if given_batch else self._unread_config()
+        if micro and total and accumulation and micro.value * passes * replicas != total.value:
+            if passes == 1 and (self._is_stated("global_batch") or "some_batch" in roles):
+                # As in NeMo, whose accumulation has to stay 1 while the trainer works out its own.
+                accumulation = None
+            elif passes > 1 or given_batch != total.value:
+                doubt = f"{total.origin} is not {micro.origin} times {accumulation.origin} times the ranks"
+        is_guess = is_guess or bool(doubt)
         factors = [total] if total else [micro or some, *origins]
         origin = " x ".join(f"{fact.value} ({fact.origin})" for fact in factors if fact)
         is_per_rank = not total and batch == math.prod(fact.value for fact in factors if fact) * replicas
@@ -160,16 +169,24 @@ class _Wirer:
         own_micro = micro.value if micro else max(batch // replicas // passes, 1)
         self._training.layout["micro_batch_size"] = own_micro
         # A trainer that is told both batches works the accumulation out.
-        may_accumulate = bool(accumulation or (micro and total))
+        may_accumulate = not doubt and bool(accumulation or (micro and total))
         self._result.axes["micro_batch_size"] = "auto" if may_accumulate else own_micro
         if not may_accumulate:
             self._result.ambiguous_batch = None
-            return self._no_batch("No argument for gradient accumulation was found")
+            return self._no_batch(doubt or "No argument for gradient accumulation was found")
         for role, name in roles.items():
             self._set(role, f"{{{name}}}")
         if accumulation:
             self._set("accumulation", f"{{gradient_accumulation_steps{f' * {self._data_ranks}' * is_shared}}}")
         return True
+
+    def _unread_config(self) -> str | None:
+        """A file that we cannot read may well replace the defaults of the script's parser."""
+        names = [word.rpartition("=")[2] for word in self._result.words if word.endswith(_PROGRAM_SUFFIXES)]
+        unread = names if "-m" in self._result.words[:2] else names[1:]
+        roles = ("micro_batch", "global_batch", "some_batch", "accumulation")
+        defaults = [each for role in roles for each in self._found(role) if each.origin.startswith(OF_THE_PARSER)]
+        return f"{unread[0]} cannot be read, and may replace {defaults[0].origin}" if unread and defaults else None
 
     def _no_batch(self, reason: str) -> bool:
         self._result.advice.append(

@@ -30,7 +30,7 @@ def cards() -> list[Card]:
     for position, handle in enumerate(handles):
         # A card that is not ours to open does not answer.
         with contextlib.suppress(smi.AmdSmiException):
-            ids, name = smi.amdsmi_get_gpu_enumeration_info(handle), smi.amdsmi_get_gpu_asic_info(handle)["market_name"]
+            ids, name = _ids_of(smi, handle), smi.amdsmi_get_gpu_asic_info(handle)["market_name"]
             card = Card(ids["hip_uuid"], name, float(smi.amdsmi_get_gpu_vram_usage(handle)["vram_total"]), handle)
             numbered.append((ids["hip_id"] if isinstance(ids["hip_id"], int) else position, card))
     found = [card for _, card in sorted(numbered, key=lambda pair: pair[0])]
@@ -38,6 +38,13 @@ def cards() -> list[Card]:
         return found
     by_entry = {entry: card for index, card in enumerate(found) for entry in (str(index), card.uuid)}
     return [by_entry[entry.strip()] for entry in listed.split(",") if entry.strip() in by_entry]
+
+
+def _ids_of(smi: Any, handle: Any) -> dict[str, Any]:
+    """An older amdsmi does not tell HIP's order, so its own has to do."""
+    if hasattr(smi, "amdsmi_get_gpu_enumeration_info"):
+        return dict(smi.amdsmi_get_gpu_enumeration_info(handle))
+    return {"hip_id": None, "hip_uuid": smi.amdsmi_get_gpu_device_uuid(handle)}
 
 
 def used_mib(handle: Any) -> float | None:

@@ -7,8 +7,9 @@ import uuid
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from raytuner.command.containers import Container, Mount
+from raytuner.command.containers import Container, Mount, Option
 from raytuner.command.wrappers import split_at_container
+from raytuner.node.gpus import installed_uuids
 from raytuner.node.isolation import Confinement
 
 _DEVICE_LIST = "NVIDIA_VISIBLE_DEVICES"
@@ -47,8 +48,8 @@ class ContainerLaunch:
         """Our folders get the paths that they have on the host, so that arguments and files stay valid."""
         own = [Mount(str(path), str(path)) for path in (self._scratch, trial_dir)]
         given = [self._absolute(mount) for mount in self._container.mounts]
-        container, mounts = self._container, _isolated(given, confinement) if confinement else given
-        flags = ("-w", "--workdir") if container.has_engine else ("--pwd", "--cwd")
+        container = self._container.with_other_mounts_read_only() if confinement else self._container
+        mounts, flags = _isolated(given, confinement) if confinement else given, container.directory_flags
         start = container.values(*flags)[-1:] or [str(self._cwd)] * (not container.has_engine)
         if confinement and confinement.mirror_root and start and Path(start[0]).is_relative_to(confinement.original):
             # A command that starts at the host's own path starts in the mirror instead, as it does without a container.
@@ -78,14 +79,8 @@ class ContainerLaunch:
         container = given.for_one_short_run().with_options(("--stop-timeout", "0"))
         if self._is_final and ("--rm", None) not in given.options:
             container = container.without("--rm")
-        # The trial's device list counts all of the node's GPUs, so the container has to see them all.
         options = [
-            (
-                flag,
-                "all"
-                if flag == "--gpus"
-                else value and re.sub(rf"^(nvidia\.com/gpu|{_DEVICE_LIST})=.*", r"\1=all", value),
-            )
+            _with_all_gpus(flag, value)
             for flag, value in container.options
             if not (logical_gpus and (flag == "--gpus" or (flag == "--device" and "/gpu=" in (value or ""))))
         ]
@@ -102,6 +97,16 @@ class ContainerLaunch:
     def _absolute(self, mount: Mount) -> Mount:
         is_volume = self._container.has_engine and not mount.source.startswith(("/", "."))
         return mount if is_volume else mount._replace(source=str((self._cwd / mount.source).resolve()))
+
+
+def _with_all_gpus(flag: str, value: str | None) -> Option:
+    """The trial's device list counts all GPUs that we see. A daemon also sees those that Slurm gave to other jobs."""
+    ours = ",".join(installed_uuids()) if "SLURM_JOB_ID" in os.environ else ""
+    if flag == "--gpus":
+        return flag, f'"device={ours}"' if ours else "all"
+    if value and value.startswith(f"{_DEVICE_LIST}="):
+        return flag, f"{_DEVICE_LIST}={ours or 'all'}"
+    return flag, value and re.sub(r"^nvidia\.com/gpu=.*", "nvidia.com/gpu=all", value)
 
 
 def _isolated(given: list[Mount], confinement: Confinement) -> list[Mount]:

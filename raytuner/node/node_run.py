@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from raytuner.command.rendered import Purpose
 from raytuner.core.secrets import secrets_in
 from raytuner.logs.follower import Findings, LogFollower
+from raytuner.node.amd_gpus import ROCR_LIST
 from raytuner.node.gpus import Gpu, device_variables, find_gpus, installed_uuids
 from raytuner.node.orders import NodeOrders
 from raytuner.node.processes import ProcessTree, is_readable, read_output
@@ -113,7 +114,7 @@ class NodeRun:
         self._records, argv = RecordFiles(place.records), place.command.argv
         own = self._device_variables(numbers, place.env) | (_PLAIN_TERMINAL if orders.has_terminals else {})
         # Without the user's variables, these are what a container has to be told.
-        of_slurm = {name: place.env[name] for name in ("SLURM_JOB_ID",) if name in place.env}
+        of_slurm = {name: place.env[name] for name in ("SLURM_JOB_ID", ROCR_LIST) if name in place.env}
         environments, placements = (
             process_environments(each | own, meeting, node_rank, orders.per_node, str(place.trial_dir))
             for each in (place.env, of_slurm)

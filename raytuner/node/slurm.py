@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import time
@@ -47,10 +48,16 @@ def current_allocation() -> Allocation | None:
         re.search(r"(?:^|:)(\d+)$", os.environ.get(name, "")) for name in ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE")
     )
     gpus = next((int(match[1]) for match in counts if match), None) or None
-    if is_in_container():
+    if is_in_container() and not _may_call_srun():
         of_step = os.environ.get("SLURM_STEP_NODELIST") or socket.gethostname()
         return Allocation(job_id, host_names(of_step), gpus, is_step=True)
     return Allocation(job_id, host_names(nodes), _gpus_of_each_node(job_id) or gpus if has_gpus_per_task() else gpus)
+
+
+def _may_call_srun() -> bool:
+    """Some sites make it work inside Apptainer. A step on several nodes has its own tasks."""
+    is_alone = os.environ.get("SLURM_STEP_NUM_NODES", "1") == "1"
+    return is_alone and "ENROOT_PID" not in os.environ and bool(shutil.which("srun"))
 
 
 def host_names(node_list: str) -> tuple[str, ...]:

@@ -64,7 +64,7 @@ def _in_container(words: list[str], variables: dict[str, str], files_dir: Path |
     if files_dir:
         container = container.with_mounts([*container.mounts, Mount(str(files_dir), str(files_dir))])
     if container.has_engine and ranks.nodes > 1:
-        container = container.on_the_hosts_network()
+        container = container.on_the_hosts_network().without_terminal()
     handed_on = [f"{name}={value}" for name, value in variables.items()]
     return [*in_front, *container.words, *(["env", *handed_on] if handed_on else []), *inside]
 

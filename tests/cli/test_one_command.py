@@ -38,6 +38,19 @@ def test_a_changed_config_gets_a_new_job_and_the_old_one_is_kept(searches):
     assert [job.model_cfg.global_batch_size for job, _ in searches] == [8, 16] and len([*Path("out").iterdir()]) == 2
 
 
+def test_a_changed_default_in_the_script_gets_a_new_job(searches):
+    for micro in (2, 4):
+        Path("train.py").write_text(f"parser.add_argument('--micro_batch_size', default={micro})")
+        main(["run", "--cpu", "--", "python", "train.py", "--accum_steps", "3"])
+    assert [job.model_cfg.global_batch_size for job, _ in searches] == [6, 12]
+
+
+def test_an_ambiguous_batch_goes_on_unless_the_ranks_were_guessed_too(searches, capsys):
+    arguments = ["train.py", "--batch_size", "2", "--accum_steps", "3"]
+    assert main(["run", "--cpu", "--", "torchrun", "--nproc_per_node", "2", *arguments]) == 0
+    assert main(["run", "--cpu", "--gpus-per-node", "2", "--", "python", *arguments]) == 2 and len(searches) == 1
+
+
 def test_a_job_file_of_the_users_is_never_replaced(capsys):
     Path("job.yaml").write_text("mine")
     assert main(["run", "--cpu", "--out", ".", *COMMAND]) == 2 and Path("job.yaml").read_text() == "mine"

@@ -53,6 +53,7 @@ def test_a_container_ends_at_its_image(container):
         ("sudo docker run img python t.py", "leave sudo out"),
         ("docker compose run trainer python t.py", "docker run IMAGE COMMAND"),
         ("docker run img --epochs 3", "write that command after the image"),
+        ("docker run img bash /opt/train.sh", "set `launcher: per_node`"),
         ("bash -c 'docker run img python t.py'", "--run-script"),
     ],
 )
@@ -77,7 +78,7 @@ def test_a_trial_sees_all_gpus_and_the_host_and_the_real_training_keeps_its_cont
 
 
 def test_the_best_commands_launcher_stands_after_the_image(folder):
-    builder = JobParts(job_for("docker run --gpus all img python t.py", env={"HF_TOKEN": "x"})).builder
+    builder = JobParts(job_for("docker run -it --gpus all img python t.py", env={"HF_TOKEN": "x"})).builder
     line = export_command(builder, Candidate(dp_degree=4, nodes=2), folder)["shell_command"]
     assert line.startswith('docker run --gpus=all --network=host --ipc=host img env HF_TOKEN="$HF_TOKEN" torchrun ')
 
@@ -87,6 +88,33 @@ def test_a_config_file_is_found_through_the_containers_mounts(folder):
     command = f"docker run -v {folder}:/w img python t.py --deepspeed /w/ds.json"
     job = job_for(command, framework="huggingface")
     assert "ds.json" in launchable_builder(job).render(Candidate(dp_degree=2, global_batch_size=2)).files
+
+
+def test_a_launch_script_and_an_edited_file_are_found_through_the_containers_mounts(folder):
+    (folder / "t.sh").write_text('torchrun t.py "$@"')
+    (folder / "c.yaml").write_text("mbs: 1\n")
+    command = f"docker run -v {folder}:/w img bash /w/t.sh --config /w/c.yaml"
+    for spelling in ("c.yaml", "/w/c.yaml"):
+        builder = launchable_builder(job_for(command, config_edits={spelling: {"mbs": "{micro_batch_size}"}}))
+        rendered = builder.render(Candidate(dp_degree=2, micro_batch_size=4)).resolve(trial_dir="/t")
+        assert (builder.is_per_node, rendered.argv[-1], rendered.files) == (True, "/t/c.yaml", {"c.yaml": "mbs: 4\n"})
+
+
+def test_mounts_that_cannot_be_rewritten_keep_their_keys_and_become_read_only():
+    options = "--volumes-from box:rw --mount src=v,dst=/d,volume-subpath=a --mount type=tmpfs,dst=/t"
+    container = split_at_container(f"docker run {options} img true".split())[1].with_other_mounts_read_only()
+    assert container.with_mounts(container.mounts).words[2:-1] == [
+        "--volumes-from=box:ro",
+        "--mount=src=v,dst=/d,volume-subpath=a,readonly",
+        "--mount=type=tmpfs,dst=/t",
+    ]
+
+
+def test_under_slurm_a_daemon_gets_only_the_jobs_gpus(folder, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("raytuner.node.container_launch.installed_uuids", lambda: ["GPU-c", "GPU-d"])
+    launch = ContainerLaunch(["docker", "run", "--gpus", "all", "img", "true"], folder, folder, False, False)
+    assert '--gpus="device=GPU-c,GPU-d"' in launch.argv({}, (), "")
 
 
 TRAINING = "torchrun --nproc_per_node 8 t.py --micro_batch_size 1 --global_batch_size 64"
@@ -115,6 +143,13 @@ def test_in_a_container_the_steps_nodes_are_known_without_slurms_commands(monkey
         monkeypatch.setenv(f"SLURM_{name}", value)
     monkeypatch.setenv("PATH", "")
     assert (current_allocation().hosts, current_allocation().is_step) == (("h1", "h2"), True)
+
+
+def test_inside_apptainer_a_working_srun_still_reaches_all_nodes(monkeypatch):
+    for name, value in {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "h[1-4]", "APPTAINER_CONTAINER": "a.sif"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("shutil.which", str)
+    assert (len(current_allocation().hosts), current_allocation().is_step) == (4, False)
 
 
 def test_the_clusters_token_is_its_owners_alone_and_of_one_step(folder, monkeypatch):

@@ -8,6 +8,8 @@ from raytuner.core.secrets import hide_secrets, secrets_in
     [
         (["--hub_token", "s3cr3t-value"], {}),
         (["--wandb-api-key=s3cr3t-value"], {}),
+        (["--env=WANDB_API_KEY=s3cr3t-value"], {}),
+        (["--env", "A=1,WANDB_API_KEY=s3cr3t-value,B=2"], {}),
         (["logger.password=s3cr3t-value"], {}),
         (["bash", "-c", "HF_TOKEN='s3cr3t-value' python train.py"], {}),
         ([], {"HF_TOKEN": "s3cr3t-value"}),

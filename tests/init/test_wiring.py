@@ -92,6 +92,24 @@ def test_without_accumulation_the_micro_batch_stays(init):
     assert job.micro_batch_size == (8,) and "would change the global batch" in init.output.out
 
 
+def test_batches_that_contradict_each_other_are_left_as_they_are(init):
+    command = "torchrun --nproc_per_node 4 train.py --micro_batch_size 2 --batch_size 16 --grad_accum 8"
+    job = init("--", *command.split())
+    assert (" ".join(job.command), job.micro_batch_size) == (command, (2,)) and "GUESS" in init.output.out
+
+
+def test_an_accumulation_of_one_beside_both_batches_stays(init):
+    overrides = "trainer.accumulate_grad_batches=1 model.micro_batch_size=1 model.global_batch_size=32"
+    job = init("--", "torchrun", "--nproc_per_node", "4", "pretrain.py", *overrides.split())
+    assert "accumulate_grad_batches=1 model.micro_batch_size=2" in line_for(job, micro_batch_size=2)
+
+
+def test_the_parsers_defaults_are_not_trusted_beside_a_config_that_cannot_be_read(init, folder):
+    (folder / "train.py").write_text(IMAGE_TRAINER)
+    job = init("--", "torchrun", "--nproc_per_node", "4", "train.py", "--config", "large.py")
+    assert job.micro_batch_size == (128,) and "large.py cannot be read" in init.output.out
+
+
 def test_the_users_layout_of_an_unknown_trainer_fits_and_no_nodes_are_advised(init, capsys):
     command = "torchrun --nproc_per_node 4 train.py --micro_batch_size 2 --accumulation_steps 3 --max_length 2048"
     search = raytuner.Search(init("--model", "llama", "--gpu-name", "A100", "--", *command.split()))

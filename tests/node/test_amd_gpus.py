@@ -45,3 +45,9 @@ def test_slurms_list_stays_and_ray_and_the_trainer_count_within_it(stub, used_mi
     output, report = run.report(wait_s=100).output[0], run.stop()
     assert output.decode().split() == [listed, "1", "1"]
     assert report.peak_memory_mib == 5000
+
+
+def test_an_amdsmi_that_does_not_know_hips_order_lists_the_cards_in_its_own():
+    del sys.modules["amdsmi"].amdsmi_get_gpu_enumeration_info
+    sys.modules["amdsmi"].amdsmi_get_gpu_device_uuid = str
+    assert gpus.installed_uuids() == ["3", "2", "1", "0"]
