@@ -2,7 +2,7 @@
 
     python benchmarks/replay.py FOLDER [--seed N] [--sampler NAME] [--plot FILE.png] [--leave-one-source-out]
 
-Each subfolder has job.json and results.csv. One with under five rows only checks the memory estimate.
+Each subfolder has job.json and results.csv.
 """
 
 import argparse
@@ -173,9 +173,10 @@ def main() -> None:
     parser.add_argument("--sampler", default="physics", help="physics, tpe, gp or random")
     parser.add_argument("--plot", type=Path, help="needs matplotlib")
     parser.add_argument("--leave-one-source-out", action="store_true", help="takes some minutes")
+    parser.add_argument("--fewest-rows", type=int, default=5, help="a smaller sweep only checks the estimates")
     arguments = parser.parse_args()
     folders = sorted(path.parent for path in arguments.folder.glob("*/results.csv"))
-    small = [folder for folder in folders if len(read_rows(folder / "results.csv")) < 5]
+    small = [folder for folder in folders if len(read_rows(folder / "results.csv")) < arguments.fewest_rows]
     folders = [folder for folder in folders if folder not in small]
     scores = [score(folder, arguments.seed, sampler=arguments.sampler) for folder in folders]
     for s in scores:

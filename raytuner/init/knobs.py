@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,6 +12,7 @@ from typing import Any
 from raytuner.command.config_files import flattened
 from raytuner.command.flags import OVERRIDE
 from raytuner.command.scripts import text_of
+from raytuner.core.errors import InputError, logger
 from raytuner.frameworks.arguments import CONFIG_SUFFIXES, config_files_in
 from raytuner.frameworks.invocation import Invocation
 
@@ -70,12 +71,21 @@ def knobs_of(call: Invocation, source: TrainerSource, cwd: Path) -> list[Knob]:
     aliases = {flag: knob for knob, flags in declared for flag in flags}
     found = [*(knob for knob, _ in declared), *_in_python_configs(call, source, cwd), *_in_hydras_file(call, source)]
     for path, section in config_files_in(call.words):
-        values = flattened(call.read(path, optional=True), section).items()
+        values = flattened(_keys_of(call, path), section).items()
         found += [
             Knob(plain(key), value, key.removeprefix(f"{section}."), f"{key} in {path}", file=path)
             for key, value in values
         ]
     return [*{knob.name: knob for knob in (*found, *_in_words(call.words, aliases))}.values()]
+
+
+def _keys_of(call: Invocation, path: str) -> Mapping[str, Any]:
+    """The trainer may have a syntax of its own, so a file that we cannot parse is no error."""
+    try:
+        return call.read(path, optional=True) or call.read(path)
+    except (InputError, OSError) as error:
+        logger.warning("no axis is wired into %s, as it cannot be read: %s", path, error)
+        return {}
 
 
 def _in_words(words: list[str], aliases: dict[str, Knob]) -> Iterator[Knob]:

@@ -110,6 +110,12 @@ def test_the_parsers_defaults_are_not_trusted_beside_a_config_that_cannot_be_rea
     assert job.micro_batch_size == (128,) and "large.py cannot be read" in init.output.out
 
 
+def test_a_config_that_cannot_be_parsed_is_named_with_its_line(init, folder):
+    (folder / "run.yaml").write_text("train:\n\tmbs: 4\n")
+    init("--", "torchrun", "--nproc_per_node", "4", "train.py", "--config", "run.yaml")
+    assert "no axis is wired into run.yaml" in init.output.err and "line 2" in init.output.err
+
+
 def test_the_users_layout_of_an_unknown_trainer_fits_and_no_nodes_are_advised(init, capsys):
     command = "torchrun --nproc_per_node 4 train.py --micro_batch_size 2 --accumulation_steps 3 --max_length 2048"
     search = raytuner.Search(init("--model", "llama", "--gpu-name", "A100", "--", *command.split()))
