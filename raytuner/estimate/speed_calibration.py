@@ -24,6 +24,7 @@ _COMPUTE_TERMS = ("matmul", "memory_traffic", "launch", "imbalance", "optimizer"
 _MISLEADING_CHANCE = 0.1
 _LINK_CHANGES_CHANCE = 0.3
 """That one kind of link behaves quite differently, for each doubling of the GPUs."""
+_LEAST_CHANCE_TO_HOLD = 0.25
 _COMPUTE_WIDTH, _LINK_WIDTH = 0.1, 0.3
 """How far a multiplier that carries over may still move, in natural logarithms."""
 _TRUST_RANGE = (0.5, 1.0)
@@ -80,8 +81,9 @@ class SpeedCalibration:
 
     @property
     def earlier_results_hold(self) -> bool:
-        error = self._error_of_earlier()
-        return error is not None and error < _FORETOLD_WITHIN and self.posterior is self._heir
+        """Far from their size, layouts that they never met may lead, and a few trials that agree do not show that."""
+        error, is_near = self._error_of_earlier(), _chance_of_same_links(self.doublings) > _LEAST_CHANCE_TO_HOLD
+        return is_near and error is not None and error < _FORETOLD_WITHIN and self.posterior is self._heir
 
     @property
     def earlier_results_mislead(self) -> bool:
@@ -115,6 +117,10 @@ def _taught(posterior: SpeedPosterior, results: Timed) -> SpeedPosterior:
     return posterior
 
 
+def _chance_of_same_links(doublings: float) -> float:
+    return float((1 - _LINK_CHANGES_CHANCE) ** max(doublings, 1))
+
+
 def inherit(
     earlier: SpeedPosterior, fresh_multipliers: np.ndarray, priors: SpeedPriors, doublings: float, seed: int
 ) -> Inheritance:
@@ -126,13 +132,12 @@ def inherit(
         rng.standard_normal((samples, terms)) * np.where(is_compute, _COMPUTE_WIDTH, _LINK_WIDTH)
     )
     misleads = np.asarray(rng.random(samples) < _MISLEADING_CHANCE)
-    is_fresh = misleads[:, None] | ~is_compute & (
-        rng.random((samples, terms)) < 1 - (1 - _LINK_CHANGES_CHANCE) ** max(doublings, 1)
-    )
+    is_fresh = misleads[:, None] | ~is_compute & (rng.random((samples, terms)) < 1 - _chance_of_same_links(doublings))
     trust = ~misleads * rng.uniform(*_TRUST_RANGE, samples)
+    # What they explain fades with the distance, as their links do.
+    unexplained = 1 - (1 - _UNEXPLAINED_SHARE) * _chance_of_same_links(doublings) / _chance_of_same_links(1)
     widths = tuple(
-        (residual * _UNEXPLAINED_SHARE, noise * _UNEXPLAINED_SHARE)
-        for residual, noise in priors.residual_and_noise_widths
+        (residual * unexplained, noise * unexplained) for residual, noise in priors.residual_and_noise_widths
     )
     priors = priors._replace(residual_and_noise_widths=widths)
     return Inheritance(np.where(is_fresh, fresh_multipliers, learned), earlier, np.asarray(trust), priors)

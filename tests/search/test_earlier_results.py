@@ -172,6 +172,18 @@ def test_smaller_clusters_save_trials_and_misleading_ones_are_noticed():
     assert not any(is_noticed for *_, is_noticed in warm) and any(is_noticed for *_, is_noticed in misled)
 
 
+@pytest.mark.parametrize(("doublings", "ends_sooner"), [(1, True), (3, True), (5, False)])
+def test_results_from_a_far_smaller_cluster_do_not_end_a_search_sooner(doublings, ends_sooner):
+    search = Search((cluster := SimulatedCluster(0)).job())
+    trials = searched(cluster)[0]
+    for trial in trials:
+        search.tell(*trial)
+    speeds = engine_of(search).estimator().speeds
+    speeds.learn_earlier(timed := speeds.timed, doublings)
+    speeds.learn(timed)
+    assert speeds.earlier_results_hold == ends_sooner
+
+
 def test_headers_as_people_write_them_are_read_and_the_others_are_named(folder, caplog):
     rows = "GPUs,TP size,Pipeline parallel size,MBS,GBS,Slices,tokens_per_s\n8,4,2,1,16,2,81920\n"
     assert taken(folder, rows) == [(8, 4, "ok", 0.2, None)]
