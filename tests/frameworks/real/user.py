@@ -10,7 +10,7 @@ from pathlib import Path
 from raytuner.core.documents import read_document
 from tests.support import ROOT, read_csv
 
-_LAUNCHERS = r"torchrun|accelerate launch|^deepspeed|trl sft|swift sft|cli train"
+_LAUNCHERS = r"\btorchrun\b|accelerate launch|^deepspeed|trl sft|swift sft|cli train"
 
 
 class User:
